@@ -1,0 +1,62 @@
+"""Trains for one epoch at multiples of `learning_rate: auto`, and prints each adapter's loss on unseen rows."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import workloads
+
+from tunegate.config.schema import Data, Model, Pipeline, Train
+from tunegate.data.sides import Ledger
+from tunegate.methods import sft
+from tunegate.methods.jobs import Contender, ScoreJob, TrainJob
+from tunegate.models.base import pin
+from tunegate.models.loading import load_config
+from tunegate.preparation import prepare
+from tunegate.store import tables
+from tunegate.training.schedule import auto_learning_rate
+
+
+def trial(workload: workloads.Workload, model: str, multiples: list[float], folder: Path) -> None:
+    data = Data(
+        source=[workloads.write_pairs(folder / "rows.csv", workload.rows)],
+        validation_source=[workloads.write_pairs(folder / "unseen.csv", workload.unseen)],
+        system_prompt=workload.system_prompt,
+    )
+    pipeline = Pipeline(name="trial", root=folder, home=folder, model=Model(id=model), data=data)
+    prepared = prepare(pipeline, Ledger())
+    sides, rendering = prepared.sides, prepared.rendering
+    base = pin(pipeline.model, folder, rendering.tokenizer)
+    auto = auto_learning_rate(load_config(base).hidden_size)
+    print(f"{model}: {sides.train_rows} training rows, {sides.validation_rows} unseen")
+    for multiple in multiples:
+        adapter = folder / f"adapter-{multiple}"
+        job = TrainJob(
+            base=base,
+            rendering=rendering,
+            settings=Train(epochs=1, learning_rate=auto * multiple),
+            examples=sides.train,
+            longest=sides.longest,
+            checkpoints=folder / f"checkpoints-{multiple}",
+            output=adapter,
+        )
+        sft.train(job, lambda step: None)
+        contenders = {"candidate": Contender(base=base, rendering=rendering, adapter=adapter)}
+        scores = tables.read(sft.score(ScoreJob(contenders=contenders, records=sides.validation, output=folder)))
+        loss = scores["loss"].to_numpy().sum() / scores["weight"].to_numpy().sum()
+        print(f"{multiple:g} x auto = {auto * multiple:.2e}: loss {loss:.4f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=["intents", "math"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--model", default=workloads.SMALL_MODEL)
+    parser.add_argument("--multiples", type=float, nargs="+", default=[0.25, 0.5, 1, 2, 4])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        trial(getattr(workloads, options.workload)(options.file), options.model, options.multiples, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

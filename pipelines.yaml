@@ -1,0 +1,12 @@
+# Only `model` and `data.source` are required. Relative paths start at this file's folder.
+pipelines:
+  support:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    data:
+      source: examples/support.csv
+      columns: {prompt: message, completion: intent}
+      system_prompt: You route an online shop's support messages. Answer with the intent alone.
+    train:
+      epochs: 2
+    gate:
+      confidence: 0.95  # how sure it must be that the candidate beats the champion

@@ -1,0 +1,14 @@
+from tunegate.champion.contest import Contest, hold_contest
+from tunegate.champion.version import Version
+from tunegate.config.schema import Pipeline
+from tunegate.identity import Identity
+from tunegate.store import progress
+from tunegate.store.home import Home
+from tunegate.tasks.step import step
+
+
+@step
+def evaluate(pipeline: Pipeline, identity: Identity, candidate: Version) -> Contest:
+    """Score the candidate, the champion and the base model on each held-out row."""
+    progress.post(Home.of(pipeline), "evaluating")
+    return hold_contest(pipeline, identity, candidate)

@@ -1,0 +1,10 @@
+from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import Records
+from tunegate.identity import Identity
+from tunegate.tasks.step import step
+
+
+@step
+def fingerprint(pipeline: Pipeline, records: Records) -> Identity:
+    """Pin the base model, and digest everything that shapes the result."""
+    return Identity.of(pipeline, records.fingerprint)

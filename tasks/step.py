@@ -1,0 +1,36 @@
+"""The Prefect settings that every step shares."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import State
+
+from tunegate.errors import TransientError, TunegateError, brief
+
+logger = logging.getLogger(__name__)
+P = ParamSpec("P")
+R = TypeVar("R")
+RETRY_DELAYS: list[float] = [2, 10, 30]
+
+
+def step(function: Callable[P, R]) -> Task[P, R]:
+    """A task that is retried, except after bad input. Steps keep their own results on disk, by content."""
+    return Task(
+        function,
+        retries=len(RETRY_DELAYS),
+        retry_delay_seconds=RETRY_DELAYS,
+        retry_condition_fn=_may_pass,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _may_pass(task: Task[..., Any], task_run: object, state: State[Any]) -> bool:
+    error: Any = state.data
+    if isinstance(error, TunegateError) and not isinstance(error, TransientError):
+        return False
+    logger.warning("The %s step met a fault that may pass: %s", task.name, brief(error))
+    return True

@@ -1,0 +1,65 @@
+"""Opens and closes the MLflow run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect.runtime import flow_run
+
+from tunegate.config.schema import Pipeline
+from tunegate.data.render import Examples
+from tunegate.data.split import Sides
+from tunegate.data.summary import summarise
+from tunegate.data.summary_text import as_markdown
+from tunegate.errors import brief
+from tunegate.identity import Identity
+from tunegate.libraries import library_versions
+from tunegate.methods import method
+from tunegate.store.home import Home
+from tunegate.tasks.artifacts import publish
+from tunegate.tasks.step import step
+from tunegate.tracking.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+@step
+def open_run(pipeline: Pipeline, identity: Identity) -> str:
+    """Record the settings and the libraries in a new MLflow run."""
+    run = Run.open(Home.of(pipeline), flow_run_id=str(flow_run.get_id()), name=str(flow_run.get_name()))
+    run.log_params(pipeline.settings() | {"model.resolved_revision": identity.base.revision})
+    run.log_params({"library": library_versions()})
+    run.log_tags({"fingerprint": identity.training, "data_fingerprint": identity.data})
+    return run.id
+
+
+@step
+def describe_data(pipeline: Pipeline, identity: Identity, examples: Examples, sides: Sides, run_id: str) -> None:
+    """Show in Prefect and in MLflow what `tunegate check` shows."""
+    home = Home.of(pipeline)
+    summary = summarise(examples, sides, method(pipeline.method).renderer(identity.rendering), show=3)
+    run, markdown = Run(home, run_id), as_markdown(summary)
+    run.log_dataset(pipeline.name, identity.data, [source.name for source in summary.sources])
+    run.log_metrics({f"rows/{name}": count for name, count in (summary.split | summary.rows.dropped).items()})
+    run.log_text("data.md", markdown)
+    run.log_text("dropped.jsonl", "".join(examples.account.listing()))
+    publish(pipeline, "data", markdown)
+    if summary.faults:
+        logger.warning("Some rows were dropped, such as %s. All are listed in %s", summary.faults[0], home.dropped)
+    for note in summary.notes:
+        logger.warning("%s", note)
+
+
+@contextmanager
+def tracked(pipeline: Pipeline, identity: Identity) -> Iterator[str]:
+    """The id of an MLflow run that is marked as failed if the block fails."""
+    run = Run(Home.of(pipeline), open_run(pipeline, identity))
+    try:
+        yield run.id
+    except BaseException as error:
+        try:
+            run.log_tags({"error": brief(error)})
+            run.close("FAILED" if isinstance(error, Exception) else "KILLED")
+        except Exception as second:  # it must not hide the first
+            logger.warning("The MLflow run could not be marked as failed: %s", brief(second))
+        raise

@@ -1,0 +1,41 @@
+import logging
+
+from tunegate.champion.candidate import train_candidate
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.version import Version
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import Rows
+from tunegate.data.split import Sides
+from tunegate.identity import Identity
+from tunegate.methods.jobs import Step
+from tunegate.store import progress
+from tunegate.store.files import remove
+from tunegate.tasks.step import step
+from tunegate.tracking.run import Run
+
+logger = logging.getLogger(__name__)
+_CURVES = {"loss", "learning_rate", "tokens_per_second", "peak_memory_bytes"}
+
+
+@step
+def train(pipeline: Pipeline, identity: Identity, sides: Sides, rows: Rows, run_id: str) -> Version:
+    """Train a candidate and register it. A retry goes on from the last checkpoint, or from the finished candidate."""
+    mirror = Mirror(pipeline)
+    home, run = mirror.home, Run(mirror.home, run_id)
+
+    def report(done: Step) -> None:
+        progress.post(home, "training", **done.model_dump())
+        run.log_step(done.step, {f"train/{name}": value for name, value in done.model_dump(include=_CURVES).items()})
+
+    version = mirror.registry.made_by(run_id)
+    if version is None:
+        progress.post(home, "training")
+        folder = train_candidate(pipeline, identity, sides, rows, report)
+        training = folder.report().training
+        if training.out_of_time:
+            logger.warning("train.max_seconds ended training after step %d.", training.steps)
+        run.log_metrics({"train/steps": training.steps, "train/seconds": training.seconds})
+        run.log_tags({"training": training.model_dump(include={"device", "precision", "quantization", "computation"})})
+        version = mirror.registry.register(folder, run_id)
+    remove(home.work)
+    return version

@@ -1,0 +1,10 @@
+"""Retrain on a schedule. Ship only what is provably better."""
+
+from tunegate import telemetry as _telemetry
+from tunegate.api import load, resolve, run
+from tunegate.errors import AlreadyRunningError, InputError, TunegateError
+from tunegate.outcome import Outcome
+
+__all__ = ["AlreadyRunningError", "InputError", "Outcome", "TunegateError", "load", "resolve", "run"]
+
+_telemetry.switch_off()

@@ -1,0 +1,44 @@
+"""The functions that programs call. They import what they need, so that `import tunegate` stays light."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunegate.config.loading import Config
+from tunegate.outcome import Outcome
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedTokenizerBase
+
+ConfigPath = str | os.PathLike[str]
+DEFAULT_CONFIG = "pipelines.yaml"
+
+
+def run(
+    name: str, config: ConfigPath = DEFAULT_CONFIG, overrides: Mapping[str, Any] | None = None, *, force: bool = False
+) -> Outcome:
+    """Run a pipeline. `overrides` has dotted keys, as in `{"train.epochs": 3}`. A rejection is not an error."""
+    pipeline = Config(config).pipeline(name, overrides)
+    from tunegate.flows.launch import launch
+
+    return launch(pipeline, force=force)
+
+
+def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str | None = None) -> Path:
+    """The champion's folder, after checking that its files are the ones that were registered."""
+    pipeline = Config(config).pipeline(name)
+    from tunegate.champion.serving import resolve_folder
+
+    return resolve_folder(pipeline, expected_base=expected_base).path
+
+
+def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple["PeftModel", "PreTrainedTokenizerBase"]:
+    """The champion on its base model, ready to generate, and its tokenizer."""
+    pipeline = Config(config).pipeline(name)
+    from tunegate.champion.serving import as_served, resolve_folder
+    from tunegate.models.assistant import Assistant
+
+    assistant = Assistant.load(as_served(pipeline, resolve_folder(pipeline)))
+    return assistant.model, assistant.tokenizer

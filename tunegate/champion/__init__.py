@@ -1,0 +1,1 @@
+"""Versions of a model, and the local mirror that programs load them from."""

@@ -1,0 +1,57 @@
+"""Makes a candidate's folder, in a way that can be interrupted and begun again."""
+
+import shutil
+from collections.abc import Callable
+
+from tunegate.champion.version import HELD_OUT, LEDGER, REPORT, Report, VersionFolder
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import Rows
+from tunegate.data.split import Sides
+from tunegate.identity import Identity
+from tunegate.libraries import library_versions
+from tunegate.methods.jobs import Step, TrainJob
+from tunegate.models.base import context_length
+from tunegate.store.files import atomic, digest, remove
+from tunegate.store.home import Home
+from tunegate.worker import parent as worker
+
+
+def train_candidate(
+    pipeline: Pipeline, identity: Identity, sides: Sides, rows: Rows, report: Callable[[Step], None]
+) -> VersionFolder:
+    home = Home.of(pipeline)
+    # The ledger names the rows on each side, so a checkpoint is never resumed on other rows.
+    work = home.work / digest([identity.training, sides.ledger.name])
+    for stale in set(home.work.glob("*")) - {work}:
+        remove(stale)
+    folder = work / "candidate"
+    if folder.exists():
+        return VersionFolder(folder)
+    with atomic(folder) as partial:
+        job = TrainJob(
+            base=identity.base,
+            rendering=identity.rendering,
+            settings=pipeline.train,
+            examples=sides.train,
+            longest=sides.longest,
+            checkpoints=work / "checkpoints",
+            output=partial,
+        )
+        training = worker.train(pipeline.method, job, home.log, report)
+        shutil.copyfile(sides.ledger, partial / LEDGER)
+        shutil.copyfile(sides.validation, partial / HELD_OUT)
+        Report(
+            pipeline=pipeline.name,
+            method=pipeline.method,
+            base=identity.base,
+            context_length=context_length(identity.rendering.tokenizer),
+            system_prompt=identity.rendering.system_prompt,
+            fingerprint=identity.training,
+            data_fingerprint=identity.data,
+            rows=rows,
+            split=sides.counts(),
+            settings=pipeline.settings(),
+            training=training,
+            libraries=library_versions(),
+        ).write(partial / REPORT)
+    return VersionFolder(folder)

@@ -1,0 +1,95 @@
+"""Keeps local copies of the registry's versions, and the pointer to its champion."""
+
+import logging
+import time
+from pathlib import Path
+
+from tunegate.champion.pointer import Pointer, insist_inside, pointer_path, read_pointer
+from tunegate.champion.version import Version, VersionFolder
+from tunegate.config.schema import Pipeline
+from tunegate.errors import TunegateError
+from tunegate.store.files import atomic, digest_files, remove
+from tunegate.store.home import Home
+from tunegate.tracking.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+
+class Mirror:
+    """A local file that is absent is fetched. One that was altered is refused, or with `repair` replaced."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.home = Home.of(pipeline)
+        self.registry = Registry(self.home)
+        self._lock = self.home.lock(f"mirror-{pipeline.name}")
+
+    def champion(self, *, repair: bool = False) -> Version | None:
+        """The version that has the alias, with its folder and the pointer brought up to date."""
+        with self._lock:  # or a slow reader could point back at a champion that has just been replaced
+            version = self.registry.champion()
+            if version is None:
+                if pointer_path(self.home).exists():
+                    logger.warning("The registry has no champion, so %s was removed.", pointer_path(self.home))
+                    remove(pointer_path(self.home))
+                return None
+            folder = self.folder(version, repair=repair)
+            try:
+                previous = read_pointer(self.home)
+            except TunegateError:
+                if not repair:
+                    raise
+                previous = None
+            is_same = previous and previous.version == version.number
+            pointer = self._pointer(
+                version, folder, previous.activated_at if previous and is_same else int(time.time())
+            )
+            if pointer != previous:
+                pointer.write(pointer_path(self.home))
+            return version
+
+    def folder(self, version: Version, *, repair: bool = False) -> VersionFolder:
+        """The version's folder, checked against the digest that was registered with it."""
+        path = self.home.models / "versions" / str(version.number)
+        with self._lock:
+            if path.exists() or path.is_symlink():
+                try:
+                    self._verify(path, version)
+                    return VersionFolder(path)
+                except TunegateError:
+                    if not repair:
+                        raise
+                    logger.warning("%s was altered. Fetching it from the registry again.", path)
+            self._fetch(version, path)
+        return VersionFolder(path)
+
+    def _verify(self, path: Path, version: Version) -> None:
+        insist_inside(self.home, path, culprit=path)
+        if digest_files(path) != version.files:
+            raise TunegateError(
+                f"{path}: files of version {version.number} are missing, added or altered.\n"
+                "Delete that folder, and it is fetched from the registry again."
+            )
+
+    def _fetch(self, version: Version, path: Path) -> None:
+        with atomic(path) as partial:
+            self.registry.download(version, partial)
+            if digest_files(partial) != version.files:
+                raise TunegateError(
+                    f"The registry's copy of {self.home.name} version {version.number} is incomplete or altered.\n"
+                    "Restore MLflow's artifacts from a backup, or give the champion alias to another version."
+                )
+            remove(path)
+
+    def _pointer(self, version: Version, folder: VersionFolder, activated_at: int) -> Pointer:
+        report = folder.report()
+        return Pointer(
+            version=version.number,
+            base_model=report.base.id,
+            base_revision=report.base.revision,
+            adapter_path=folder.path.relative_to(self.home.models).as_posix(),
+            training_mode=report.method,
+            system_prompt=report.system_prompt,
+            dataset_fingerprint=report.data_fingerprint,
+            validation_loss=version.decision.metrics["candidate"]["loss"] if version.decision else None,
+            activated_at=activated_at,
+        )

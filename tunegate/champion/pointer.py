@@ -1,0 +1,49 @@
+"""active_adapter.json: the champion, for programs that know nothing of MLflow."""
+
+from pathlib import Path
+
+from tunegate.champion.version import VersionFolder
+from tunegate.data.sides import Ledger
+from tunegate.errors import TunegateError
+from tunegate.store.files import Stored
+from tunegate.store.home import Home
+
+
+class Pointer(Stored):
+    version: int
+    base_model: str
+    base_revision: str
+    adapter_path: str
+    training_mode: str
+    system_prompt: str | None
+    dataset_fingerprint: str
+    validation_loss: float | None
+    activated_at: int
+
+
+def pointer_path(home: Home) -> Path:
+    return home.models / "active_adapter.json"
+
+
+def read_pointer(home: Home) -> Pointer | None:
+    path = pointer_path(home)
+    if not path.exists():
+        return None
+    pointer = Pointer.read(path)
+    insist_inside(home, home.models / pointer.adapter_path, culprit=path)
+    return pointer
+
+
+def insist_inside(home: Home, folder: Path, *, culprit: Path) -> None:
+    if home.models.resolve() not in folder.resolve().parents:
+        raise TunegateError(
+            f"{culprit} leads to {folder.resolve()}, which is outside the store.\n"
+            "Delete it, and it is rebuilt from the registry."
+        )
+
+
+def mirrored_ledger(home: Home) -> Ledger:
+    """The champion's ledger as far as local files tell, for use without a server."""
+    pointer = read_pointer(home)
+    folder = home.models / pointer.adapter_path if pointer else None
+    return VersionFolder(folder).ledger() if folder and folder.exists() else Ledger()

@@ -1,0 +1,79 @@
+"""A version: its entry in the registry, and the files in its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tunegate.data.accounting import Rows
+from tunegate.data.sides import Ledger
+from tunegate.methods.jobs import Contender, Training
+from tunegate.models.base import Base
+from tunegate.store.files import Stored
+from tunegate.templates.spec import Rendering
+
+REPORT, LEDGER, HELD_OUT = "training_report.json", "ledger.arrow", "held_out.arrow"
+Standing = Literal["pending", "promoting", "promoted", "rejected"]
+
+
+class Decision(Stored):
+    gate: str
+    """The fingerprint of the policy."""
+    reasons: list[str]
+    metrics: dict[str, dict[str, float | None]]
+    run_id: str
+
+
+class Version(BaseModel):
+    number: int
+    run_id: str
+    fingerprint: str
+    files: str
+    """The digest of its folder."""
+    verdict: Standing
+    decision: Decision | None
+
+
+class Report(Stored):
+    pipeline: str
+    method: str
+    base: Base
+    context_length: int | None
+    system_prompt: str | None
+    fingerprint: str
+    data_fingerprint: str
+    rows: Rows
+    split: dict[str, int]
+    settings: dict[str, Any]
+    training: Training
+    libraries: dict[str, str]
+
+
+@dataclass(frozen=True)
+class VersionFolder:
+    path: Path
+
+    @property
+    def held_out(self) -> Path:
+        return self.path / HELD_OUT
+
+    def report(self) -> Report:
+        return Report.read(self.path / REPORT)
+
+    def ledger(self) -> Ledger:
+        return Ledger.read(self.path / LEDGER)
+
+    def contender(self, current: Base | None = None) -> Contender:
+        """The model as it is served. `current` says where its base is now, if it is the same one and has moved."""
+        report = self.report()
+        base = report.base
+        if current and current.revision == base.revision:
+            base = base.model_copy(update={"id": current.id})
+        rendering = Rendering(
+            tokenizer=self.path,
+            system_prompt=report.system_prompt,
+            max_length=report.context_length or 2**31 - 1,
+            trust_remote_code=base.trust_remote_code,
+        )
+        return Contender(base=base, rendering=rendering, adapter=self.path)

@@ -1,0 +1,67 @@
+"""Shows a run's progress while it lasts."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from tunegate.cli.terminal import err
+from tunegate.store import progress
+from tunegate.store.home import Home
+from tunegate.store.progress import Progress
+from tunegate.wording import duration
+
+_LOG_EVERY_SECONDS = 30
+_DOING = {"preparing": "Preparing the data", "training": "Loading the model", "evaluating": "Scoring the held-out rows"}
+
+
+def describe(now: Progress) -> str:
+    if now.step is None:
+        return _DOING.get(now.status, "")
+    return (
+        f"step {now.step}/{now.max_steps}  loss {now.loss:.3f}  {now.tokens_per_second:,.0f} tokens/s  "
+        f"{duration(now.seconds_left or 0)} left"
+    )
+
+
+@contextmanager
+def showing_progress(home: Home) -> Iterator[None]:
+    """A terminal gets one line that changes. A log gets a line for each stage, and one every half minute."""
+    done, spinner = threading.Event(), Spinner("dots")
+    live = Live(console=err, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+
+    def watch() -> None:
+        stage, logged = None, 0.0
+        while not done.wait(0.2):
+            now = progress.current(home, only_own=True)
+            if err.is_terminal:
+                live.update(_line(now, spinner), refresh=True)
+            elif now.status in _DOING:
+                is_due = now.step and time.monotonic() - logged > _LOG_EVERY_SECONDS
+                if is_due or stage != (now.status, bool(now.step)):
+                    err.print(describe(now))
+                    stage, logged = (now.status, bool(now.step)), time.monotonic()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    with live:
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+
+def _line(now: Progress, spinner: Spinner) -> Table:
+    line = Table.grid(padding=(0, 1))
+    if now.step and now.max_steps:
+        line.add_row(ProgressBar(now.max_steps, now.step, width=20), Text(describe(now)))
+    else:
+        line.add_row(spinner, Text(describe(now) or ("Starting" if now.status == "idle" else "Finishing")))
+    return line

@@ -1,0 +1,21 @@
+"""The `tunegate` command."""
+
+import typer
+
+from tunegate.cli import chat, check, doctor, init, run, status, terminal
+
+app = typer.Typer(
+    help="Retrain a model, and ship it only when it is provably better.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (init.init, check.check, run.run, status.status, chat.chat, doctor.doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    terminal.quieten()
+    app(prog_name="tunegate")

@@ -1,0 +1,55 @@
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Overrides, out, print_json, working
+from tunegate.config.loading import Config, parse_override
+from tunegate.outcome import Outcome
+from tunegate.wording import counted, duration
+
+REJECTED = 3
+_COLOURS = {"promoted": "green", "rejected": "red", "skipped": "cyan"}
+
+
+def run(
+    name: Name,
+    overrides: Overrides = None,
+    force: Annotated[bool, typer.Option("--force", help="Train even if nothing has changed.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Train a candidate, judge it, and promote it if it is better.
+
+    Exits with 0 if promoted or skipped, 1 if failed, 2 for bad input, 3 if rejected, 4 if already running.
+    """
+    with working(as_json):
+        pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
+        from tunegate.cli.live import showing_progress
+        from tunegate.flows.launch import launch
+        from tunegate.store.home import Home
+
+        with showing_progress(Home.of(pipeline)):
+            outcome = launch(pipeline, force=force)
+    if as_json:
+        print_json(outcome.model_dump(mode="json"))
+    else:
+        _print_verdict(outcome)
+    if outcome.outcome == "rejected":
+        raise typer.Exit(REJECTED)
+
+
+def _print_verdict(outcome: Outcome) -> None:
+    out.print(Text(outcome.sentence(), f"bold {_COLOURS[outcome.outcome]}"))
+    for reason in outcome.reasons[1:]:
+        out.print(f"  {reason[0].upper()}{reason[1:]}.")
+    if training := outcome.training:
+        out.print(f"  Trained for {counted(training.steps, 'step')} in {duration(training.seconds)}.")
+    if outcome.outcome == "promoted":
+        out.print(f"  The champion is in {outcome.path}")
+    elif outcome.outcome == "skipped":
+        out.print("  To train anyway, add --force.")
+    else:
+        out.print(
+            f"  Version {outcome.champion} stays the champion." if outcome.champion else "  There is no champion yet."
+        )

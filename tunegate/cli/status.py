@@ -1,0 +1,41 @@
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, out, print_json, working
+from tunegate.config.loading import Config
+from tunegate.config.schema import Pipeline
+
+
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Show the champion, and what a run is doing."""
+    with working(as_json):
+        file = Config(config)
+        found = {each: _status(file.pipeline(each)) for each in ([name] if name else file.names)}
+    if as_json:
+        print_json(found[name][0] if name else {each: document for each, (document, _) in found.items()})
+        return
+    for each, (_, lines) in found.items():
+        out.print(Text.assemble((each, "bold"), *(f"\n  {line}" for line in lines)))
+
+
+def _status(pipeline: Pipeline) -> tuple[dict[str, Any], list[str]]:
+    from tunegate.champion.mirror import Mirror
+    from tunegate.cli.live import describe
+    from tunegate.store import progress
+
+    mirror = Mirror(pipeline)
+    champion = mirror.champion()
+    path = str(mirror.folder(champion).path) if champion else None
+    now = progress.current(mirror.home)
+    lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]
+    if now.is_active:
+        lines.append(f"Running: {describe(now)}")
+    elif now.status != "idle":
+        lines.append(f"Last run: {now.status}")
+    return {"champion": champion.number if champion else None, "path": path, "progress": now.model_dump()}, lines

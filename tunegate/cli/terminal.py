@@ -1,0 +1,96 @@
+"""What all commands share: their options, their output, and how they end in an error."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from tunegate.errors import TunegateError, brief
+from tunegate.wording import printable
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A pipeline in pipelines.yaml.")]
+ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The file that defines the pipelines.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.epochs=3.")
+]
+DEFAULT_CONFIG = Path("pipelines.yaml")
+INTERRUPTED = 130
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_QUIET = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "DATASETS_VERBOSITY": "error",
+}
+
+
+class _Notes(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            err.print(Text(printable(message), "yellow"))
+
+
+def debugging() -> bool:
+    return os.environ.get("TUNEGATE_DEBUG", "0") not in ("", "0")
+
+
+def quieten() -> None:
+    """Show tunegate's own warnings and none of its libraries'. Call before those are imported."""
+    logger = logging.getLogger("tunegate")
+    logger.addHandler(_Notes())
+    logger.propagate = False
+    if not debugging():
+        warnings.simplefilter("ignore")
+        for name, value in _QUIET.items():
+            os.environ.setdefault(name, value)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+@contextmanager
+def working(as_json: bool = False) -> Iterator[None]:
+    """Keeps libraries off standard output, and turns a failure into a message and an exit code."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, KeyboardInterrupt) as error:
+        message, code = _explain(error)
+        if debugging():
+            traceback.print_exc()
+        err.print(Text(printable(message), "red"))
+        if as_json:
+            print_json({"error": message, "exit_code": code})
+        raise typer.Exit(code) from None
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted.", INTERRUPTED
+    if isinstance(error, TunegateError):
+        return str(error), error.exit_code
+    return f"{type(error).__name__}: {brief(error)}\nFor the traceback, set TUNEGATE_DEBUG=1.", 1

@@ -1,0 +1,1 @@
+"""pipelines.yaml: its schema, and how it is read."""

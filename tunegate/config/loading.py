@@ -1,0 +1,108 @@
+"""Builds a pipeline from pipelines.yaml: its defaults, then its own keys, then any overrides."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tunegate.config.document import Document, Key
+from tunegate.config.problems import did_you_mean, explain
+from tunegate.config.schema import Pipeline, Settings
+from tunegate.errors import InputError
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",)}
+
+
+class Config:
+    """A pipelines.yaml. A pipeline is validated when it is asked for, so a slip in one does not stop the others."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            self._document = Document.parse(self.path.read_bytes(), str(self.path))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {self.path}: {error.strerror}.\nName the file with --config, or start one: tunegate init"
+            ) from None
+        top = self._mapping(self._document.value, ())
+        for key in top:
+            if key not in ("defaults", "pipelines"):
+                hint = did_you_mean(key, ("defaults", "pipelines")) or ' Pipelines go below "pipelines:".'
+                raise InputError(f'{self._line((key,))}: unknown key "{key}".{hint}')
+        self._defaults = self._mapping(top.get("defaults"), ("defaults",))
+        self._pipelines = self._mapping(top.get("pipelines"), ("pipelines",))
+        if not self._pipelines:
+            raise InputError(f'{self.path} has no pipeline. Add one below "pipelines:".')
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._pipelines)
+
+    def pipeline(self, name: str, overrides: Mapping[str, Any] | None = None) -> Pipeline:
+        own: Key = ("pipelines", name)
+        if name not in self._pipelines:
+            hint = did_you_mean(name, self.names) or f" It has: {', '.join(self.names)}."
+            raise InputError(f'{self.path} has no pipeline "{name}".{hint}')
+        if not _NAME.fullmatch(name):
+            raise InputError(f"{self._line(own)}: a pipeline's name is up to 64 letters, digits, - and _.")
+        values = _merge(_merge({}, self._defaults), self._mapping(self._pipelines[name], own))
+        overridden = {tuple(dotted.split(".")): value for dotted, value in (overrides or {}).items()}
+        for key, value in overridden.items():
+            values = _override(values, key, value)
+
+        def where(key: Key) -> str:
+            if any(key[: len(other)] == other[: len(key)] for other in overridden):
+                return "--set"
+            written = (root + key[:end] for end in range(len(key), 0, -1) for root in (own, ("defaults",)))
+            return self._line(next((found for found in written if found in self._document.lines), own))
+
+        try:
+            settings = Settings.model_validate({"data": {}} | values)
+        except ValidationError as error:
+            raise InputError(explain(error, where)) from None
+        return Pipeline(name=name, root=self.path.parent.resolve(), home=home_of(self.path), **dict(settings))
+
+    def _mapping(self, value: Any, key: Key) -> dict[str, Any]:
+        if value is not None and not isinstance(value, dict):
+            raise InputError(f"{self._line(key)}: expected keys and values here, as in name: value")
+        return value or {}
+
+    def _line(self, key: Key) -> str:
+        return f"{self.path}:{self._document.lines.get(key, 1)}"
+
+
+def home_of(config: Path) -> Path:
+    return Path(os.environ.get("TUNEGATE_HOME") or config.parent / ".tunegate").expanduser().resolve()
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """KEY=VALUE. A value that looks like a list, a mapping, a quoted string or null is YAML. The rest is text."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f'--set takes KEY=VALUE, as in --set train.epochs=3, and got "{text}".')
+    is_yaml = value.startswith(("[", "{", '"', "'")) or value in ("null", "~", "")
+    return key.strip(), Document.parse(value, f"--set {key}").value if is_yaml else value
+
+
+def _merge(below: dict[str, Any], above: Mapping[str, Any], at: Key = ()) -> dict[str, Any]:
+    """Sections merge key by key. Any other value, `data.columns` included, is replaced whole."""
+    merged = dict(below)
+    for name, value in above.items():
+        key = (*at, name)
+        value = {"id": os.fspath(value)} if key == ("model",) and isinstance(value, str | Path) else value
+        if key in _SECTIONS and isinstance(value, Mapping | None) and isinstance(merged.get(name, {}), dict):
+            value = _merge(merged.get(name, {}), value or {}, key)
+        merged[name] = value
+    return merged
+
+
+def _override(values: dict[str, Any], key: tuple[str, ...], value: Any, at: Key = ()) -> dict[str, Any]:
+    name, *rest = key
+    if not rest:
+        return _merge(values, {name: value}, at)
+    inner = values[name] if isinstance(values.get(name), dict) else {}
+    return values | {name: _override(inner, tuple(rest), value, (*at, name))}

@@ -1,0 +1,62 @@
+"""Words the schema's complaints for the person who edits the file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from tunegate.config.document import Key
+from tunegate.config.schema import Settings
+
+
+def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
+    """One line for each key that is wrong."""
+    valid = set(valid_keys(Settings))
+    problems: dict[Key, str] = {}
+    errors = error.errors()
+    # A key that seems to be missing is usually the one that is misspelt.
+    for found in [found for found in errors if found["type"] == "extra_forbidden"] or errors:
+        key: Key = tuple(part for part in found["loc"] if isinstance(part, str))
+        if found["type"] == "extra_forbidden":
+            problems[key] = f'unknown key "{_dotted(key)}".{_suggestion(key, valid)}'
+            continue
+        while key and key not in valid:  # pydantic appends the alternative of a union that it tried
+            key = key[:-1]
+        if found["type"] == "missing":
+            problems[key] = f"{_dotted(key)} is required."
+        else:
+            wanted = "expected keys below it" if found["type"] == "model_type" else found["msg"]
+            wanted = wanted.removeprefix("Value error, ").replace("Input should", "should").split(", unable")[0]
+            given = "" if isinstance(found["input"], dict) else f" (found {str(found['input'])[:60]!r})"
+            problems.setdefault(key, f"{_dotted(key)}: {wanted}{given}.")
+    return "\n".join(f"{where(key)}: {problem}" for key, problem in problems.items())
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(choices), n=1))
+
+
+def valid_keys(section: type[BaseModel], above: Key = ()) -> Iterator[Key]:
+    for name, field in section.model_fields.items():
+        yield (*above, name)
+        for inner in _sections(field.annotation):
+            yield from valid_keys(inner, (*above, name))
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _suggestion(key: Key, valid: set[Key]) -> str:
+    siblings = sorted(str(other[-1]) for other in valid if other[:-1] == key[:-1])
+    if elsewhere := sorted(_dotted(other) for other in valid if other[-1] == key[-1]):
+        return f' Did you mean "{elsewhere[0]}"?'
+    return did_you_mean(str(key[-1]).lower(), siblings) or f" The keys here are: {', '.join(siblings)}."
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(map(str, key))

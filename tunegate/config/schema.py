@@ -1,0 +1,156 @@
+"""The settings of one pipeline."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Positive = Annotated[Number, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+Quantization = Literal["auto", "none", "nf4"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    id: Text = Field(description="Hub id, Hub URL or folder of the base model.")
+    revision: Text | None = Field(None, description="Branch, tag or commit on the Hub.")
+    quantization: Quantization = Field("auto", description="`auto` is nf4 on CUDA and none on CPU.")
+    chat_template: Path | None = Field(None, description="A Jinja file to use instead of the model's template.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+
+
+class Columns(Section):
+    prompt: Text | None = Field(None, description="What the user says.")
+    input: Text | None = Field(None, description="Appended to the prompt after a blank line.")
+    completion: Text | None = Field(None, description="What the model should answer.")
+    system: Text | None = Field(None, description="The row's own system prompt.")
+    history: Text | None = Field(None, description="Earlier turns, as [prompt, answer] pairs.")
+    reasoning: Text | None = Field(None, description="The reasoning that precedes the answer.")
+    messages: Text | None = Field(None, description="A whole conversation.")
+    tools: Text | None = Field(None, description="The tools that the conversation may call.")
+    text: Text | None = Field(None, description="Plain text, trained on from end to end.")
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        named = set(self.model_dump(exclude_none=True))
+        pair = {"prompt", "completion"}
+        if not (
+            named == {"text"}
+            or {"messages"} <= named <= {"messages", "system", "tools"}
+            or (pair <= named and not named & {"messages", "text"})
+        ):
+            raise ValueError("name either prompt and completion, or messages, or text")
+        if self.prompt and self.prompt == self.completion:
+            raise ValueError("prompt and completion must be different columns")
+        return self
+
+
+class HubSource(Section):
+    hub: Text = Field(description="Id or URL of a dataset on the Hub.")
+    subset: Text | None = Field(None, description="The dataset's subset, if it has several.")
+    split: Text | None = Field(None, description="The split to read. Default: train.")
+    revision: Text | None = Field(None, description="Branch, tag or commit.")
+
+
+class SqlSource(Section):
+    sql: Text = Field(description="A query that returns the rows.")
+    url_env: Text = Field("DATABASE_URL", description="The environment variable that holds the SQLAlchemy URL.")
+
+
+def _source(value: Any) -> Any:
+    """Validate a long form by its own model, so that an error names one key and not every alternative."""
+    if isinstance(value, dict):
+        return (SqlSource if "sql" in value else HubSource).model_validate(value)
+    return str(value) if isinstance(value, Path) else value
+
+
+Source = Annotated[Text | HubSource | SqlSource, BeforeValidator(_source)]
+Sources = Annotated[list[Source], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Data(Section):
+    source: Sources = Field(description="File, folder, glob, URL, Hub dataset or query, or a list of these.")
+    validation_source: Sources | None = Field(None, description="Held-out rows, instead of a share of `source`.")
+    columns: Columns | None = Field(None, description="Which column holds what. Detected when left out.")
+    encoding: Text | None = Field(None, description="For text files in neither Unicode nor Windows-1252.")
+    system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
+    max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
+    max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")
+    max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
+    forbid: Annotated[list[Text], BeforeValidator(_listed)] = Field([], description="Drop rows with these strings.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("unknown encoding") from None
+        return name
+
+
+class Split(Section):
+    validation: Number = Field(0.1, gt=0, lt=1, description="Share of groups held out for the gate.")
+    group_by: Text | None = Field(None, description="Rows with one value in this column stay on one side.")
+
+
+class Lora(Section):
+    rank: Count = Field(16, description="Rank of each layer's update.")
+    alpha: Positive = Field(32.0, description="The update is scaled by alpha / rank.")
+    dropout: Number = Field(0.0, ge=0, lt=1, description="Above 0, examples are trained one by one.")
+
+
+class Train(Section):
+    epochs: Positive = Field(2.0, description="Passes over the training rows.")
+    max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
+    max_seconds: Positive | None = Field(None, description="Budget for optimizer steps. The rate anneals to meet it.")
+    batch_size: Count = Field(8, description="Rows per optimizer step.")
+    learning_rate: Positive | Literal["auto"] = Field("auto", description="`auto` follows from the model's width.")
+    lora: Lora = Lora()
+    checkpoint_steps: Count | None = Field(None, description="Steps between checkpoints. Default: every 5 minutes.")
+    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the adapter's weights and the order of rows.")
+
+
+class Gate(Section):
+    metric: Literal["loss"] = Field("loss", description="What must improve.")
+    min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
+    confidence: Number | None = Field(0.95, ge=0.5, lt=1, description="`null` compares the means alone.")
+    retention: Number | None = Field(0.05, ge=0, description="Loss it may give up on the champion's held-out rows.")
+
+
+class Settings(Section):
+    """What stands under a pipeline's name in pipelines.yaml."""
+
+    method: Literal["sft"] = Field("sft", description="How to train.")
+    model: Model
+    data: Data
+    split: Split = Split()
+    train: Train = Train()
+    gate: Gate = Gate()
+
+
+class Pipeline(Settings):
+    """A pipeline's settings, with its name and where it lives."""
+
+    name: str
+    root: Path = Field(description="The folder that relative paths start at.")
+    home: Path = Field(description="The folder that holds the state.")
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(Settings.model_fields))

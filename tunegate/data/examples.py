@@ -1,0 +1,37 @@
+"""Examples: records as tokens."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: list[int]
+    trained: list[bool]
+    """Which tokens get a loss. Never the first, which nothing predicts."""
+
+    def spans(self) -> list[tuple[bool, int, int]]:
+        """The runs of trained and of untrained tokens, as (trained, start, end)."""
+        found, start = [], 0
+        for trained, run in groupby(self.trained):
+            end = start + len(list(run))
+            found.append((trained, start, end))
+            start = end
+        return found
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """What one record became."""
+
+    examples: list[Example]
+    cut_at: int | None = None
+    """How many messages were kept, if trailing turns had to go."""
+    remarks: tuple[str, ...] = ()
+    """What the user should know was done to this record."""
+
+
+def examples_of(row: dict[str, Any]) -> list[Example]:
+    """The examples in one row of a rendered table."""
+    return [Example(tokens, trained) for tokens, trained in zip(row["tokens"], row["trained"], strict=True)]

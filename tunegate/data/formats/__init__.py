@@ -1,0 +1,1 @@
+"""Readers for file formats. Each turns a file into sheets of rows, and changes no value."""

@@ -1,0 +1,85 @@
+"""What every reader produces, and the limits that they share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunegate.config.schema import Data
+from tunegate.data.accounting import RowError, malformed, place
+from tunegate.errors import InputError
+
+MAX_RECORD_CHARACTERS = 2**20
+MAX_NESTING = 64
+MAX_INFLATION = 200
+ALWAYS_INFLATED_BYTES = 64 * 2**20
+
+Row = tuple[int, dict[str, Any] | RowError]
+"""The line that a row starts on, and its cells by column."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Rows that belong together: a file, a worksheet or the result of a query."""
+
+    name: str
+    rows: Iterator[Row]
+    is_prose: bool = False
+    """Prose has no columns, so the settings that name columns do not apply to it."""
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    """As the user knows it."""
+    path: Path
+    """A local, uncompressed copy."""
+    data: Data
+    note: Callable[[str], None]
+
+
+def too_large(name: str, line: int) -> InputError:
+    return InputError(
+        f"{place(name, line)}: this record has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit.\n"
+        "Split it or remove it. In a CSV file, look for a quote that is never closed."
+    )
+
+
+def cut_short(name: str, sign: str) -> InputError:
+    return InputError(f"{name}: the file seems to be cut short: {sign}.\nExport it again, or mend its end.")
+
+
+def insist_on_modest_inflation(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(ALWAYS_INFLATED_BYTES, packed * MAX_INFLATION):
+        raise InputError(
+            f"{name}: it unpacks to more than {MAX_INFLATION} times its size, which is the limit.\n"
+            "If you trust it, save it uncompressed."
+        )
+
+
+def under_header(
+    name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequence[Any] | RowError]]
+) -> Iterator[Row]:
+    """Name the cells of a grid's rows. Blank rows are no rows."""
+    names = [cell.strip() for cell in header]
+    while names and not names[-1]:
+        names.pop()
+    if twice := sorted({column for column in names if column and names.count(column) > 1}):
+        raise InputError(f'{name}: two columns are called "{twice[0]}". Rename one.')
+    for line, cells in rows:
+        if isinstance(cells, RowError):
+            yield line, cells
+        elif all(map(_is_blank, cells)):
+            continue
+        elif len(cells) < len(names) or not all(map(_is_blank, cells[len(names) :])):
+            yield line, malformed(f"has {len(cells)} fields where the header has {len(names)}")
+        elif list(cells) == list(header):
+            yield line, malformed("repeats the header")
+        elif sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_RECORD_CHARACTERS:
+            raise too_large(name, line)
+        else:
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())

@@ -1,0 +1,139 @@
+"""Reads every source into one table of distinct records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from tunegate.config.schema import Data, Pipeline, Source
+from tunegate.data import accounting
+from tunegate.data.accounting import DROPS, Account, RowError
+from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
+from tunegate.data.shapes.convert import Converter
+from tunegate.data.sources import open_sheets
+from tunegate.store import tables
+from tunegate.store.files import digest_bytes, scratch
+from tunegate.store.home import Home
+from tunegate.wording import printable
+
+
+class SheetSummary(BaseModel):
+    name: str
+    rows: int
+    columns: dict[str, str]
+    """The column that was read for each part of a record."""
+    unused: list[str]
+
+
+class Records(BaseModel):
+    table: Path
+    fingerprint: str
+    """Of the records and their groups. Order, file format and file names have no part in it."""
+    account: Account
+    given: int | None
+    """How many records, at the start of the table, come from `data.validation_source`."""
+    grouped_by_prompt: bool
+    sheets: list[SheetSummary]
+    notes: list[str]
+
+    def given_held_out(self) -> tables.Mask | None:
+        return None if self.given is None else np.arange(self.account.rows.kept) < self.given
+
+
+def ingest(pipeline: Pipeline) -> Records:
+    home = Home.of(pipeline)
+    data, folder = pipeline.data, home.tables
+    reading = _Reading(data, pipeline.split.group_by, pipeline.root, folder)
+    with scratch(folder) as first, scratch(folder) as second:
+        for path, sources in ((first, data.validation_source or []), (second, data.source)):
+            tables.write(path, RECORDS, tables.batches(RECORDS, reading.records(sources)))
+        found = tables.read(first, second)
+        ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
+        given = np.arange(len(ids)) < len(tables.read(first))
+
+        overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
+        duplicate = ~overlap & _repeats(ids, groups)
+        keep = ~overlap & ~duplicate
+        not_sampled = _beyond_sample(ids, keep & ~given, data.max_examples)
+        keep &= ~not_sampled
+
+        drops = chain(
+            reading.drops,
+            _drops(found, duplicate, accounting.DUPLICATE, "repeats another row"),
+            _drops(found, overlap, accounting.HELD_OUT_OVERLAP, "its group is also in data.validation_source"),
+        )
+        account = Account.of(len(found) + len(reading.drops)).less(
+            tables.store(folder, DROPS, tables.batches(DROPS, drops)), int(not_sampled.sum())
+        )
+        account.settle(data.max_dropped, home.dropped)
+        meaning = np.stack([ids, groups, given], axis=1)[keep][ids[keep].argsort()]
+        return Records(
+            table=tables.store(folder, RECORDS, tables.select(found, keep)),
+            fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
+            account=account,
+            given=int((given & keep).sum()) if data.validation_source else None,
+            grouped_by_prompt=pipeline.split.group_by is None,
+            sheets=reading.sheets,
+            notes=reading.notes,
+        )
+
+
+@dataclass
+class _Reading:
+    """One pass over the sources, and what it came across besides records."""
+
+    data: Data
+    group_by: str | None
+    root: Path
+    folder: Path
+    drops: list[dict[str, Any]] = field(default_factory=list)
+    sheets: list[SheetSummary] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def records(self, sources: list[Source]) -> Iterator[dict[str, Any]]:
+        for sheet in open_sheets(sources, self.data, root=self.root, temporary=self.folder, note=self.notes.append):
+            converter = Converter(sheet, self.data.columns, self.group_by)
+            name, count = printable(sheet.name), 0
+            for line, converted in converter:
+                count += 1
+                place = {"source": name, "line": line}
+                outcome = converted if isinstance(converted, RowError) else self._stored(*converted)
+                if isinstance(outcome, RowError):
+                    self.drops.append(place | {"reason": outcome.reason, "detail": printable(outcome.detail)})
+                else:
+                    yield place | outcome
+            self.sheets.append(SheetSummary(name=name, rows=count, columns=converter.used, unused=converter.unused()))
+
+    def _stored(self, record: Record, group: str | None) -> dict[str, Any] | RowError:
+        for forbidden in self.data.forbid:
+            if any(forbidden in text for text in strings(record)):
+                return RowError("forbidden", f'contains "{forbidden}", which data.forbid lists')
+        text = serialize(record)
+        try:
+            return {"id": key(text), "group": key(opening(record) if group is None else group), "record": text}
+        except UnicodeEncodeError:
+            return accounting.malformed("contains bytes or escapes that are not valid text")
+
+
+def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:
+    """All copies of a record but one. The copy in the lowest group stays, whatever the order of the rows."""
+    order = np.lexsort((groups, ids))
+    repeats = np.zeros(len(ids), bool)
+    repeats[order[1:]] = ids[order[1:]] == ids[order[:-1]]
+    return repeats
+
+
+def _beyond_sample(ids: tables.Keys, candidates: tables.Mask, size: int | None) -> tables.Mask:
+    if size is None or candidates.sum() <= size:
+        return np.zeros(len(ids), bool)
+    beyond: tables.Mask = candidates & (ids > np.sort(ids[candidates])[size - 1])
+    return beyond
+
+
+def _drops(found: pa.Table, which: tables.Mask, reason: str, detail: str) -> Iterator[dict[str, Any]]:
+    return (row | {"reason": reason, "detail": detail} for row in tables.rows(found.select(["source", "line"]), which))

@@ -1,0 +1,95 @@
+"""Records: rows in the one form that every source and shape is converted to."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any, Literal, NotRequired, TypedDict, final
+
+import pyarrow as pa
+
+from tunegate.store import tables
+
+RECORDS = tables.schema(id=pa.int64(), group=pa.int64(), record=pa.string(), source=pa.string(), line=pa.int64())
+
+_NOT_WORDS = re.compile(r"[\W_]+")
+_OPENING_CHARACTERS = 16
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    weight: NotRequired[Literal[0]]
+    """Marks an assistant's message as context that is not trained."""
+
+
+@final
+class Chat(TypedDict):
+    messages: list[Message]
+    tools: NotRequired[list[dict[str, Any]]]
+
+
+@final
+class Text(TypedDict):
+    text: str
+
+
+Record = Chat | Text
+
+
+def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Calls are numbered in order. Mistral's templates insist on an id of nine letters and digits."""
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def serialize(record: Record) -> str:
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+
+
+def key(text: str) -> int:
+    """A 63-bit hash. Which side a row is on follows from it, so it must never change."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def normalise(text: str) -> str:
+    """Text without its case, spacing and punctuation."""
+    return _NOT_WORDS.sub("", unicodedata.normalize("NFKC", text).casefold()) or text
+
+
+def opening(record: Record) -> str:
+    """The normalised prompt: what the user says first, and also next while that is as short as a greeting.
+
+    Later turns are left out, so that a conversation shares its group with a longer export of itself.
+    """
+    if "text" in record:
+        return normalise(record["text"])
+    said = ""
+    for message in record["messages"]:
+        if message["role"] == "user" and len(said) < _OPENING_CHARACTERS:
+            said += normalise(message["content"])
+    return said
+
+
+def strings(value: Any) -> Iterator[str]:
+    """Every piece of the user's text in a record, the keys of tool schemas and arguments included."""
+    if "text" in value:
+        yield value["text"]
+        return
+    yield from _leaves(value.get("tools", []))
+    for message in value["messages"]:
+        yield from (message[part] for part in ("content", "reasoning_content", "name") if part in message)
+        for call in message.get("tool_calls", ()):
+            yield from _leaves(list(call["function"].values()))
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(item)

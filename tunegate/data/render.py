@@ -1,0 +1,126 @@
+"""Renders records into examples. A record is rendered once for each tokenizer, template and length."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import DROPS, Account, RowError, place
+from tunegate.data.examples import Rendered
+from tunegate.data.ingest import Records
+from tunegate.data.records import Record
+from tunegate.errors import InputError
+from tunegate.store import tables
+from tunegate.store.files import digest
+from tunegate.store.home import Home
+from tunegate.templates.spec import Rendering
+
+RENDERED = tables.schema(
+    id=pa.int64(),
+    tokens=pa.list_(pa.list_(pa.int32())),
+    trained=pa.list_(pa.list_(pa.bool_())),
+    longest=pa.int32(),
+    cut_at=pa.int32(),
+    remarks=pa.list_(pa.string()),
+    reason=pa.string(),
+    detail=pa.string(),
+)
+_LAYOUT = 1  # raise this when a change to tunegate alters the tokens of any record
+_CHUNK_ROWS = 256
+
+
+class Renderer(Protocol):
+    def render(self, records: list[Record]) -> list[Rendered | RowError]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+
+class Examples(BaseModel):
+    records: Records
+    parts: list[Path]
+    """Tables that hold each of the records exactly once, and perhaps others."""
+    account: Account
+    remarks: dict[str, int]
+    newly_rendered: int
+
+    def table(self) -> pa.Table:
+        return tables.read(*self.parts)
+
+    def usable(self) -> tables.Mask:
+        """Which rows of `table()` belong to these records and can be trained on."""
+        table = self.table()
+        return _wanted(table, self.records) & table["reason"].is_null().to_numpy()
+
+
+def render(
+    pipeline: Pipeline, records: Records, rendering: Rendering, make: Callable[[Rendering], Renderer]
+) -> Examples:
+    """A renderer is only made if there is a new record, which spares loading the tokenizer."""
+    identity = [pipeline.method, rendering.digest(), _LAYOUT, version("transformers"), version("tokenizers")]
+    home = Home.of(pipeline)
+    folder = home.renderings / digest(identity)
+    parts = _disjoint(sorted(folder.glob("*.arrow")))
+    table = tables.read(records.table)
+    missing = ~np.isin(tables.keys(table, "id"), tables.keys(tables.read(*parts), "id") if parts else [])
+    if missing.any():
+        rows = _rendered_rows(tables.rows(table, missing), make(rendering))
+        parts.append(tables.store(folder, RENDERED, tables.batches(RENDERED, rows)))
+
+    rendered = tables.read(*parts)
+    wanted = _wanted(rendered, records)
+    drops = tables.store(home.tables, DROPS, tables.batches(DROPS, _drops(rendered, wanted, table)))
+    account = records.account.less(drops)
+    account.settle(pipeline.data.max_dropped, home.dropped)
+    remarks = Counter[str]()
+    for batch in tables.select(rendered.select(["remarks"]), wanted):
+        remarks.update(pc.list_flatten(batch["remarks"]).to_pylist())
+    return Examples(records=records, parts=parts, account=account, remarks=remarks, newly_rendered=int(missing.sum()))
+
+
+def _disjoint(parts: list[Path]) -> list[Path]:
+    """Two processes may have rendered the same record at once. No record must be trained twice for that."""
+    chosen, seen = [], np.empty(0, np.int64)
+    for part in parts:
+        ids = tables.keys(tables.read(part), "id")
+        if not np.isin(ids, seen).any():
+            chosen.append(part)
+            seen = np.concatenate([seen, ids])
+    return chosen
+
+
+def _wanted(rendered: pa.Table, records: Records) -> tables.Mask:
+    return np.isin(tables.keys(rendered, "id"), tables.keys(tables.read(records.table), "id"))
+
+
+def _rendered_rows(rows: Iterator[dict[str, Any]], renderer: Renderer) -> Iterator[dict[str, Any]]:
+    for chunk in tables.chunks(rows, _CHUNK_ROWS):
+        results = renderer.render([json.loads(row["record"]) for row in chunk])
+        for row, result in zip(chunk, results, strict=True):
+            if isinstance(result, Rendered):
+                yield {
+                    "id": row["id"],
+                    "tokens": [example.tokens for example in result.examples],
+                    "trained": [example.trained for example in result.examples],
+                    "longest": max(len(example.tokens) for example in result.examples),
+                    "cut_at": result.cut_at,
+                    "remarks": result.remarks,
+                }
+            elif result.fatal:
+                raise InputError(f"{place(row['source'], row['line'])}: {result.detail}")
+            else:
+                yield {"id": row["id"], "longest": 0, "reason": result.reason, "detail": result.detail}
+
+
+def _drops(rendered: pa.Table, wanted: tables.Mask, records: pa.Table) -> Iterator[dict[str, Any]]:
+    failed = wanted & rendered["reason"].is_valid().to_numpy()
+    why = {row["id"]: row for row in tables.rows(rendered.select(["id", "reason", "detail"]), failed)}
+    for row in tables.rows(records.select(["id", "source", "line"]), np.isin(tables.keys(records, "id"), list(why))):
+        yield row | why[row["id"]]

@@ -1,0 +1,1 @@
+"""Recognises how a row is laid out, and converts it into a record."""

@@ -1,0 +1,131 @@
+"""Converts the rows of one sheet into records."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+from tunegate.config.schema import Columns
+from tunegate.data.accounting import RowError, malformed, place
+from tunegate.data.formats.sheet import Sheet
+from tunegate.data.records import Chat, Record, Text
+from tunegate.data.shapes.detect import ShapeError, detect, find
+from tunegate.data.shapes.messages import convert_tools, convert_turns, is_conversation
+from tunegate.data.shapes.values import as_list, as_text
+from tunegate.errors import InputError
+
+_SAMPLED_ROWS = 1000
+Converted = tuple[Record, str | None] | RowError
+"""A record and its value of `split.group_by`, or why the row has none."""
+
+
+class Converter:
+    """Rows of a JSON file may differ in their keys, so each set of keys gets its own reading."""
+
+    def __init__(self, sheet: Sheet, columns: Columns | None, group_by: str | None) -> None:
+        self._sheet = sheet
+        self._columns, self._group_by = (None, None) if sheet.is_prose else (columns, group_by)
+        self._detect = lru_cache(maxsize=1024)(self._detect_once)
+        self._seen: dict[str, None] = {}
+        self._read: set[str] = set()
+        self.used: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Converted]]:
+        sample = list(islice(self._sheet.rows, _SAMPLED_ROWS))
+        is_text = self._survey([tuple(values) for _, values in sample if not isinstance(values, RowError)])
+        for line, values in chain(sample, self._sheet.rows):
+            try:
+                yield line, values if isinstance(values, RowError) else self._convert(values, is_text)
+            except RowError as error:
+                if error.fatal:
+                    raise InputError(f"{place(self._sheet.name, line)}: {error}") from None
+                yield line, error.with_traceback(None)
+        self._insist_on_named_columns()
+
+    def unused(self) -> list[str]:
+        return [name for name in self._seen if name and name not in self._read]
+
+    def _survey(self, layouts: list[tuple[str, ...]]) -> bool:
+        """Refuse a sheet that has no known shape, and say whether it holds plain text."""
+        shapes = [self._detect(names) for names in layouts]
+        if any(isinstance(shape, dict) and "text" not in shape for shape in shapes):
+            return False
+        # Among rows that cannot be read, one that has only `text` is more likely a row that lost its answer.
+        refusals = [shape for shape in shapes if isinstance(shape, ShapeError)]
+        if refusals and len(refusals) * 2 >= len(shapes):
+            raise InputError(f"{self._sheet.name}: {refusals[0]}")
+        return True
+
+    def _detect_once(self, names: tuple[str, ...]) -> dict[str, str] | ShapeError:
+        self._seen.update(dict.fromkeys(names))
+        group = find(self._group_by, names) if self._group_by else None
+        try:
+            shape = detect(names, self._columns, ignore=group)
+        except ShapeError as error:
+            return error
+        self.used = shape | self.used
+        shape = shape | ({"group": group} if group else {})
+        self._read.update(shape.values())
+        return shape
+
+    def _convert(self, values: dict[str, Any], is_text: bool) -> Converted:
+        shape = self._detect(tuple(values))
+        if isinstance(shape, ShapeError):
+            message = str(shape) if shape.ambiguous else str(shape).partition(".\n")[0]
+            raise RowError("malformed", message, fatal=shape.ambiguous)
+        parts = {part: values[name] for part, name in shape.items()}
+        if "text" in parts and not is_text:
+            raise malformed("has only text, among rows that have answers")
+        record = _text(parts) if "text" in parts else _chat(parts)
+        group = as_text(parts.get("group")).strip() if self._group_by else None
+        if group == "":
+            raise RowError("empty", f'has no value in "{self._group_by}", which split.group_by names')
+        return record, group
+
+    def _insist_on_named_columns(self) -> None:
+        named = self._columns.model_dump(exclude_none=True) if self._columns else {}
+        keys = {f"data.columns.{part}": name for part, name in named.items()} | {"split.group_by": self._group_by}
+        for key, name in keys.items():
+            if name and self._seen and not any(find(name, [seen]) for seen in self._seen):
+                raise InputError(f'{self._sheet.name}: no row has a column "{name}".\nCorrect {key}.')
+
+
+def _text(parts: dict[str, Any]) -> Text:
+    text = as_text(parts["text"])
+    if not text.strip():
+        raise RowError("empty", "the text is empty")
+    return Text(text=text)
+
+
+def _chat(parts: dict[str, Any]) -> Chat:
+    turns = as_list(parts["messages"], "the messages") if "messages" in parts else _exchange(parts)
+    messages = convert_turns(turns)
+    system = as_text(parts.get("system"))
+    if system.strip() and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    chat = Chat(messages=messages)
+    if tools := convert_tools(parts.get("tools")):
+        chat["tools"] = tools
+    return chat
+
+
+def _exchange(parts: dict[str, Any]) -> list[Any]:
+    """A prompt and its answer, each as text or as turns, after any history."""
+    turns = [turn for item in as_list(parts.get("history"), "the history") for turn in _history_turns(item)]
+    prompt, answer = parts["prompt"], parts["completion"]
+    if is_conversation(prompt):  # the assistant's earlier turns are context here, as they are in TRL
+        turns += [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt]
+    else:
+        pieces = (as_text(prompt), as_text(parts.get("input")))
+        turns.append({"role": "user", "content": "\n\n".join(piece for piece in pieces if piece.strip())})
+    if is_conversation(answer) or is_conversation([answer]):
+        return turns + (answer if isinstance(answer, list) else [answer])
+    return [*turns, {"role": "assistant", "content": as_text(answer), "reasoning": parts.get("reasoning")}]
+
+
+def _history_turns(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return [item]
+    if not isinstance(item, list) or len(item) != 2:
+        raise malformed("the history is not a list of [prompt, answer] pairs")
+    return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]

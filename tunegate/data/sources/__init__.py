@@ -1,0 +1,25 @@
+"""Finds what `data.source` names, wherever it is kept."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tunegate.config.schema import Data, HubSource, Source, SqlSource
+from tunegate.data.formats.read import read_file
+from tunegate.data.formats.sheet import File, Sheet
+from tunegate.data.sources import files, hub, sql
+
+
+def open_sheets(
+    sources: list[Source], data: Data, *, root: Path, temporary: Path, note: Callable[[str], None]
+) -> Iterator[Sheet]:
+    """Each sheet must be read to its end before the next is asked for, since its file may be a temporary copy."""
+    for source in sources:
+        if isinstance(source, SqlSource):
+            yield sql.query(source)
+            continue
+        if isinstance(source, HubSource) or hub.is_dataset(source, root):
+            found = hub.download(source if isinstance(source, HubSource) else HubSource(hub=source))
+        else:
+            found = files.fetch(source, root, temporary, note)
+        for name, path in found:
+            yield from read_file(File(name, path, data, note), temporary)

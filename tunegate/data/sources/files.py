@@ -1,0 +1,112 @@
+"""Files, folders and globs, on this machine or behind an fsspec URL."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from tunegate.data.formats.read import reader_for
+from tunegate.errors import InputError, brief
+from tunegate.store.files import scratch
+
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|changelog|dataset_infos?", re.IGNORECASE)
+
+
+def fetch(source: str, root: Path, temporary: Path, note: Callable[[str], None]) -> Iterator[tuple[str, Path]]:
+    """The name and a local copy of each file."""
+    if "://" in source:
+        yield from _fetch_remote(source, temporary, note)
+        return
+
+    def shown(path: str) -> str:
+        return os.path.relpath(path, root) if Path(path).is_relative_to(root) else path
+
+    path = root / Path(source).expanduser()
+    pattern = os.path.join(glob.escape(str(root)), os.path.expanduser(source))
+    matches = [str(path)] if path.exists() else sorted(glob.glob(pattern, recursive=True))
+    found = _data_files(LocalFileSystem(), matches, named=path.exists(), note=note, shown=shown)
+    if not found:
+        problem = "holds no data file" if matches else "matches no file" if glob.has_magic(source) else "does not exist"
+        raise InputError(f'data.source: "{source}" {problem}. Relative paths start at {root}.')
+    yield from ((shown(file), Path(file)) for file in found)
+
+
+def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Iterator[tuple[str, Path]]:
+    scheme = urlsplit(url).scheme
+    try:
+        system, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"data.source: cannot open {scheme}:// URLs: {brief(error)}") from error
+
+    def shown(file: str) -> str:
+        return file.partition("?")[0] if "://" in file else f"{scheme}://{file}"
+
+    try:
+        if scheme in ("http", "https"):  # a web page's links are not a folder's files
+            found = [url]
+        else:
+            is_pattern = glob.has_magic(path)
+            matches = sorted(system.glob(path)) if is_pattern else [path] * system.exists(path)
+            found = _data_files(system, matches, named=not is_pattern, note=note, shown=shown)
+        if not found:
+            raise FileNotFoundError
+        for file in found:
+            with scratch(temporary) as copy:
+                system.get_file(file, str(copy))
+                yield shown(file), copy
+    except FileNotFoundError as error:
+        raise InputError(f"data.source: there is no data file at {url}.") from error
+    except Exception as error:
+        # Each file system has its own exceptions. Those that are not a refusal may pass, and are retried.
+        refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+        if refused or "Credentials" in type(error).__name__:
+            raise InputError(f"data.source: no access to {url}: {brief(error)}\nCheck the credentials.") from error
+        raise
+
+
+def _data_files(
+    system: Any, matches: list[str], *, named: bool, note: Callable[[str], None], shown: Callable[[str], str]
+) -> list[str]:
+    """The files to read. One that is named outright is read whatever it is called."""
+    found = []
+    for match in matches:
+        if not system.isdir(match):
+            candidates = [match]
+            if named:
+                return candidates
+        elif saved := _saved_dataset(system, match):
+            found += saved
+            continue
+        else:
+            inside = (PurePosixPath(entry) for entry in sorted(system.ls(match, detail=False)))
+            visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not _is_hidden(entry.name)]
+            found += _data_files(system, visible, named=False, note=note, shown=shown)
+            continue
+        for file in candidates:
+            name = PurePosixPath(file).name
+            if reader_for(name) and not _is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(name.partition(".")[0]):
+                found.append(file)
+            else:
+                note(f"{shown(file)} was skipped: it is not a data file.")
+    return list(dict.fromkeys(found))
+
+
+def _saved_dataset(system: Any, folder: str) -> list[str]:
+    """The Arrow files of a folder that `datasets` saved. Of several splits, only `train` is training data."""
+    if system.exists(f"{folder}/dataset_dict.json"):
+        if not system.isdir(f"{folder}/train"):
+            raise InputError(f"data.source: {folder} has no split called train. Name the folder of one of its splits.")
+        folder = f"{folder}/train"
+    if not system.exists(f"{folder}/state.json"):
+        return []
+    return sorted(file for file in system.ls(folder, detail=False) if re.search(r"/data-\d+-of-\d+\.arrow$", file))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__"))  # Excel keeps a ~$ file beside a workbook that is open

@@ -1,0 +1,40 @@
+"""The rows of a SQL query."""
+
+import os
+from collections.abc import Iterator
+
+from tunegate.config.schema import SqlSource
+from tunegate.data.formats.sheet import Row, Sheet, under_header
+from tunegate.errors import InputError, brief
+
+
+def query(source: SqlSource) -> Sheet:
+    name = f"query on ${source.url_env}"
+    return Sheet(name, _rows(name, source))
+
+
+def _rows(name: str, source: SqlSource) -> Iterator[Row]:
+    from sqlalchemy import NullPool, create_engine, exc
+
+    url = os.environ.get(source.url_env)
+    if not url:
+        raise InputError(
+            f"data.source: set the environment variable {source.url_env} to the database's SQLAlchemy URL."
+        )
+    try:
+        engine = create_engine(url, poolclass=NullPool)
+    except ImportError as error:
+        raise InputError(f"{name}: install the database's driver: {brief(error)}") from None
+    except (exc.ArgumentError, ValueError):  # their messages can quote the password
+        raise InputError(f"{name}: that is not a SQLAlchemy URL, such as postgresql://user@host/database.") from None
+    with engine.connect() as connection:  # never committed
+        try:
+            # Passed to the driver as typed, so that a colon or a percent sign is not taken for a parameter.
+            result = connection.execution_options(stream_results=True, no_parameters=True).exec_driver_sql(source.sql)
+            if not result.returns_rows:
+                raise InputError(f"{name}: the statement returns no rows. Use a SELECT.")
+            yield from under_header(name, list(result.keys()), enumerate(result, 1))
+        except exc.DBAPIError as error:
+            if error.connection_invalidated or "locked" in str(error.orig):
+                raise
+            raise InputError(f"{name}: the database refused it: {brief(error.orig or error)}") from None

@@ -1,0 +1,60 @@
+"""Writes the training side and the held-out side."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from tunegate.data.records import RECORDS, serialize
+from tunegate.data.render import RENDERED, Examples
+from tunegate.data.sides import Ledger, hold_out
+from tunegate.store import tables
+
+
+class Sides(BaseModel):
+    train: Path
+    """Examples."""
+    validation: Path
+    """Records, since each model that is scored renders them in its own way."""
+    ledger: Path
+    train_rows: int
+    validation_rows: int
+    longest: int
+    """Tokens in the longest training example."""
+
+    def counts(self) -> dict[str, int]:
+        return {"train": self.train_rows, "validation": self.validation_rows}
+
+
+def split(examples: Examples, past: Ledger, *, share: float) -> Sides:
+    records, rendered, usable = tables.read(examples.records.table), examples.table(), examples.usable()
+    rendered_ids, ids, groups = tables.keys(rendered, "id"), tables.keys(records, "id"), tables.keys(records, "group")
+    kept = np.isin(ids, rendered_ids[usable])
+    given = examples.records.given_held_out()
+    held, ledger = hold_out(ids[kept], groups[kept], past, share=share, given=None if given is None else given[kept])
+
+    held_ids = ids[kept][held]
+    training = usable & ~np.isin(rendered_ids, held_ids)
+    cuts = {row["id"]: row["cut_at"] for row in tables.rows(rendered.select(["id", "cut_at"]), usable & ~training)}
+    folder = examples.records.table.parent
+    return Sides(
+        train=tables.store(folder, RENDERED, tables.select(rendered, training)),
+        validation=tables.store(folder, RECORDS, tables.batches(RECORDS, _cut(records, np.isin(ids, held_ids), cuts))),
+        ledger=ledger.store(folder),
+        train_rows=int(training.sum()),
+        validation_rows=len(held_ids),
+        longest=int(tables.keys(rendered, "longest")[training].max()),
+    )
+
+
+def _cut(records: pa.Table, held: tables.Mask, cuts: dict[int, int | None]) -> Iterator[dict[str, Any]]:
+    """The held-out records less the turns that did not fit, so that every model is scored on the same ones."""
+    for row in tables.rows(records, held):
+        if cut_at := cuts[row["id"]]:
+            record = json.loads(row["record"])
+            row["record"] = serialize(record | {"messages": record["messages"][:cut_at]})
+        yield row

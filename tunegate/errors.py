@@ -1,0 +1,29 @@
+"""Errors written for the person who runs tunegate."""
+
+
+class TunegateError(Exception):
+    """A failure whose message says what happened and what to do next."""
+
+    exit_code = 1
+
+
+class TransientError(TunegateError):
+    """Unlike the others, this one may be cured by trying again."""
+
+
+class InputError(TunegateError):
+    """The configuration, the data or the model cannot be used as given."""
+
+    exit_code = 2
+
+
+class AlreadyRunningError(TunegateError):
+    """Another process is running this pipeline."""
+
+    exit_code = 4
+
+
+def brief(error: BaseException) -> str:
+    """The gist of a library's exception, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,61 @@
+"""Packs examples into rows in which each distinct prefix appears once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tunegate.data.examples import Example
+
+
+@dataclass
+class Row:
+    """A prefix tree, laid out depth first. Each token is a node, and each example a path from a root."""
+
+    tokens: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    paths: dict[int, list[int]] = field(default_factory=dict)
+    """For each example, by its index: the node of each token that the model has to read."""
+
+    def add(self, index: int, tokens: list[int], shared: int) -> None:
+        """Add a path that has its first `shared` tokens in common with the one added last."""
+        previous = next(reversed(self.paths.values()), [])
+        start = len(self.tokens)
+        self.tokens += tokens[shared:]
+        self.depths += range(shared, len(tokens))
+        self.paths[index] = previous[:shared] + list(range(start, len(self.tokens)))
+
+    def subtree_ends(self) -> list[int]:
+        """Node i is an ancestor of node j, or j itself, exactly when i <= j < ends[i]."""
+        ends = [len(self.tokens)] * len(self.tokens)
+        ancestors: list[int] = []
+        for node, depth in enumerate(self.depths):
+            while len(ancestors) > depth:
+                ends[ancestors.pop()] = node
+            ancestors.append(node)
+        return ends
+
+
+def pack(examples: Sequence[Example], row_tokens: int) -> Iterator[Row]:
+    """Rows of at most `row_tokens` tokens. An example that is longer gets a row to itself."""
+    inputs = [_inputs(example) for example in examples]
+    row, previous = Row(), list[int]()
+    # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
+    for index in sorted(range(len(inputs)), key=inputs.__getitem__):
+        tokens = inputs[index]
+        shared = _shared_length(previous, tokens)
+        if row.tokens and len(row.tokens) + len(tokens) - shared > row_tokens:
+            yield row
+            row, shared = Row(), 0
+        row.add(index, tokens, shared)
+        previous = tokens
+    if row.tokens:
+        yield row
+
+
+def _inputs(example: Example) -> list[int]:
+    """The tokens before the last trained one. The rest cannot change any loss."""
+    return example.tokens[: len(example.trained) - 1 - example.trained[::-1].index(True)]
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,1 @@
+"""Decides from scores and a policy whether a candidate becomes the champion."""

@@ -1,0 +1,26 @@
+"""Training methods. Each says how a record becomes examples, how to train, and how to score a record."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol
+
+from tunegate.data.render import Renderer
+from tunegate.methods.jobs import ScoreJob, Step, Training, TrainJob
+from tunegate.templates.spec import Rendering
+
+
+class Method(Protocol):
+    """What the package `tunegate.methods.NAME` provides."""
+
+    def renderer(self, rendering: Rendering) -> Renderer: ...
+
+    def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
+        """Train, resuming from `job.checkpoints` if it can, and save the model into `job.output`."""
+
+    def score(self, job: ScoreJob) -> Path:
+        """Store a table of scores in the folder `job.output`, and return its path."""
+
+
+def method(name: str) -> Method:
+    return import_module(f"{__name__}.{name}")

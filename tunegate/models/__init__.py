@@ -1,0 +1,1 @@
+"""Base models: which one exactly, whether it fits, and loading it."""

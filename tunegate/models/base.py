@@ -1,0 +1,104 @@
+"""Pins the base model that a pipeline names, without touching its weights' memory."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from pydantic import BaseModel
+
+from tunegate.config.schema import Model, Quantization
+from tunegate.errors import InputError, brief
+from tunegate.store.files import digest_files
+
+# Everything but the weights: configuration, tokenizer, template and the model's own code.
+DESCRIPTION_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+_HUB_URL = re.compile(r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)(?:/tree/([^/?#]+))?")
+
+
+class Base(BaseModel, frozen=True):
+    """One exact base model."""
+
+    id: str
+    """A Hub id, or the absolute path of a folder."""
+    revision: str
+    """The Hub commit, or the digest of the folder's files."""
+    quantization: Quantization
+    trust_remote_code: bool
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.id).is_absolute()
+
+    def loading_options(self) -> dict[str, Any]:
+        return {"revision": None if self.is_local else self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+def locate(name: str, root: Path) -> tuple[str, str | None]:
+    """The Hub id or absolute folder that `name` stands for, and the revision if it is a URL that has one."""
+    if url := _HUB_URL.match(name):
+        return url[1], url[2] and unquote(url[2])
+    folder = root / Path(name).expanduser()
+    if folder.is_dir() or name.startswith((".", "/", "~")):
+        return str(folder.resolve()), None
+    return name, None
+
+
+def describe(model: Model, root: Path) -> Path:
+    """A folder with the model's configuration and tokenizer. No weights are downloaded."""
+    name, url_revision = locate(model.id, root)
+    if Path(name).is_absolute():
+        if model.revision:
+            raise InputError(f"model.revision applies to models on the Hub, and {name} is a folder. Remove it.")
+        folder = Path(name)
+    else:
+        folder = _download_description(name, model.revision or url_revision, root)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model: {name} has no config.json. Name a whole transformers model, by Hub id or folder.")
+    return folder
+
+
+def pin(model: Model, root: Path, description: Path) -> Base:
+    name, _ = locate(model.id, root)
+    return Base(
+        id=name,
+        revision=folder_revision(description) if Path(name).is_absolute() else description.name,
+        quantization=model.quantization,
+        trust_remote_code=model.trust_remote_code,
+    )
+
+
+def folder_revision(folder: Path) -> str:
+    return digest_files(folder, (*DESCRIPTION_FILES, "*.safetensors"))
+
+
+def context_length(description: Path) -> int | None:
+    path = description / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {brief(error)}") from error
+    config = config.get("text_config") or config
+    length: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    return length
+
+
+def _download_description(name: str, revision: str | None, root: Path) -> Path:
+    unknown = (
+        f'model: "{name}" is neither a folder in {root} nor a model on the Hub that you can read.\n'
+        "Check the spelling. For a private or gated model, accept its terms and set HF_TOKEN."
+    )
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(DESCRIPTION_FILES)))
+    except RevisionNotFoundError as error:
+        raise InputError(f'model.revision: {name} has no branch, tag or commit "{revision}".') from error
+    except HFValidationError as error:
+        raise InputError(unknown) from error
+    except OSError as error:
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if isinstance(refusal, HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
+            raise InputError(unknown) from error
+        raise

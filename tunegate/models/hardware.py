@@ -1,0 +1,79 @@
+"""The device to compute on, and the memory that is free there."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from tunegate.config.schema import Quantization
+from tunegate.errors import brief
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    dtype: torch.dtype
+
+    def quantization(self, wanted: Quantization) -> Quantization:
+        if wanted == "auto":
+            return "nf4" if self.kind == "cuda" else "none"
+        return wanted
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def free_bytes(self) -> int:
+        if self.kind == "cuda":
+            return torch.cuda.mem_get_info()[0]
+        return min([psutil.virtual_memory().available, *container_headroom()])
+
+    def peak_bytes(self) -> int:
+        if self.kind == "cuda":
+            return torch.cuda.max_memory_allocated()
+        # getrusage would do, but on Linux it starts a child process at its parent's peak.
+        status = Path("/proc/self/status")
+        if status.exists():
+            return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+        return psutil.Process().memory_info().rss
+
+
+CPU = Device("cpu", torch.float32)  # most CPUs emulate bf16, many times slower than fp32
+
+
+def choose_device() -> Device:
+    """CUDA if it really computes: a visible GPU may still be one that this build of torch cannot drive."""
+    if not torch.cuda.is_available():
+        return CPU
+    try:
+        ones = torch.ones(8, 8, device="cuda")
+        (ones @ ones).sum().item()
+    except (RuntimeError, AssertionError) as error:
+        logger.warning("Using the CPU, because a product on the GPU failed: %s", brief(error))
+        return CPU
+    return Device("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
+
+
+def container_headroom(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """The bytes left under each cgroup limit (v2 or v1) that applies to this process."""
+    headroom = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, limit, usage, cache = mount, "memory.max", "memory.current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            top, limit, usage = mount / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            cache = "total_inactive_file"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            if (folder / limit).exists() and (ceiling := (folder / limit).read_text().strip()) != "max":
+                statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
+                headroom.append(max(0, int(ceiling) - used))
+    return headroom

@@ -1,0 +1,89 @@
+"""Estimates from a model's configuration how much work fits in memory at once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from tunegate.errors import InputError, brief
+from tunegate.models.hardware import Device
+
+_NF4_BYTES = 0.52  # half a byte a weight, and the doubly quantized scales
+_ADAPTER_BYTES = 16  # weight, gradient and two Adam moments, all in fp32
+_ALLOCATOR_SLACK = 1.25
+_WORKSPACE_BYTES = 256 * 2**20
+# Attention under a dense mask is quadratic, so a row that outgrows its longest example by more than this
+# costs more than the shared prefix saves.
+_EXTRA_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class Size:
+    """A model's dimensions, counted on a copy that has no weights."""
+
+    parameters: int
+    linear_parameters: int
+    linear_features: int
+    """Inputs plus outputs, summed over the linear layers."""
+    layers: int
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, trust_remote_code: bool = False) -> Self:
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            raise InputError(f"model: {config.name_or_path} is not a causal language model: {brief(error)}") from error
+        head = model.get_output_embeddings()
+        linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+        text = config.get_text_config()
+        return cls(
+            parameters=sum(weight.numel() for weight in model.parameters()),
+            linear_parameters=sum(weight.numel() for weight in linear),
+            linear_features=sum(sum(weight.shape) for weight in linear),
+            layers=text.num_hidden_layers,
+            width=text.hidden_size,
+            vocabulary=text.vocab_size,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    row_tokens: int
+    """The most tokens to put through the model in one pass."""
+    recompute: bool
+    """Whether to recompute activations in the backward pass instead of keeping them."""
+    needed_bytes: int
+
+
+def plan(size: Size, device: Device, *, nf4: bool, rank: int | None, longest: int, free: int) -> Plan:
+    """The fastest plan that fits in `free` bytes. `rank` is None for scoring, which keeps no activations."""
+    item = device.dtype.itemsize
+    weights = size.parameters * item - (size.linear_parameters * (item - _NF4_BYTES) if nf4 else 0)
+    fixed = weights + size.linear_features * (rank or 0) * _ADAPTER_BYTES + _WORKSPACE_BYTES
+    logits = size.vocabulary * 4 * 3  # logits, log-probabilities and their gradient, if every token is trained
+    kept = size.linear_features * 4  # the adapters keep their inputs in fp32
+    recomputed = 2 * kept / size.layers + size.layers * size.width * item
+
+    choices = [(False, recomputed)] if rank is None else [(False, kept), (True, recomputed)]
+    for recompute, activations in choices:
+        per_token = (activations + logits) * _ALLOCATOR_SLACK
+        tokens = min(int((free - fixed) / per_token), longest + _EXTRA_ROW_TOKENS[device.kind])
+        if tokens >= longest:
+            return Plan(tokens, recompute, int(fixed + tokens * per_token))
+    remedies = "Choose a smaller model, or lower data.max_length" + (
+        "." if nf4 else ", or set model.quantization: nf4."
+    )
+    raise InputError(
+        f"The model does not fit: it needs about {gibibytes(fixed + longest * per_token)} "
+        f"and {gibibytes(free)} is free on the {device.kind.upper()} "
+        f"({size.parameters / 1e6:,.0f}M parameters, longest example {longest:,} tokens).\n{remedies}"
+    )
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB"

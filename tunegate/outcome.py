@@ -1,0 +1,33 @@
+"""What a run returns."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class TrainingSummary(BaseModel):
+    steps: int
+    seconds: float
+    """Optimizer steps only."""
+    resumed_from: int | None
+    """The step of the checkpoint that training was resumed from."""
+
+
+class Outcome(BaseModel):
+    outcome: Literal["promoted", "rejected", "skipped"]
+    version: int
+    """The candidate. For a skipped run, the version that an equal run made."""
+    champion: int | None
+    path: Path
+    """The folder of `version`."""
+    reasons: list[str]
+    metrics: dict[str, dict[str, float | None]]
+    """For `candidate`, `base` and, if there was one, the `champion` that it was judged against."""
+    training: TrainingSummary | None
+    """None if this run did not have to train."""
+    mlflow_run_id: str
+
+    def sentence(self) -> str:
+        subject = "Skipped" if self.outcome == "skipped" else f"{self.outcome.capitalize()} version {self.version}"
+        return f"{subject}: {self.reasons[0]}."

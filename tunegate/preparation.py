@@ -1,0 +1,33 @@
+"""The data steps of a run, with no server and no weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import ingest
+from tunegate.data.render import Examples, Renderer, render
+from tunegate.data.sides import Ledger
+from tunegate.data.split import Sides, split
+from tunegate.data.summary import Summary, summarise
+from tunegate.methods import method
+from tunegate.templates.spec import Rendering
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rendering: Rendering
+    examples: Examples
+    sides: Sides
+    make_renderer: Callable[[Rendering], Renderer]
+
+    def summary(self, show: int) -> Summary:
+        return summarise(self.examples, self.sides, self.make_renderer(self.rendering), show=show)
+
+
+def prepare(pipeline: Pipeline, past: Ledger) -> Prepared:
+    records = ingest(pipeline)
+    rendering = Rendering.of(pipeline)
+    make_renderer = cache(method(pipeline.method).renderer)
+    examples = render(pipeline, records, rendering, make_renderer)
+    return Prepared(rendering, examples, split(examples, past, share=pipeline.split.validation), make_renderer)

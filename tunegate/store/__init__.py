@@ -1,0 +1,1 @@
+"""What tunegate keeps on disk, and how it is written safely."""

@@ -1,0 +1,92 @@
+"""Digests, and writes that a reader sees whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from tunegate.errors import TunegateError, brief
+
+DIGEST_LENGTH = 32
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST_LENGTH]
+
+
+def digest(value: Any) -> str:
+    """The digest of anything that JSON can hold."""
+    return digest_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
+
+
+def digest_files(folder: Path, patterns: Iterable[str] = ("**/*",)) -> str:
+    """The digest of the names and contents of a folder's files."""
+    files = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return digest({path.relative_to(folder).as_posix(): digest_file(path) for path in files})
+
+
+def flush(path: Path) -> None:
+    """Have a file, or a folder and all in it, reach the disk."""
+    for each in [*path.rglob("*"), path]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """An unused path in `folder`. Whatever is left there afterwards is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".partial-{uuid.uuid4().hex}"
+    try:
+        yield path
+    finally:
+        remove(path)
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """A path to write a file or a folder to. It becomes `target` only if the block succeeds."""
+    with scratch(target.parent) as partial:
+        yield partial
+        flush(partial)
+        partial.replace(target)
+
+
+class Stored(BaseModel):
+    """A JSON document that later releases must be able to read."""
+
+    format: Literal[1] = 1
+
+    def write(self, path: Path) -> None:
+        with atomic(path) as partial:
+            partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise TunegateError(f"{path} is damaged, or was written by a newer tunegate: {brief(error)}") from error

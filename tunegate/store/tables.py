@@ -1,0 +1,76 @@
+"""Arrow files, written in a stream, named by their content and read through a memory map."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tunegate.errors import TunegateError
+from tunegate.store.files import digest_file, flush, scratch
+
+T = TypeVar("T")
+Keys = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_FORMAT = {b"tunegate.format": b"1"}
+_BATCH_ROWS = 1024
+
+
+def schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(columns.items(), metadata=_FORMAT)
+
+
+def chunks(items: Iterable[T], size: int = _BATCH_ROWS) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def batches(layout: pa.Schema, rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+    return (pa.RecordBatch.from_pylist(chunk, schema=layout) for chunk in chunks(rows))
+
+
+def write(path: Path, layout: pa.Schema, content: Iterable[pa.RecordBatch]) -> None:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, layout) as writer:
+        for batch in content:
+            if batch.num_rows:
+                writer.write_batch(batch)
+
+
+def store(folder: Path, layout: pa.Schema, content: Iterable[pa.RecordBatch]) -> Path:
+    """Write a table into `folder`, under the digest of its bytes."""
+    with scratch(folder) as partial:
+        write(partial, layout, content)
+        flush(partial)
+        return partial.replace(folder / f"{digest_file(partial)}.arrow")
+
+
+def read(*paths: Path) -> pa.Table:
+    found = [pa.ipc.open_stream(pa.memory_map(str(path))).read_all() for path in paths]
+    for path, table in zip(paths, found, strict=True):
+        if table.schema.metadata != _FORMAT:
+            raise TunegateError(f"{path} was written by a newer tunegate. Upgrade tunegate to read it.")
+    return pa.concat_tables(found)
+
+
+def keys(table: pa.Table, column: str) -> Keys:
+    return np.asarray(table[column].to_numpy(), dtype=np.int64)
+
+
+def select(table: pa.Table, keep: Mask) -> Iterator[pa.RecordBatch]:
+    """The rows where `keep` holds, one batch in memory at a time."""
+    start = 0
+    for batch in table.to_batches():
+        wanted = keep[start : start + batch.num_rows]
+        start += batch.num_rows
+        if wanted.any():
+            yield batch.filter(pa.array(wanted))
+
+
+def rows(table: pa.Table, keep: Mask | None = None) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches() if keep is None else select(table, keep):
+        yield from batch.to_pylist()

@@ -1,0 +1,98 @@
+"""The forms in which a conversation can be handed to a template, and a stand-in that shows what a form loses."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from tunegate.data.records import Chat, Message, tool_call
+
+Shape = tuple[bool, tuple[tuple[str, bool, bool, int, bool], ...]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    fold_system: bool
+    text_arguments: bool
+    content_parts: bool
+
+    def translate(self, messages: list[Message]) -> list[dict[str, Any]]:
+        return [self._translate(message) for message in (_fold(messages) if self.fold_system else messages)]
+
+    def _translate(self, message: Message) -> dict[str, Any]:
+        spoken: dict[str, Any] = dict(message)
+        if reasoning := message.get("reasoning_content"):
+            spoken["thinking"] = spoken["reasoning"] = reasoning  # its names in other templates
+        if self.text_arguments and "tool_calls" in message:
+            spoken["tool_calls"] = [
+                {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+        if self.content_parts:
+            spoken["content"] = [{"type": "text", "text": message["content"]}]
+        return spoken
+
+
+def dialects() -> Iterator[Dialect]:
+    """Those that change the conversation least come first."""
+    return (Dialect(*choice) for choice in product((False, True), repeat=3))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _fold(messages: list[Message]) -> list[Message]:
+    """Move each system message to the start of the user turn after it."""
+    folded: list[Message] = []
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif waiting and message["role"] == "user":
+            folded.append({**message, "content": "\n\n".join([*waiting, message["content"]])})
+            waiting = []
+        else:
+            folded.append(message)
+    return folded
+
+
+def shape_of(chat: Chat) -> Shape:
+    """All that is left of a conversation without its words. What a template does depends on little else."""
+    return "tools" in chat, tuple(
+        (m["role"], bool(m["content"]), "reasoning_content" in m, len(m.get("tool_calls", ())), "weight" in m)
+        for m in chat["messages"]
+    )
+
+
+def marker(kind: str, position: int, number: int = 0) -> str:
+    return f"zq{kind}{position}n{number}qz"
+
+
+def stand_in(shape: Shape) -> Chat:
+    """A conversation of this shape, with a marker in place of each text."""
+    has_tools, outline = shape
+    messages: list[Message] = []
+    unanswered: list[Any] = []
+    for at, (role, has_content, has_reasoning, calls, untrained) in enumerate(outline):
+        message = Message(role=role, content=marker("content", at) * has_content)
+        if has_reasoning:
+            message["reasoning_content"] = marker("reasoning", at)
+        if calls:
+            message["tool_calls"] = [
+                tool_call(at * 100 + n, marker("name", at, n), {"key": marker("argument", at, n)}) for n in range(calls)
+            ]
+            unanswered = list(message["tool_calls"])
+        if role == "tool" and unanswered:
+            call = unanswered.pop(0)
+            message.update({"tool_call_id": call["id"], "name": call["function"]["name"]})
+        if untrained:
+            message["weight"] = 0
+        messages.append(message)
+    chat = Chat(messages=messages)
+    if has_tools:
+        parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+        function = {"name": marker("tool", 0), "description": "A tool.", "parameters": parameters | {"required": []}}
+        chat["tools"] = [{"type": "function", "function": function}]
+    return chat

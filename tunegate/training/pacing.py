@@ -1,0 +1,78 @@
+"""The trainer callback that applies the schedule, times checkpoints and reports each step."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from tunegate.errors import TunegateError
+from tunegate.methods.jobs import Step
+from tunegate.models.hardware import Device
+from tunegate.training import checkpoints
+from tunegate.training.schedule import Schedule
+
+CHECKPOINT_SECONDS = 300
+
+
+@dataclass
+class Pacer(TrainerCallback):
+    schedule: Schedule
+    tally: checkpoints.Tally
+    checkpoint_steps: int | None
+    device: Device
+    report: Callable[[Step], None]
+
+    def __post_init__(self) -> None:
+        self._saved_at = self.tally.seconds
+        self._started = self._rate = self._loss = 0.0
+        self._tokens = 0
+
+    def observe(self, loss: float, tokens: int) -> None:
+        """Called by the trainer once a step's gradient is computed."""
+        if not math.isfinite(loss):
+            raise TunegateError(
+                f"Training diverged: the loss was {loss} at step {self.tally.steps + 1}.\n"
+                f"Lower train.learning_rate, which is {self.schedule.peak:g}."
+            )
+        self._loss, self._tokens = loss, tokens
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
+        self._started = time.perf_counter()
+        self._rate = self.schedule.rate(self.tally.steps, self.tally.seconds)
+        for group in kw["optimizer"].param_groups:
+            group["lr"] = self._rate
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        tally = self.tally
+        tally.steps += 1
+        tally.seconds += seconds
+        tally.tokens += self._tokens
+        self.report(
+            Step(
+                step=tally.steps,
+                max_steps=self.schedule.steps,
+                loss=self._loss,
+                learning_rate=self._rate,
+                tokens_per_second=self._tokens / seconds,
+                peak_memory_bytes=self.device.peak_bytes(),
+                seconds_left=self.schedule.seconds_left(tally.steps, tally.seconds),
+            )
+        )
+        if self.schedule.out_of_time(tally.steps, tally.seconds):
+            control.should_training_stop = True
+        # No checkpoint follows the last step: the adapter is saved next, and a resumed run must have a step to do.
+        control.should_save = self._checkpoint_due() and not control.should_training_stop
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
+        checkpoints.seal(Path(str(args.output_dir)), self.tally)
+        self._saved_at = self.tally.seconds
+
+    def _checkpoint_due(self) -> bool:
+        if self.checkpoint_steps:
+            return self.tally.steps % self.checkpoint_steps == 0
+        return self.tally.seconds - self._saved_at >= CHECKPOINT_SECONDS

@@ -1,0 +1,47 @@
+"""How long to train, and at what learning rate."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from tunegate.config.schema import Train
+
+WARM_UP = 0.1
+_RATE_TIMES_WIDTH = 0.6  # docs/training.md has the trial behind this
+
+
+def auto_learning_rate(width: int) -> float:
+    # The trial covers no narrower model, and the rule would give a toy one an absurd rate.
+    return _RATE_TIMES_WIDTH / max(width, 128)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Warm-up and cosine decay over whichever runs out first: the steps or the seconds."""
+
+    peak: float
+    steps: int
+    seconds: float | None
+
+    @classmethod
+    def of(cls, settings: Train, *, rows: int, width: int) -> Self:
+        steps = math.ceil(round(settings.epochs * math.ceil(rows / settings.batch_size), 6))
+        peak = auto_learning_rate(width) if settings.learning_rate == "auto" else settings.learning_rate
+        return cls(peak, max(1, min(steps, settings.max_steps or steps)), settings.max_seconds)
+
+    def rate(self, done: int, elapsed: float) -> float:
+        """The rate for the next step, taken at its midpoint so that neither the first nor the last is wasted."""
+        progress = (done + 0.5) / self.steps
+        if self.seconds and done:
+            progress = min(1.0, max(progress, (elapsed + 0.5 * elapsed / done) / self.seconds))
+        if progress < WARM_UP:
+            return self.peak * progress / WARM_UP
+        return self.peak * (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
+
+    def out_of_time(self, done: int, elapsed: float) -> bool:
+        """Whether one more average step would overrun the budget."""
+        return self.seconds is not None and elapsed + elapsed / done > self.seconds
+
+    def seconds_left(self, done: int, elapsed: float) -> float:
+        left = (self.steps - done) * elapsed / done
+        return left if self.seconds is None else max(0.0, min(left, self.seconds - elapsed))

@@ -1,0 +1,1 @@
+"""Runs training and scoring in a child process."""

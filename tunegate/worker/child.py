@@ -1,0 +1,52 @@
+"""Does one job, and reports to its parent in lines of JSON."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from typing import Any, TextIO
+
+from tunegate.errors import InputError, TunegateError, brief
+from tunegate.methods import method
+from tunegate.methods.jobs import ScoreJob, TrainJob
+from tunegate.worker.lifeline import when_parent_lets_go
+
+
+class _Channel(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(logging.WARNING)
+        self._stream = stream
+
+    def send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._stream, flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(warning=record.getMessage())
+
+
+def _work(request: dict[str, Any], channel: _Channel) -> Any:
+    chosen = method(request["method"])
+    if request["verb"] == "score":
+        return str(chosen.score(ScoreJob.model_validate(request["job"])))
+    job = TrainJob.model_validate(request["job"])
+    return chosen.train(job, lambda step: channel.send(step=step.model_dump())).model_dump()
+
+
+def main() -> None:
+    channel = _Channel(os.fdopen(os.dup(1), "w"))
+    os.dup2(2, 1)  # what libraries print goes to the log
+    logging.getLogger("tunegate").addHandler(channel)
+    request = json.loads(sys.stdin.readline())
+    when_parent_lets_go(lambda: os._exit(1))
+    try:
+        channel.send(result=_work(request, channel))
+    except TunegateError as error:
+        channel.send(refusal=str(error), bad_input=isinstance(error, InputError))
+    except Exception as error:
+        traceback.print_exc()
+        channel.send(crash=f"{type(error).__name__}: {brief(error)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Child processes that end when their parent does, however it ends.
+
+The parent holds the child's standard input open. The system closes it even when the parent is killed.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def child(
+    module: str, *, log: Path, env: Mapping[str, str], arguments: Sequence[str] = (), grace: float = 0, **options: Any
+) -> Iterator[subprocess.Popen[str]]:
+    """Run a module. When the block ends, it has `grace` seconds to finish."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as sink:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],  # -P: the user's files must not shadow a library
+            stdin=subprocess.PIPE,
+            stderr=sink,
+            env={**os.environ, **env},
+            encoding="utf-8",
+            start_new_session=True,  # Ctrl-C goes to the parent alone, which then ends the child in good order
+            **{"stdout": sink} | options,
+        )
+    with process:
+        try:
+            yield process
+        finally:
+            with suppress(subprocess.TimeoutExpired, BrokenPipeError):
+                if process.stdin:
+                    process.stdin.close()
+                process.wait(grace)
+            process.kill()
+
+
+def when_parent_lets_go(action: Callable[[], object]) -> None:
+    def watch() -> None:
+        while os.read(0, 1024):
+            pass
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()
