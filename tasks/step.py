@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import State
+from prefect import State
 
 from tunegate.errors import TransientError, TunegateError, brief
 

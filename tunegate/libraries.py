@@ -3,8 +3,8 @@
 import platform
 from importlib.metadata import version
 
-_NAMES = ["tunegate", "torch", "transformers", "tokenizers", "trl", "peft", "datasets", "accelerate", "bitsandbytes", "prefect", "mlflow"]
+_NAMES = "tunegate torch transformers tokenizers trl peft datasets accelerate bitsandbytes prefect mlflow"
 
 
 def library_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in _NAMES}
+    return {"python": platform.python_version()} | {name: version(name) for name in _NAMES.split()}

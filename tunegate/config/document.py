@@ -71,5 +71,5 @@ class Document:
 
     def _too_large(self) -> InputError:
         return InputError(
-            f"{self.name}: with its aliases expanded, it passes the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
+            f"{self.name}: with aliases expanded, it passes the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
         )

@@ -112,7 +112,7 @@ class Split(Section):
 
 class Lora(Section):
     rank: Count = Field(16, description="Rank of each layer's update.")
-    alpha: Positive = Field(32.0, description="The update is scaled by alpha / rank.")
+    alpha: Count = Field(32, description="The update is scaled by alpha / rank.")
     dropout: Number = Field(0.0, ge=0, lt=1, description="Above 0, examples are trained one by one.")
 
 

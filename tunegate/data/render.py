@@ -57,7 +57,7 @@ class Examples(BaseModel):
     def usable(self) -> tables.Mask:
         """Which rows of `table()` belong to these records and can be trained on."""
         table = self.table()
-        return _wanted(table, self.records) & table["reason"].is_null().to_numpy()
+        return _wanted(table, self.records) & ~_failed(table)
 
 
 def render(
@@ -100,6 +100,10 @@ def _wanted(rendered: pa.Table, records: Records) -> tables.Mask:
     return np.isin(tables.keys(rendered, "id"), tables.keys(tables.read(records.table), "id"))
 
 
+def _failed(rendered: pa.Table) -> tables.Mask:
+    return np.asarray(rendered["reason"].is_valid().to_numpy(), bool)
+
+
 def _rendered_rows(rows: Iterator[dict[str, Any]], renderer: Renderer) -> Iterator[dict[str, Any]]:
     for chunk in tables.chunks(rows, _CHUNK_ROWS):
         results = renderer.render([json.loads(row["record"]) for row in chunk])
@@ -120,7 +124,7 @@ def _rendered_rows(rows: Iterator[dict[str, Any]], renderer: Renderer) -> Iterat
 
 
 def _drops(rendered: pa.Table, wanted: tables.Mask, records: pa.Table) -> Iterator[dict[str, Any]]:
-    failed = wanted & rendered["reason"].is_valid().to_numpy()
+    failed = wanted & _failed(rendered)
     why = {row["id"]: row for row in tables.rows(rendered.select(["id", "reason", "detail"]), failed)}
     for row in tables.rows(records.select(["id", "source", "line"]), np.isin(tables.keys(records, "id"), list(why))):
         yield row | why[row["id"]]

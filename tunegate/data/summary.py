@@ -112,7 +112,7 @@ def _conflicts(examples: Examples) -> tuple[int, list[Conflict]]:
     table = tables.read(examples.records.table)
     _, member_of, sizes = np.unique(tables.keys(table, "group"), return_inverse=True, return_counts=True)
     shares_group = sizes[member_of] > 1 if examples.records.grouped_by_prompt else np.ones(len(table), bool)
-    pairs = np.fromiter(map(_exchange_keys, tables.rows(table, shares_group)), np.dtype((np.int64, 2)))
+    pairs: Any = np.fromiter(map(_exchange_keys, tables.rows(table, shares_group)), np.dtype((np.int64, 2)))
     prompts, answer_counts = np.unique(np.unique(pairs, axis=0)[:, 0], return_counts=True)
     conflicting = prompts[(answer_counts > 1) & (prompts >= 0)]
 

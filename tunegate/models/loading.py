@@ -1,5 +1,7 @@
 """Loads a base model's weights."""
 
+from typing import Any
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
@@ -33,9 +35,8 @@ def load_base(base: Base, device: Device) -> PreTrainedModel:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=device.dtype,
         )
-    model: PreTrainedModel
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             base.id,
             dtype=device.dtype,
             device_map={"": device.kind},
@@ -47,7 +48,8 @@ def load_base(base: Base, device: Device) -> PreTrainedModel:
         if not base.is_local and "does not appear to have a file named" not in str(error):
             raise  # the network, which may come back
         raise InputError(f"model: {base.id} has no weights in safetensors format: {brief(error)}") from error
-    if missing := sorted(info["missing_keys"]):
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
         # transformers fills these with random numbers and carries on.
         raise InputError(f"model: {base.id} lacks {len(missing)} of its weights, such as {missing[0]}.")
     _make_repeatable(model)

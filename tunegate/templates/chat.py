@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from os.path import commonprefix
-from typing import Any, Self
+from typing import Self
 
 from tunegate.data.records import Chat, Message
 from tunegate.errors import InputError
+from tunegate.templates import thinking
 from tunegate.templates.dialect import Dialect, Shape, dialects, marker, shape_of, stand_in
 from tunegate.templates.spec import Rendering
 from tunegate.templates.template import RejectedError, Template, any_of
@@ -55,7 +55,10 @@ class ChatFormat:
         chat, added = self._with_system_prompt(chat)
         fit = self._checked_fit(chat)
         turns = [Turn(t.prompt, t.answer, t.position - added) for t in self._turns(chat, fit.dialect)]
-        return turns, fit.remarks
+        # The stand-in cannot show what a template does to particular words, such as cutting at </think>.
+        messages = chat["messages"][added:]
+        is_altered = any(not thinking.has_all_of(turn.answer, messages[turn.position]) for turn in turns)
+        return turns, fit.remarks + ("the template leaves out part of an answer, so that is not trained",) * is_altered
 
     def prompt(self, chat: Chat) -> str:
         """What the model reads before it answers. The same as in training."""
@@ -110,17 +113,16 @@ class ChatFormat:
         turns = []
         for position, message in enumerate(messages):
             if message["role"] == "assistant" and "weight" not in message:
-                spoken = dialect.translate(messages[: position + 1])
-                prompt = self.template(spoken[:-1], tools, prompt=True)
-                answer = self._answer(prompt, self.template(spoken, tools), spoken, tools)
+                before = messages[:position]
+                prompt = self.template(dialect.translate(before), tools, prompt=True)
+                whole = self.template(dialect.translate([*before, message]), tools)
+                if whole.startswith(prompt):
+                    answer = whole[len(prompt) :]
+                else:
+                    bare, reasoning = thinking.take_reasoning(message)
+                    answer = thinking.bridge(prompt, self.template(dialect.translate([*before, bare]), tools), reasoning)
                 turns.append(Turn(prompt, self._closed(answer), position))
         return turns
-
-    def _answer(self, prompt: str, whole: str, spoken: list[dict[str, Any]], tools: Any) -> str:
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]
-        shared = len(commonprefix([prompt, whole]))
-        raise RejectedError(f"DIVERGES {prompt[max(0, shared - 25) :]!r} VS {whole[max(0, shared - 25) :]!r}")
 
     def _closed(self, answer: str) -> str:
         """The answer up to the token that stops it."""

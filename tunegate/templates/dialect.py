@@ -22,8 +22,6 @@ class Dialect:
 
     def _translate(self, message: Message) -> dict[str, Any]:
         spoken: dict[str, Any] = dict(message)
-        if reasoning := message.get("reasoning_content"):
-            spoken["thinking"] = spoken["reasoning"] = reasoning  # its names in other templates
         if self.text_arguments and "tool_calls" in message:
             spoken["tool_calls"] = [
                 {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}

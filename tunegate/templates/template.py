@@ -22,6 +22,12 @@ DEFAULT_TEMPLATE = (
 )
 # What a template that reads the clock is told, so that a record has the same tokens on every day.
 TODAY = date(2025, 1, 1)
+# transformers passes a template nothing but data, so its clock function is shadowed by a macro.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code in [*"aAbBdeFHIjmMpSTyY", "-d", "-m"])
+    + " }}{% endmacro %}\n"
+)
 
 
 class RejectedError(Exception):
@@ -62,8 +68,10 @@ class Template:
     def __call__(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, *, prompt: bool = False) -> str:
         """The conversation as text. With `prompt`, it ends where the model would start to answer."""
         try:
+            source = self.tokenizer.get_chat_template(tools=tools)
+            source = _STOPPED_CLOCK + source if "strftime_now" in source else source
             text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=TODAY.strftime
+                messages, tools=tools, chat_template=source, add_generation_prompt=prompt, tokenize=False
             )
         except TemplateSyntaxError as error:
             raise InputError(

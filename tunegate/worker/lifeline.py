@@ -20,6 +20,7 @@ def child(
     """Run a module. When the block ends, it has `grace` seconds to finish."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as sink:
+        options.setdefault("stdout", sink)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *arguments],  # -P: the user's files must not shadow a library
             stdin=subprocess.PIPE,
@@ -27,7 +28,7 @@ def child(
             env={**os.environ, **env},
             encoding="utf-8",
             start_new_session=True,  # Ctrl-C goes to the parent alone, which then ends the child in good order
-            **{"stdout": sink} | options,
+            **options,
         )
     with process:
         try:

@@ -3,6 +3,7 @@
 import re
 from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal
+from itertools import pairwise
 from typing import Any
 
 from tunegate.data.accounting import RowError, malformed
@@ -63,8 +64,8 @@ def _date(value: date | time, code: str) -> str | None:
     codes = [part.lower() for part in parts]
     units = [(at, part[0]) for at, part in enumerate(codes) if part[0] in "ymdhs"]
     # An m is minutes after hours or before seconds, and otherwise the month.
-    minutes = {b for (_, u), (b, _) in zip(units, units[1:]) if u == "h"}
-    minutes |= {a for (a, _), (_, u) in zip(units, units[1:]) if u == "s"}
+    minutes = {b for (_, u), (b, _) in pairwise(units) if u == "h"}
+    minutes |= {a for (a, _), (_, u) in pairwise(units) if u == "s"}
     numbers = {"m": "%m", "d": "%d", "h": "%I" if "am/pm" in codes else "%H", "s": "%S"}
     text = ""
     for at, (part, lower) in enumerate(zip(parts, codes, strict=True)):

@@ -1,6 +1,6 @@
 """Datasets on the Hugging Face Hub.
 
-The `datasets` library only finds a split's files. Its own readers guess types and merge schemas, so tunegate's read them.
+The `datasets` library only finds a split's files. It does not read them, since it guesses types and merges schemas.
 """
 
 import re

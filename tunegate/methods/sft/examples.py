@@ -1,7 +1,6 @@
 """Turns records into examples whose loss falls on what the assistant says."""
 
 from collections.abc import Iterator
-from typing import cast
 
 from tunegate.data.accounting import RowError
 from tunegate.data.examples import Example, Rendered
@@ -43,7 +42,7 @@ class SftRenderer:
         if token := self._chat.control_token.search("\n".join(strings(record))):
             return RowError("control_token", f"contains the model's control token {token[0]} as text")
         if "text" in record:
-            return cast(str, record.get("text")) + self._template.eos
+            return record["text"] + self._template.eos
         try:
             return self._chat.turns(record)
         except RejectedError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from trl import SFTTrainer
+from trl.trainer.sft_trainer import SFTTrainer
 
 from tunegate.data.examples import Example, examples_of
 from tunegate.fastpath.losses import Losses, Model
@@ -29,10 +29,10 @@ def accumulate_gradient(
 
 
 class AdapterTrainer(SFTTrainer):
-    def __init__(self, *, losses: Losses, pacer: Pacer, **arguments: Any) -> None:
-        super().__init__(data_collator=_collate, callbacks=[pacer], **arguments)
+    def __init__(self, model: Model, *, losses: Losses, pacer: Pacer, **arguments: Any) -> None:
+        super().__init__(model, data_collator=_collate, callbacks=[pacer], **arguments)
         self._losses, self._pacer = losses, pacer
-        for weight in self.model.parameters():
+        for weight in model.parameters():
             if weight.requires_grad:  # TRL casts a quantized model's adapter to bf16, which rounds small updates away
                 weight.data = weight.data.float()
 

@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig, PrinterCallback, set_seed
-from trl import SFTConfig
+from trl.trainer.sft_config import SFTConfig
 
 from tunegate.fastpath.choice import choose_losses
 from tunegate.fastpath.losses import Losses, Model, Plain
@@ -43,7 +43,7 @@ def train_adapter(job: TrainJob, report: Callable[[Step], None]) -> Training:
 
     model = _add_adapter(base, job)
     trainer = AdapterTrainer(
-        model=model,
+        model,
         args=_arguments(job, schedule, device, plan),
         train_dataset=rows,
         processing_class=chat.template.tokenizer,

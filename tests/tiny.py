@@ -1,0 +1,84 @@
+"""Tiny real models and tokenizers, built from their configurations."""
+
+import csv
+import random
+from functools import cache
+from pathlib import Path
+
+import torch
+import trl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+TOPICS = {"fruit": "apple pear plum grape", "animal": "horse sheep tiger mouse", "colour": "green black white brown"}
+_FILLER = "please tell me about this that one some little very old new the other".split()
+_SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": _GROUPED,
+    "qwen3": _GROUPED,
+    "gemma": _GROUPED,
+    "gemma2": _GROUPED | _MIXED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0},
+    "gemma3_text": _GROUPED | _MIXED,
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "lfm2": _SMALL | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "gpt_neo": {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "window_size": 6}
+    | {"attention_types": [[["global", "local"], 1]]},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+}
+
+
+def pairs(count, seed=0):
+    """Distinct prompts, each with a word that gives its topic away."""
+    draw, found = random.Random(seed), {}
+    while len(found) < count:
+        topic = draw.choice(list(TOPICS))
+        found[" ".join([*draw.sample(_FILLER, 4), draw.choice(TOPICS[topic].split())])] = topic
+    return [{"prompt": prompt, "completion": topic} for prompt, topic in found.items()]
+
+
+def write_csv(path, rows, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding=options.pop("encoding", "utf-8")) as file:
+        writer = csv.DictWriter(file, list(rows[0]), **{"lineterminator": "\n"} | options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+@cache
+def _vocabulary():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    words = " ".join([*TOPICS.values(), *_FILLER])
+    texts = [f" {words}", *words.split(), *TOPICS, "system", "user", "assistant", "a\n\n"]
+    core.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet()))
+    return core.to_str()
+
+
+def tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos="<s>", adds_bos=False):
+    """A byte-level BPE whose padding token is its end-of-sequence token."""
+    core = Tokenizer.from_str(_vocabulary())
+    core.add_special_tokens([bos, eos, *special])
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=bos, eos_token=eos, pad_token=eos, chat_template=template
+    )
+
+
+def save_model(folder, architecture="llama", *, seed=0, own_tokenizer=None, **changes):
+    own = own_tokenizer or tokenizer()
+    tokens = {"bos_token_id": own.bos_token_id, "eos_token_id": own.eos_token_id, "pad_token_id": own.pad_token_id}
+    settings = ARCHITECTURES[architecture] | tokens | {"vocab_size": len(own), "initializer_range": 0.15} | changes
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).save_pretrained(folder)
+    own.save_pretrained(folder)
+    return folder
