@@ -120,7 +120,9 @@ class ChatFormat:
                     answer = whole[len(prompt) :]
                 else:
                     bare, reasoning = thinking.take_reasoning(message)
-                    answer = thinking.bridge(prompt, self.template(dialect.translate([*before, bare]), tools), reasoning)
+                    answer = thinking.bridge(
+                        prompt, self.template(dialect.translate([*before, bare]), tools), reasoning
+                    )
                 turns.append(Turn(prompt, self._closed(answer), position))
         return turns
 

@@ -1,10 +1,11 @@
 """The trainer callback that applies the schedule, times checkpoints and reports each step."""
 
 import math
-import time
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -41,13 +42,13 @@ class Pacer(TrainerCallback):
         self._loss, self._tokens = loss, tokens
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
-        self._started = time.perf_counter()
+        self._started = perf_counter()
         self._rate = self.schedule.rate(self.tally.steps, self.tally.seconds)
         for group in kw["optimizer"].param_groups:
             group["lr"] = self._rate
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
-        seconds = time.perf_counter() - self._started
+        seconds = perf_counter() - self._started
         tally = self.tally
         tally.steps += 1
         tally.seconds += seconds

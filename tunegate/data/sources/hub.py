@@ -5,16 +5,21 @@ The `datasets` library only finds a split's files. It does not read them, since 
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
+
+from huggingface_hub import DatasetInfo, HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from tunegate.config.schema import HubSource
 from tunegate.data.formats.read import reader_for
-from tunegate.errors import InputError, brief
+from tunegate.errors import InputError
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _URL = re.compile(
-    r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/datasets/(?P<id>[^/?#]+/[^/?#]+)"
+    r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/datasets/(?P<hub>[^/?#]+/[^/?#]+)"
     r"(?:/viewer(?:/(?P<subset>[^/?#]+)(?:/(?P<split>[^/?#]+))?)?"
     r"|/(?:tree|blob|resolve|raw)/(?P<revision>[^/?#]+)(?:/(?P<path>[^?#]+))?)?"
 )
@@ -27,47 +32,64 @@ def is_dataset(source: str, root: Path) -> bool:
     return bool(_ID.fullmatch(source)) and not reader_for(source) and not (root / source).parent.exists()
 
 
-def download(source: HubSource) -> Iterator[tuple[str, Path]]:
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
-    url = _URL.match(source.hub)
-    pasted = {part: unquote(value) for part, value in url.groupdict().items() if value} if url else {}
-    name, api = pasted.get("id", source.hub), HfApi()
+def download(given: HubSource) -> Iterator[tuple[str, Path]]:
+    url = _URL.match(given.hub)
+    pasted = {part: unquote(value) for part, value in url.groupdict().items() if value} if url else {"hub": given.hub}
+    path = pasted.pop("path", "").rstrip("/")
+    source, api = HubSource(**pasted | given.model_dump(exclude={"hub"}, exclude_none=True)), HfApi()
     try:
-        # One commit for all files, even if the branch moves meanwhile.
-        info = api.dataset_info(name, revision=source.revision or pasted.get("revision"))
-        if path := pasted.get("path", "").rstrip("/"):
-            held = [sibling.rfilename for sibling in info.siblings or []]
-            files = [file for file in held if file == path or (file.startswith(f"{path}/") and reader_for(file))]
-            if not files:
-                raise InputError(f'data.source: {name} has no data file at "{path}".')
-        else:
-            files = _split_files(
-                name, info.sha, source.subset or pasted.get("subset"), source.split or pasted.get("split")
-            )
-        for file in sorted(files):
-            yield f"{name}/{file}", Path(api.hf_hub_download(name, file, repo_type="dataset", revision=info.sha))
+        info = api.dataset_info(source.hub, revision=source.revision)
+        files = _files_at(info, path) if path else _split_files(info, source)
+        if not files:
+            raise InputError(f"data.source: found no data file in {given.hub}.")
+        for file in sorted(files):  # all from one commit, even if the branch moves meanwhile
+            copy = api.hf_hub_download(info.id, file, repo_type="dataset", revision=info.sha)
+            yield f"{info.id}/{file}", Path(copy)
     except (HfHubHTTPError, HFValidationError) as error:
         if isinstance(error, HfHubHTTPError) and error.response.status_code not in (401, 403, 404):
             raise
         raise InputError(
-            f'data.source: "{source.hub}" is neither a path nor a dataset and revision on the Hub that you can read.\n'
+            f'data.source: "{given.hub}" is neither a path nor a dataset and revision on the Hub that you can read.\n'
             "Check the spelling. For a private or gated dataset, accept its terms and set HF_TOKEN."
         ) from error
 
 
-def _split_files(name: str, commit: str | None, subset: str | None, split: str | None) -> list[str]:
-    from datasets import load_dataset_builder
+def _files_at(info: DatasetInfo, path: str) -> list[str]:
+    held = [sibling.rfilename for sibling in info.siblings or []]
+    return [file for file in held if file == path or (file.startswith(f"{path}/") and reader_for(file))]
 
+
+def _split_files(info: DatasetInfo, source: HubSource) -> list[str]:
+    from datasets import data_files
+
+    subset = _subset(info, source.subset)
+    top = f"hf://datasets/{info.id}@{info.sha}"
+    folder = f"{top}/{subset.get('data_dir') or ''}".rstrip("/")
     try:
-        splits = load_dataset_builder(name, subset, revision=commit).config.data_files or {}
-    except (ValueError, RuntimeError, FileNotFoundError) as error:
-        problem = " ".join(str(error).splitlines()[:2]) or brief(error)
+        patterns = data_files.sanitize_patterns(subset.get("data_files") or data_files.get_data_patterns(folder))
+    except data_files.EmptyDatasetError:
+        return []
+    split = source.split or "train"
+    if split not in patterns:
+        raise InputError(f'data.source: {info.id} has no split "{split}". It has: {", ".join(patterns)}.')
+    files = set()
+    for pattern in patterns[split]:
+        with suppress(FileNotFoundError):  # the default patterns are alternatives
+            files.update(data_files.resolve_pattern(pattern, folder))
+    return [file.removeprefix(f"{top}/") for file in files if reader_for(file)]
+
+
+def _subset(info: DatasetInfo, wanted: str | None) -> dict[str, Any]:
+    """The entry of the dataset's card that says where the subset's files are."""
+    listed = (info.card_data.get("configs") if info.card_data else None) or [{"config_name": "default"}]
+    subsets: dict[str, dict[str, Any]] = {entry["config_name"]: entry for entry in listed}
+    defaults = (
+        name for name, entry in subsets.items() if len(subsets) == 1 or name == "default" or entry.get("default")
+    )
+    name = wanted or next(defaults, "")
+    if name not in subsets:
         raise InputError(
-            f"data.source: {name}: {problem}\nName a subset as in {{hub: {name}, subset: NAME}}."
-        ) from error
-    split = split or "train"
-    if split not in splits:
-        raise InputError(f'data.source: {name} has no split "{split}". It has: {", ".join(map(str, splits))}.')
-    return [url.partition(f"@{commit}/")[2] for url in splits[split]]
+            f"data.source: the subsets of {info.id} are: {', '.join(subsets)}.\n"
+            f"Name one in pipelines.yaml: data.source: {{hub: {info.id}, subset: {next(iter(subsets))}}}"
+        )
+    return subsets[name]

@@ -1,0 +1,179 @@
+import json
+import sqlite3
+from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
+
+import pytest
+import s3fs
+import stand_ins
+import tiny
+from huggingface_hub import HfFileSystem, constants
+from moto.server import ThreadedMotoServer
+from projects import exchange
+
+from tunegate import InputError
+from tunegate.identity import Identity
+
+ROWS = [{"prompt": "Which agent?", "completion": "007"}, {"prompt": "Which region?", "completion": "NA"}]
+ROWS += tiny.pairs(98)
+
+
+def as_csv(rows):
+    return "".join(f"{prompt},{answer}\n" for prompt, answer in [rows[0], *(row.values() for row in rows)]).encode()
+
+
+def as_jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+SUBSETS = [
+    {"config_name": "en", "data_files": [{"split": "train", "path": "en/a*"}, {"split": "dev", "path": "en/b*"}]},
+    {"config_name": "pt", "data_dir": "pt"},
+]
+REPOSITORIES = {
+    "acme/tickets": {
+        "main": ({"README.md": b"# x", "train.csv": as_csv(ROWS[:30]), "test.csv": as_csv(ROWS[30:50])}, None),
+        "v2": ({"train.csv": as_csv(ROWS[50:])}, None),
+    },
+    "acme/languages": {
+        "main": (
+            {"en/a.jsonl": as_jsonl(ROWS[:20]), "en/b.jsonl": as_jsonl(ROWS[20:40]), "pt/train.csv": as_csv(ROWS[40:])},
+            {"configs": SUBSETS},
+        )
+    },
+}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, tiny_model):
+    model = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    repositories = REPOSITORIES | {"acme/tiny": {"main": (model, None), "v2": (model, None)}}
+    with stand_ins.serving(stand_ins.hub(repositories)) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", url)
+        HfFileSystem.clear_instance_cache()
+        yield tmp_path / "hub"
+
+
+@pytest.mark.parametrize(
+    ("source", "rows"),
+    [
+        ("acme/tickets", ROWS[:30]),
+        ({"hub": "acme/tickets", "split": "test"}, ROWS[30:50]),
+        ({"hub": "acme/tickets", "revision": "v2"}, ROWS[50:]),
+        ({"hub": "acme/languages", "subset": "pt"}, ROWS[40:]),
+        ("https://huggingface.co/datasets/acme/tickets", ROWS[:30]),
+        ("https://huggingface.co/datasets/acme/tickets/tree/v2", ROWS[50:]),
+        ("https://huggingface.co/datasets/acme/tickets/blob/main/test.csv?download=true", ROWS[30:50]),
+        ("https://huggingface.co/datasets/acme/languages/viewer/en/dev?row=3", ROWS[20:40]),
+    ],
+)
+def test_a_hub_dataset_is_read_as_typed(project, hub, source, rows):
+    assert list(map(exchange, project.records(source))) == rows
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("acme/nothing", "neither a path nor a dataset"),
+        ({"hub": "acme/tickets", "revision": "v9"}, "neither a path nor a dataset and revision"),
+        ({"hub": "acme/tickets", "split": "dev"}, 'no split "dev". It has: train, test'),
+        ("acme/languages", "the subsets of acme/languages are: en, pt"),
+    ],
+)
+def test_a_wrong_hub_source_is_refused_with_the_choices(project, hub, source, message):
+    with pytest.raises(InputError, match=message):
+        project.ingest(source)
+
+
+def test_a_hub_model_is_pinned_to_its_commit_without_downloading_weights(project, hub):
+    main, v2, pasted = (
+        Identity.of(project.pipeline(model=model), "data")
+        for model in ("acme/tiny", {"id": "acme/tiny", "revision": "v2"}, "https://huggingface.co/acme/tiny/tree/v2")
+    )
+    assert main.training != v2.training == pasted.training
+    assert (pasted.base.id, len(pasted.base.revision)) == ("acme/tiny", 40)
+    assert not list(hub.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("acme/none", "neither a folder"), ({"id": "acme/tiny", "revision": "v9"}, "no branch")]
+)
+def test_a_wrong_hub_model_is_bad_input(project, hub, model, message):
+    with pytest.raises(InputError, match=message):
+        Identity.of(project.pipeline(model=model), "data")
+
+
+def test_a_file_on_a_web_server_is_read_and_its_signature_not_kept(project):
+    project.write("site/rows.csv", as_csv(ROWS))
+    with stand_ins.serving(partial(SimpleHTTPRequestHandler, directory=project.root / "site")) as url:
+        assert list(map(exchange, project.records(f"{url}/rows.csv"))) == ROWS
+        assert project.ingest(f"{url}/rows.csv?signature=secret").sheets[0].name == f"{url}/rows.csv"
+        with pytest.raises(InputError, match="there is no data file at"):
+            project.ingest(f"{url}/absent.csv")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    system = s3fs.S3FileSystem(skip_instance_cache=True)
+    system.mkdir("bucket")
+    yield system
+    server.stop()
+
+
+def test_an_s3_prefix_and_glob_are_listed_anew_each_time(project, bucket):
+    bucket.pipe("bucket/weeks/1.csv", as_csv(ROWS[:40]))
+    assert list(map(exchange, project.records("s3://bucket/weeks/1.csv"))) == ROWS[:40]
+    assert project.ingest("s3://bucket/weeks").account.rows.kept == 40
+    bucket.pipe("bucket/weeks/2.jsonl", as_jsonl(ROWS[40:]))
+    for source in ("s3://bucket/weeks", "s3://bucket/weeks/", "s3://bucket/weeks/*"):
+        assert list(map(exchange, project.records(source))) == ROWS
+    with pytest.raises(InputError, match="there is no data file at s3://bucket/months"):
+        project.ingest("s3://bucket/months")
+
+
+@pytest.fixture
+def database(project, monkeypatch):
+    with closing(sqlite3.connect(project.root / "shop.db")) as connection, connection:
+        connection.execute("CREATE TABLE tickets (body TEXT, label TEXT)")
+        connection.executemany("INSERT INTO tickets VALUES (:prompt, :completion)", ROWS)
+    monkeypatch.setenv("DATABASE_URL", f"sqlite:///{project.root / 'shop.db'}")
+
+
+def test_a_query_goes_to_the_database_as_typed(project, database):
+    query = "SELECT body AS prompt, label AS answer FROM tickets WHERE body NOT LIKE '% :x %'"
+    assert list(map(exchange, project.records({"sql": query}))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"sql": "SELECT * FROM absent"}, "no such table: absent"),
+        ({"sql": "DELETE FROM tickets"}, "returns no rows"),
+        ({"sql": "SELECT 1", "url_env": "UNSET_URL"}, "set the environment variable UNSET_URL"),
+    ],
+)
+def test_a_wrong_query_is_refused_and_changes_nothing(project, database, source, message):
+    with pytest.raises(InputError, match=message):
+        project.ingest(source)
+    assert project.ingest({"sql": "SELECT body AS prompt, label AS answer FROM tickets"}).account.rows.kept == 100
+
+
+def test_a_malformed_database_url_is_not_quoted(project, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "user:hunter2 at nowhere")
+    with pytest.raises(InputError, match="not a SQLAlchemy URL") as refusal:
+        project.ingest({"sql": "SELECT 1"})
+    assert "hunter2" not in str(refusal.value)

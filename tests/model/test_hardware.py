@@ -1,0 +1,81 @@
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from tunegate import InputError
+from tunegate.models import hardware, memory
+from tunegate.models.hardware import CPU, Device, choose_device, container_headroom
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def seven_billion():
+    return memory.Size.of(LlamaConfig())
+
+
+def plan(size, free, *, nf4=False, rank=16, longest=512):
+    return memory.plan(size, CPU, nf4=nf4, rank=rank, longest=longest, free=free * GIB)
+
+
+def test_a_model_is_measured_without_its_weights(seven_billion):
+    assert seven_billion.parameters == 6_738_415_616
+
+
+def test_a_model_that_cannot_fit_is_refused_with_both_figures(seven_billion):
+    with pytest.raises(InputError, match=r"(?s)needs about 2\d\.\d GiB and 16\.0 GiB is free.*quantization: nf4"):
+        plan(seven_billion, 16)
+    assert plan(seven_billion, 16, nf4=True).needed_bytes <= 16 * GIB
+
+
+def test_less_memory_first_shortens_rows_and_then_recomputes(seven_billion):
+    roomy, tight, tighter = (plan(seven_billion, free) for free in (64, 35, 29))
+    assert roomy.row_tokens > tight.row_tokens >= 512
+    assert (roomy.recompute, tight.recompute, tighter.recompute) == (False, False, True)
+
+
+@pytest.mark.parametrize(
+    ("membership", "top", "limit", "usage", "cache"),
+    [
+        ("0::/pod/box", ".", "memory.max", "memory.current", "inactive_file"),
+        (
+            "3:cpu:/x\n4:memory:/pod/box",
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_limit_of_a_container_or_its_parent_counts_less_reclaimable_cache(
+    tmp_path, membership, top, limit, usage, cache
+):
+    (tmp_path / "cgroup").write_text(membership)
+    for folder, ceiling in (("pod", "1000"), ("pod/box", "max")):
+        place = tmp_path / top / folder
+        place.mkdir(parents=True)
+        (place / limit).write_text(f"{ceiling}\n")
+        (place / usage).write_text("700\n")
+        (place / "memory.stat").write_text(f"anon 500\n{cache} 200\n")
+    assert container_headroom(tmp_path, tmp_path / "cgroup") == [500]
+
+
+def test_free_memory_is_the_least_of_the_machine_and_the_container(monkeypatch):
+    monkeypatch.setattr(hardware, "container_headroom", lambda: [123])
+    assert CPU.free_bytes() == 123
+
+
+def test_a_gpu_that_is_listed_but_cannot_compute_is_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_device() == CPU
+    assert "a product on the GPU failed" in caplog.text
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_a_gpu_that_computes_gets_half_precision_and_nf4(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    monkeypatch.setattr(torch, "ones", lambda *shape, device: torch.zeros(shape))
+    assert choose_device() == Device("cuda", dtype)
+    assert (choose_device().quantization("auto"), CPU.quantization("auto")) == ("nf4", "none")

@@ -1,0 +1,121 @@
+"""Every chat template that TRL ships, on a tiny tokenizer that knows the template's own control tokens."""
+
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+
+from tunegate.data.accounting import RowError
+from tunegate.data.shapes.messages import convert_tools, convert_turns
+from tunegate.methods.sft.examples import SftRenderer
+from tunegate.templates.chat import ChatFormat
+from tunegate.templates.spec import Rendering
+from tunegate.templates.template import Template
+
+NAMES = sorted(path.stem for path in tiny.TEMPLATES.glob("*.jinja"))
+CONTROL = (
+    r"""<[|｜][^<>\s'"]{1,40}>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</?(?:assistant|user|system)>"""
+)
+# A template does not say which token ends generation. These are the ones that are not the first after an answer.
+STOPS = {"cohere2": "<|END_OF_TURN_TOKEN|>"}
+PAGE = (Path(__file__).parents[2] / "docs" / "templates.md").read_text()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
+CONVERSATIONS = {
+    "chat": [
+        {"role": "system", "content": "GIVEN0"},
+        user("GIVEN1"),
+        assistant("SAID1"),
+        user("GIVEN2"),
+        assistant("SAID2"),
+    ],
+    "reasoning": [
+        user("GIVEN1"),
+        assistant("SAID1", reasoning="WHY1"),
+        user("GIVEN2"),
+        assistant("SAID2", reasoning="WHY2"),
+    ],
+    "tools": [
+        user("GIVEN1"),
+        assistant("", tool_calls=[{"name": "weather", "arguments": {"city": "SAID1"}}]),
+        {"role": "tool", "content": "GIVEN2"},
+        assistant("SAID2"),
+    ],
+}
+
+
+def documented_refusals(kind):
+    """The templates that the docs list as refusing this kind of conversation, and the count said to work."""
+    works, refused = re.search(rf"(?m)^\| {kind}.*? \| (\d+) \| (.*) \|$", PAGE, re.IGNORECASE).groups()
+    return int(works), re.findall(r"`([\w*]+)`", refused)
+
+
+def is_listed(name, kind):
+    return name.removesuffix("_training") in documented_refusals(kind)[1] or name in documented_refusals(kind)[1]
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def subject(request):
+    name = request.param
+    source = (tiny.TEMPLATES / f"{name}.jinja").read_text()
+    eos = STOPS.get(name.removesuffix("_training"), "</s>")
+    template = Template(tiny.tokenizer(source, sorted(set(re.findall(CONTROL, source))), eos=eos, adds_bos=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Template, "load", lambda rendering: template)
+        return name, SftRenderer(Rendering(tokenizer=Path(), max_length=10**6)), ChatFormat(template)
+
+
+@pytest.mark.parametrize("kind", CONVERSATIONS)
+def test_only_answers_are_trained_and_each_follows_the_prompt_used_at_inference(subject, kind):
+    name, renderer, chat = subject
+    record = {"messages": convert_turns(CONVERSATIONS[kind])}
+    if kind == "tools":
+        record["tools"] = convert_tools([{"name": "weather", "description": "Looks it up.", "parameters": SCHEMA}])
+    [rendered] = renderer.render([record])
+    assert isinstance(rendered, RowError) == is_listed(name, kind), rendered
+    if isinstance(rendered, RowError):
+        return
+
+    tokenizer = chat.template.tokenizer
+    spans = [(e.tokens[:start], e.tokens[start:end]) for e in rendered.examples for on, start, end in e.spans() if on]
+    positions = [at for at, message in enumerate(record["messages"]) if message["role"] == "assistant"]
+    for number, (position, (before, trained)) in enumerate(zip(positions, spans, strict=True), 1):
+        so_far = record | {"messages": record["messages"][:position]}
+        prompt, answer = renderer.decode(before), renderer.decode(trained)
+        assert [before] == chat.template.encode([chat.prompt(so_far)])
+        if is_handed_over_unchanged(name, rendered, tokenizer):
+            assert (
+                before
+                == tokenizer.apply_chat_template(so_far["messages"], record.get("tools"), add_generation_prompt=True)[
+                    "input_ids"
+                ]
+            )
+        assert re.findall(r"(?:SAID|GIVEN)\d", answer) == [f"SAID{number}"]
+        assert all(m["content"] in prompt for m in so_far["messages"])
+        assert (before + trained).count(tokenizer.bos_token_id) == prompt.startswith("<s>")
+        assert trained[-1] in tokenizer.added_tokens_decoder
+        assert not set(trained[:-1]) & {tokenizer.eos_token_id}
+        if kind == "reasoning":
+            assert (f"WHY{number}" in answer) != any("leaves out reasoning" in remark for remark in rendered.remarks)
+
+
+def is_handed_over_unchanged(name, rendered, tokenizer):
+    """Whether transformers alone can give the prompt: no folded system prompt, clock or list-only content."""
+    is_folded = any("system prompt" in remark for remark in rendered.remarks)
+    return not (is_folded or "strftime_now" in tokenizer.chat_template or re.match("idefics|llava|smolvlm", name))
+
+
+@pytest.mark.parametrize("kind", CONVERSATIONS)
+def test_the_docs_count_the_templates_that_work(kind):
+    assert f"{len(NAMES)} templates" in PAGE
+    assert documented_refusals(kind)[0] == sum(not is_listed(name, kind) for name in NAMES)

@@ -1,0 +1,217 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tunegate import InputError, TunegateError
+from tunegate.config.schema import Train
+from tunegate.methods import sft
+from tunegate.methods.jobs import Contender, ScoreJob, TrainJob
+from tunegate.models import memory
+from tunegate.models.assistant import Assistant
+from tunegate.models.base import pin
+from tunegate.store import tables
+from tunegate.training.schedule import Schedule
+
+
+class Trial:
+    """Training and scoring in this process."""
+
+    def __init__(self, project, name="adapter", source="data", **overrides):
+        pipeline, self.prepared = project.pipeline(**overrides), project.prepare(source, **overrides)
+        self.steps = []
+        self.job = TrainJob(
+            base=pin(pipeline.model, project.root, self.prepared.rendering.tokenizer),
+            rendering=self.prepared.rendering,
+            settings=pipeline.train,
+            examples=self.prepared.sides.train,
+            longest=self.prepared.sides.longest,
+            checkpoints=project.root / f"{name}-checkpoints",
+            output=project.root / name,
+        )
+
+    def train(self, report=None):
+        self.training = sft.train(self.job, report or self.steps.append)
+        return self
+
+    def weights(self):
+        tensors = load_file(self.job.output / "adapter_model.safetensors")
+        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+    def served(self):
+        rendering = self.job.rendering.model_copy(update={"tokenizer": self.job.output, "template": None})
+        return Contender(base=self.job.base, rendering=rendering, adapter=self.job.output)
+
+    def scores(self):
+        base = Contender(base=self.job.base, rendering=self.job.rendering, adapter=None)
+        job = ScoreJob(
+            contenders={"tuned": self.served(), "base": base},
+            records=self.prepared.sides.validation,
+            output=self.job.checkpoints,
+        )
+        return {(row["model"], row["id"]): row for row in tables.rows(tables.read(sft.score(job)))}
+
+    def loss(self, model):
+        rows = [row for row in self.scores().values() if row["model"] == model]
+        return sum(row["loss"] for row in rows) / sum(row["weight"] for row in rows)
+
+
+def test_scores_are_the_losses_that_plain_peft_gives(project, tiny_model):
+    trial = Trial(project, train__max_steps=5).train()
+    tokenizer, scores = tiny.tokenizer(), trial.scores()
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), trial.job.output)
+    for name, model in {"tuned": tuned, "base": AutoModelForCausalLM.from_pretrained(tiny_model)}.items():
+        for row in tables.rows(tables.read(trial.prepared.sides.validation)):
+            question, answer = json.loads(row["record"])["messages"]
+            messages = [{"role": "system", "content": "Name the topic."}, question]
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            reply = tokenizer.encode(answer["content"] + "<|im_end|>")
+            loss = model(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss
+            assert scores[name, row["id"]]["weight"] == len(reply)
+            assert scores[name, row["id"]]["loss"] == pytest.approx(loss.item() * len(reply), rel=1e-4)
+
+
+def test_the_adapter_covers_every_linear_layer_with_the_given_rank(project):
+    trial = Trial(project, train__max_steps=1, train__lora={"rank": 3, "alpha": 5}).train()
+    config = json.loads((trial.job.output / "adapter_config.json").read_text())
+    layers = {f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")}
+    assert ({name.rpartition(".")[2] for name in config["target_modules"]}, config["r"], config["lora_alpha"]) == (
+        layers,
+        3,
+        5,
+    )
+    assert load_file(trial.job.output / "adapter_model.safetensors").popitem()[1].abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quantization", "computation"),
+    [("llama", "nf4", "packed"), ("gpt2", "none", "packed"), ("lfm2", "none", "plain")],
+)
+def test_training_lowers_the_held_out_loss(project, architecture, quantization, computation):
+    model = {"id": str(tiny.save_model(project.root / "model", architecture)), "quantization": quantization}
+    trial = Trial(project, model=model, train__max_steps=20).train()
+    assert (trial.training.quantization, trial.training.computation.split()[0]) == (quantization, computation)
+    assert trial.loss("tuned") < trial.loss("base") - 2
+
+
+def test_nf4_is_doubly_quantized(project):
+    trial = Trial(project, model__quantization="nf4", train__max_steps=1).train()
+    state = (
+        Assistant.load(trial.served()).model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state
+    )
+    assert (state.quant_type, state.nested) == ("nf4", True)
+
+
+def test_dropout_takes_the_plain_path(project):
+    assert "dropout" in Trial(project, train__max_steps=1, train__lora__dropout=0.1).train().training.computation
+
+
+def test_the_weights_follow_from_the_seed_and_not_from_the_order_of_rows(project):
+    first = Trial(project, "first", train__max_steps=3).train().weights()
+    reversed_rows = project.write("reversed.jsonl", tiny.pairs(160)[::-1])
+    shutil.rmtree(project.home.root)
+    assert torch.equal(Trial(project, "second", reversed_rows, train__max_steps=3).train().weights(), first)
+    assert not torch.equal(Trial(project, "third", train__max_steps=3, train__seed=1).train().weights(), first)
+
+
+def test_a_plan_for_little_memory_gives_the_same_losses(project, monkeypatch):
+    roomy = Trial(project, "roomy", train__max_steps=4).train()
+    monkeypatch.setattr(memory, "plan", lambda *_, longest, **__: memory.Plan(longest, True, 0))
+    tight = Trial(project, "tight", train__max_steps=4).train()
+    assert [step.loss for step in tight.steps] == pytest.approx([step.loss for step in roomy.steps], rel=1e-4)
+
+
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(project):
+    settings = {"train__max_steps": 24, "train__checkpoint_steps": 3}
+    unbroken, broken = Trial(project, "unbroken", **settings).train(), Trial(project, "broken", **settings)
+
+    def crash(step):
+        if step.step == 23:
+            raise OSError("crash")
+
+    with pytest.raises(OSError, match="crash"):
+        broken.train(crash)
+    assert sorted(path.name for path in broken.job.checkpoints.glob("check*")) == ["checkpoint-18", "checkpoint-21"]
+    (broken.job.checkpoints / "checkpoint-21" / "tunegate_checkpoint.json").unlink()  # as if killed while writing it
+    broken.train()
+    assert (broken.training.resumed_from, broken.training.steps, broken.steps[0].step) == (18, 24, 19)
+    assert torch.equal(broken.weights(), unbroken.weights())
+
+
+def test_a_run_that_hits_its_budget_anneals_and_saves(project, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("tunegate.training.pacing.perf_counter", lambda: next(ticks))  # a step takes one second
+    trial = Trial(project, train__epochs=100, train__max_seconds=20).train()
+    rates = [step.learning_rate / 5e-3 for step in trial.steps]
+    assert (trial.training.steps, trial.training.seconds, trial.training.out_of_time) == (20, 20, True)
+    assert rates[0] < 0.1 < 0.99 < max(rates)
+    assert rates[-1] < 0.01
+    assert trial.loss("tuned") < trial.loss("base")
+
+
+def test_the_optimizer_gets_the_scheduled_rate_and_a_clipped_gradient(project, monkeypatch):
+    seen, step = [], torch.optim.AdamW.step
+
+    def watched(self, *arguments):
+        gradients = [weight.grad.flatten() for group in self.param_groups for weight in group["params"]]
+        seen.append((self.param_groups[0]["lr"], torch.cat(gradients).norm().item()))
+        return step(self, *arguments)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", watched)
+    Trial(project, train__max_steps=20).train()
+    rates, norms = zip(*seen, strict=True)
+    assert list(rates) == [Schedule(5e-3, 20, None).rate(done, 0) for done in range(20)]
+    assert 0 < rates[0] < rates[1] < rates[2]
+    assert list(rates[2:]) == sorted(rates[2:], reverse=True)
+    assert max(norms) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, 26), ({"epochs": 0.5}, 7), ({"max_steps": 5}, 5), ({"max_steps": 99}, 26), ({"batch_size": 500}, 2)],
+)
+def test_epochs_and_the_cap_set_the_steps(settings, steps):
+    assert Schedule.of(Train(**settings), rows=100, width=576).steps == steps
+
+
+def test_the_automatic_rate_falls_with_the_width():
+    narrow, wide = (Schedule.of(Train(), rows=100, width=width).peak for width in (576, 4096))
+    assert 2e-4 <= wide < 1e-3 <= narrow <= 3e-3
+
+
+def test_a_loss_that_is_not_finite_stops_training(project):
+    with pytest.raises(TunegateError, match="Training diverged"):
+        Trial(project, train__learning_rate=1e30).train()
+
+
+def test_a_model_without_a_template_learns_to_stop_and_keeps_the_default(project):
+    model = tiny.save_model(project.root / "bare", own_tokenizer=tiny.tokenizer(template=None, adds_bos=True))
+    trial = Trial(project, model=str(model)).train()
+    assert (trial.job.output / "chat_template.jinja").read_text().startswith("{{ bos_token }}")
+    question = [{"role": "user", "content": "tell me about this tiger"}]
+    assert Assistant.load(trial.served()).answer(question, max_tokens=50, on_text=print) in tiny.TOPICS
+
+
+def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(project, tiny_model):
+    model = shutil.copytree(tiny_model, project.root / "huge", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**20, "intermediate_size": 2**20}))
+    with pytest.raises(InputError, match=r"needs about [\d,.]+ GiB and [\d,.]+ GiB is free"):
+        Trial(project, model=str(model)).train()
+
+
+def test_pickled_or_incomplete_weights_are_refused(project, tiny_model):
+    model = shutil.copytree(tiny_model, project.root / "model")
+    weights = load_file(tiny_model / "model.safetensors")
+    save_file({name: tensor for name, tensor in weights.items() if "1.mlp" not in name}, model / "model.safetensors")
+    with pytest.raises(InputError, match="lacks 3 of its weights"):
+        Trial(project, model=str(model)).train()
+    (model / "model.safetensors").unlink()
+    torch.save(weights, model / "pytorch_model.bin")
+    with pytest.raises(InputError, match="no weights in safetensors format"):
+        Trial(project, model=str(model)).train()

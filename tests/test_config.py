@@ -1,0 +1,119 @@
+import pytest
+
+from tunegate import InputError
+from tunegate.config.loading import Config, parse_override
+
+MINIMAL = "pipelines:\n  a:\n    model: org/m\n    data:\n      source: x.csv\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, name="a", overrides=None):
+        path = tmp_path / "pipelines.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return Config(path).pipeline(name, overrides)
+
+    return load
+
+
+def test_only_model_and_source_are_required(load, tmp_path):
+    pipeline = load(MINIMAL)
+    assert (pipeline.model.id, pipeline.data.source, pipeline.train.lora.rank) == ("org/m", ["x.csv"], 16)
+    assert (pipeline.root, pipeline.home) == (tmp_path, tmp_path / ".tunegate")
+
+
+def test_the_environment_moves_the_state_folder(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEGATE_HOME", str(tmp_path / "elsewhere"))
+    assert load(MINIMAL).home == tmp_path / "elsewhere"
+
+
+def test_defaults_lie_under_a_pipeline_and_overrides_on_top(load):
+    defaults = "defaults:\n  model: {quantization: nf4}\n  train: {epochs: 5, seed: 1, lora: {rank: 4, alpha: 8}}\n"
+    pipeline = load(defaults + MINIMAL + "    train: {seed: 2}\n", overrides={"train.lora.rank": 2, "model": "org/n"})
+    train = pipeline.train
+    assert (train.epochs, train.seed, train.lora.rank, train.lora.alpha) == (5, 2, 2, 8)
+    assert (pipeline.model.id, pipeline.model.quantization) == ("org/n", "nf4")
+
+
+def test_columns_replace_the_default_columns_whole(load):
+    defaults = "defaults:\n  data:\n    columns: {prompt: q, completion: a}\n"
+    columns = load(defaults + MINIMAL + "      columns: {messages: m}\n").data.columns
+    assert columns.model_dump(exclude_none=True) == {"messages": "m"}
+
+
+def test_yaml_does_not_reinterpret_words_and_numbers(load):
+    text = MINIMAL + "      columns: {prompt: no, completion: 007}\n      forbid: [1.10, 2024-01-02]\n"
+    pipeline = load(text + "    train: {learning_rate: 1e-3, epochs: 010}\n")
+    assert (pipeline.data.columns.prompt, pipeline.data.columns.completion) == ("no", "007")
+    assert pipeline.data.forbid == ["1.10", "2024-01-02"]
+    assert (pipeline.train.learning_rate, pipeline.train.epochs) == (0.001, 10)
+
+
+def test_anchors_and_merge_keys_work(load):
+    text = "pipelines:\n  b: &b\n    model: org/m\n    data: {source: x.csv}\n  a:\n    <<: *b\n    model: org/n\n"
+    assert (load(text).model.id, load(text).data.source) == ("org/n", ["x.csv"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(MINIMAL.replace("\n", "\r\n").encode(encoding)) == load(MINIMAL)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "    train:\n      epoch: 3\n", r'yaml:7: unknown key "train.epoch". Did you mean "epochs"\?'),
+        (MINIMAL + "    epochs: 3\n", r'yaml:6: unknown key "epochs". Did you mean "train.epochs"\?'),
+        ("defaults:\n  gate: {confidense: 0.9}\n" + MINIMAL, 'yaml:2: unknown key "gate.confidense"'),
+        (MINIMAL.replace("source", "sorce"), r'^\S+yaml:5: unknown key "data.sorce". Did you mean "source"\?$'),
+        (MINIMAL.replace("x.csv", "{hub: a/b, splt: x}"), 'unknown key "data.source.splt". Did you mean "split"'),
+        (MINIMAL + "    train: {epochs: 0}\n", "yaml:6: train.epochs: should be greater than 0"),
+        (MINIMAL + "    train: {batch_size: yes}\n", "train.batch_size: should be a valid integer"),
+        (MINIMAL + "    train: {learning_rate: nan}\n", "train.learning_rate: should be a finite number"),
+        (MINIMAL + "    train: 3\n", "train: expected keys below it"),
+        (MINIMAL + "      columns: {prompt: q}\n", "data.columns: name either prompt and completion"),
+        (MINIMAL + "    model: again\n", 'yaml:6: "model" appears twice'),
+        (MINIMAL + "\ttrain: {}\n", "yaml:6: not valid YAML"),
+        (MINIMAL.replace("x.csv", "!!python/name:os.system"), "yaml:5: tags such as"),
+        ("pipelines:\n  a:\n    model: org/m\n", "yaml:2: data.source is required"),
+        (MINIMAL.replace("pipelines", "pipeline"), 'yaml:1: unknown key "pipeline". Did you mean "pipelines"'),
+        (MINIMAL.replace(" a:", " b:"), 'no pipeline "a". It has: b.'),
+        ("", "has no pipeline"),
+        ("- a\n", "expected keys and values"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text)
+
+
+def test_a_name_cannot_leave_the_state_folder(load):
+    with pytest.raises(InputError, match="a pipeline's name is"):
+        load(MINIMAL.replace(" a:", " ../a:"), name="../a")
+
+
+def test_a_wrong_override_is_not_blamed_on_the_file(load):
+    with pytest.raises(InputError, match=r'^--set: unknown key "train.epoch"'):
+        load(MINIMAL, overrides={"train.epoch": "1"})
+
+
+@pytest.mark.parametrize(
+    "bomb",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12)),
+        "a: &a [*a]\n",
+        "a: " + "[" * 2000 + "]" * 2000,
+    ],
+    ids=["aliases", "cycle", "nesting"],
+)
+def test_a_file_that_expands_without_end_is_refused(load, bomb):
+    with pytest.raises(InputError, match="limit of 20,000 values or 32 levels"):
+        load(bomb)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("k=Note: a=b # c", "Note: a=b # c"), ("k=null", None), ("k=[a, b]", ["a", "b"]), ("k='null'", "null")],
+)
+def test_an_override_is_text_unless_it_looks_like_yaml(text, value):
+    assert parse_override(text) == ("k", value)
