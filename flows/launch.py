@@ -20,7 +20,7 @@ def launch(pipeline: Pipeline, *, force: bool = False) -> Outcome:
     home = Home.of(pipeline)
     external = os.environ.get("PREFECT_API_URL")
     # The flow takes this lock too. Taking it first turns a second run away before any server is started.
-    with home.sole_run(), nullcontext(external) if external else _embedded_server(home) as url:
+    with home.sole_run(), nullcontext(external) if external else embedded_server(home) as url:
         from tunegate.flows.finetune import finetune
 
         with _reporting_to(url):
@@ -29,7 +29,7 @@ def launch(pipeline: Pipeline, *, force: bool = False) -> Outcome:
 
 
 @contextmanager
-def _embedded_server(home: Home) -> Iterator[str]:
+def embedded_server(home: Home) -> Iterator[str]:
     """Prefect's own embedded server gives up on a slow start, guesses at a free port and survives its parent."""
     log = home.root / "logs" / "prefect.log"
     env = {

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from prefect import Task
+from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
-from prefect import State
 
 from tunegate.errors import TransientError, TunegateError, brief
 

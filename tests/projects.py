@@ -32,7 +32,7 @@ class Project:
             f"pipelines:\n  {NAME}:\n    model: {model}\n"
             "    data: {source: data, system_prompt: Name the topic.}\n"
             "    split: {validation: 0.2}\n"
-            "    train: {epochs: 4, learning_rate: 5e-3}\n"
+            "    train: {epochs: 10, learning_rate: 2e-3}\n"
         )
         return cls(root)
 

@@ -16,7 +16,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 TOPICS = {"fruit": "apple pear plum grape", "animal": "horse sheep tiger mouse", "colour": "green black white brown"}
-_FILLER = "please tell me about this that one some little very old new the other".split()
+_FILLER = ["please", "tell", "me", "about", "this", "that", "one", "some", "little", "very", "old", "new", "the", "other"]
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -77,8 +77,11 @@ def tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos=
 def save_model(folder, architecture="llama", *, seed=0, own_tokenizer=None, **changes):
     own = own_tokenizer or tokenizer()
     tokens = {"bos_token_id": own.bos_token_id, "eos_token_id": own.eos_token_id, "pad_token_id": own.pad_token_id}
-    settings = ARCHITECTURES[architecture] | tokens | {"vocab_size": len(own), "initializer_range": 0.15} | changes
+    settings = ARCHITECTURES[architecture] | tokens | {"vocab_size": len(own), "initializer_range": 0.05} | changes
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    # The head stays frozen, and with small weights in it no adapter could make the model sure of anything.
+    torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
+    model.save_pretrained(folder)
     own.save_pretrained(folder)
     return folder

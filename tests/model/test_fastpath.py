@@ -40,7 +40,7 @@ def batch():
 
 
 def load(folder, architecture, quantization="none", **changes):
-    tiny.save_model(folder, architecture, **changes)
+    tiny.save_model(folder, architecture, initializer_range=0.15, **changes)
     return load_base(Base(id=str(folder), revision="", quantization=quantization, trust_remote_code=False), CPU)
 
 

@@ -147,7 +147,7 @@ def test_a_run_that_hits_its_budget_anneals_and_saves(project, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr("tunegate.training.pacing.perf_counter", lambda: next(ticks))  # a step takes one second
     trial = Trial(project, train__epochs=100, train__max_seconds=20).train()
-    rates = [step.learning_rate / 5e-3 for step in trial.steps]
+    rates = [step.learning_rate / 2e-3 for step in trial.steps]
     assert (trial.training.steps, trial.training.seconds, trial.training.out_of_time) == (20, 20, True)
     assert rates[0] < 0.1 < 0.99 < max(rates)
     assert rates[-1] < 0.01
@@ -165,7 +165,7 @@ def test_the_optimizer_gets_the_scheduled_rate_and_a_clipped_gradient(project, m
     monkeypatch.setattr(torch.optim.AdamW, "step", watched)
     Trial(project, train__max_steps=20).train()
     rates, norms = zip(*seen, strict=True)
-    assert list(rates) == [Schedule(5e-3, 20, None).rate(done, 0) for done in range(20)]
+    assert list(rates) == [Schedule(2e-3, 20, None).rate(done, 0) for done in range(20)]
     assert 0 < rates[0] < rates[1] < rates[2]
     assert list(rates[2:]) == sorted(rates[2:], reverse=True)
     assert max(norms) == pytest.approx(1, abs=1e-3)

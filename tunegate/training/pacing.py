@@ -1,7 +1,6 @@
 """The trainer callback that applies the schedule, times checkpoints and reports each step."""
 
 import math
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path

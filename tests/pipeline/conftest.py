@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+from projects import Project
+
+from tunegate.flows.launch import embedded_server
+from tunegate.store.home import Home
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory, tiny_model):
+    """A project whose first run, on embedded servers, made version 1 the champion. Tests must not change it."""
+    project = Project.create(tmp_path_factory.mktemp("first run 100%"), tiny_model)
+    for own in ("flows/__init__.py", "tasks.py", "uvicorn.py", "torch.py"):
+        project.write(own, "raise SystemExit('a file of the user was imported')")
+    return project, project.cli("run", "topics")
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    with embedded_server(Home(tmp_path_factory.mktemp("prefect"), "shared")) as url:
+        yield url
+
+
+@pytest.fixture
+def on_shared_prefect(prefect_url, monkeypatch):
+    """One server for many tests, as each embedded start takes ten seconds."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+
+
+@pytest.fixture
+def promoted(first_run, tmp_path, on_shared_prefect):
+    """A copy of that project, to change at will."""
+    project, result = first_run
+    assert result.returncode == 0, result.stderr
+    return Project(shutil.copytree(project.root, tmp_path / "copy"))

@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+import tiny
+
+from tunegate.identity import Identity
+
+
+def identity(project, **overrides):
+    return Identity.of(project.pipeline(**overrides), project.ingest(**overrides).fingerprint)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"data__system_prompt": "Other."},
+        {"data__max_length": 99},
+        {"data__max_examples": 50},
+        {"data__forbid": ["plum"], "data__max_dropped": 1},
+        {"split__validation": 0.3},
+        {"split__group_by": "completion"},
+        {"model__quantization": "nf4"},
+        {"model__chat_template": "own.jinja"},
+        {"train__seed": 1},
+        {"train__max_seconds": 5},
+        {"train__lora__rank": 2},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_setting_that_shapes_the_weights_changes_the_fingerprint(project, change):
+    project.write("own.jinja", "x" + tiny.CHATML)
+    assert identity(project, **change).training != identity(project).training
+
+
+def test_the_gate_has_a_fingerprint_of_its_own(project):
+    before, after = identity(project), identity(project, gate__confidence=0.9)
+    assert (before.training == after.training, before.gate == after.gate) == (True, False)
+
+
+def test_a_model_in_a_folder_is_known_by_its_content(project, tiny_model):
+    copy = shutil.copytree(tiny_model, project.root / "copy")
+    assert identity(project, model="copy").training == identity(project).training
+    tiny.save_model(copy, seed=1)
+    assert identity(project, model="copy").training != identity(project).training

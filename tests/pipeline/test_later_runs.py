@@ -1,0 +1,147 @@
+"""Runs of a pipeline that has a champion, against real Prefect and MLflow."""
+
+import json
+import random
+import shutil
+
+import httpx
+import pytest
+import tiny
+
+import tunegate
+from tunegate import InputError, TunegateError
+from tunegate.champion.mirror import Mirror
+from tunegate.store import progress, tables
+from tunegate.tracking.connection import connect
+from tunegate.tracking.registry import Registry
+
+
+def verdicts(project):
+    return {int(v.version): v.tags["verdict"] for v in connect(project.home).search_model_versions()}
+
+
+def pointed_version(project):
+    return json.loads((project.home.models / "active_adapter.json").read_text())["version"]
+
+
+def last_flow_state(url):
+    [run] = httpx.post(f"{url}/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 1}).json()
+    return run["state_type"], run["state_name"]
+
+
+def test_the_same_rows_in_another_order_and_format_are_skipped(promoted, prefect_url):
+    shutil.rmtree(promoted.root / "data")
+    promoted.write("data/export.jsonl", tiny.pairs(160)[::-1] + tiny.pairs(5))
+    outcome = promoted.run(train__checkpoint_steps=7, gate__confidence=0.99)
+    assert (outcome.outcome, outcome.version, outcome.champion, outcome.training) == ("skipped", 1, 1, None)
+    assert last_flow_state(prefect_url) == ("COMPLETED", "Skipped")
+
+
+def test_an_under_trained_candidate_is_rejected_skipped_next_time_and_judged_again_by_a_new_gate(promoted, prefect_url):
+    result = promoted.cli("run", "topics", "--set", "train.max_steps=2", "--json")
+    outcome = json.loads(result.stdout)
+    assert (result.returncode, outcome["outcome"], outcome["version"], outcome["champion"]) == (3, "rejected", 2, 1)
+    losses = [outcome["metrics"][model]["loss"] for model in ("champion", "candidate", "base")]
+    assert losses == sorted(losses)
+    assert outcome["training"]["steps"] == 2
+    assert last_flow_state(prefect_url) == ("COMPLETED", "Rejected")
+    assert (verdicts(promoted), pointed_version(promoted)) == ({1: "promoted", 2: "rejected"}, 1)
+
+    assert promoted.run(train__max_steps=2).reasons == ["nothing has changed since version 2 was rejected"]
+    assert promoted.run().reasons == ["nothing has changed since version 1, the champion"]
+
+    lenient = {"train__max_steps": 2, "gate__min_improvement": -100, "gate__retention": None}
+    again = promoted.run(**lenient)
+    assert (again.outcome, again.version, again.training) == ("promoted", 2, None)
+    assert (verdicts(promoted), pointed_version(promoted)) == ({1: "promoted", 2: "promoted"}, 2)
+
+    connect(promoted.home).set_registered_model_alias("topics", "champion", "1")  # as in MLflow's UI
+    rolled_back = promoted.run(**lenient)
+    assert (rolled_back.outcome, rolled_back.champion, pointed_version(promoted)) == ("skipped", 1, 1)
+
+
+def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_once(promoted, monkeypatch):
+    failed = set()
+
+    def failing_after(name):
+        real = getattr(Registry, name)
+
+        def write(*arguments):
+            result = real(*arguments)
+            if name not in failed:
+                failed.add(name)
+                raise ConnectionError("the reply was lost")
+            return result
+
+        monkeypatch.setattr(Registry, name, write)
+
+    for name in ("register", "crown", "describe"):
+        failing_after(name)
+    promoted.write("data/new.jsonl", [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(60)])
+    outcome = promoted.run(gate__retention=0.5)
+    assert failed == {"register", "crown", "describe"}
+    assert (outcome.outcome, outcome.version, outcome.champion) == ("promoted", 2, 2)
+    assert verdicts(promoted) == {1: "promoted", 2: "promoted"}
+    assert tunegate.resolve("topics", config=promoted.config) == outcome.path
+
+    mirror = Mirror(promoted.pipeline())
+    old, new = (mirror.folder(mirror.registry.version(number)) for number in (1, 2))
+    old_ids, new_ids = (set(tables.keys(tables.read(folder.held_out), "id")) for folder in (old, new))
+    assert old_ids < new_ids
+    assert not new_ids & {*old.ledger().trained, *new.ledger().trained}
+
+
+def test_a_broken_export_wins_on_its_own_rows_and_is_still_rejected(promoted):
+    rows, draw = tiny.pairs(160), random.Random(0)
+    tiny.write_csv(promoted.root / "data/rows.csv", [row | {"completion": draw.choice([*tiny.TOPICS])} for row in rows])
+    outcome = promoted.run()
+    assert outcome.metrics["candidate"]["loss"] < outcome.metrics["champion"]["loss"]
+    assert (outcome.outcome, outcome.champion) == ("rejected", 1)
+    assert "rows that it was judged on" in outcome.reasons[-1]
+
+
+def test_force_trains_again_and_an_equal_candidate_is_not_promoted(promoted):
+    outcome = promoted.run(force=True)
+    assert (outcome.outcome, outcome.version, outcome.champion) == ("rejected", 2, 1)
+    assert outcome.reasons[0].startswith("loss stayed at")
+
+
+def test_the_champion_is_scored_on_its_own_base_and_system_prompt(promoted):
+    other = tiny.save_model(promoted.root / "other", "qwen3", own_tokenizer=tiny.tokenizer(template=None))
+    before = promoted.run().metrics
+    after = promoted.run(model=str(other), data__system_prompt="Other.", train__max_steps=1).metrics
+    assert after["champion"]["loss"] == pytest.approx(before["candidate"]["loss"], rel=1e-3)
+    assert after["base"]["loss"] != pytest.approx(before["base"]["loss"], rel=1e-3)
+
+
+def test_a_promotion_that_died_after_moving_the_alias_is_completed(promoted):
+    connect(promoted.home).set_model_version_tag("topics", "1", "verdict", "promoting")
+    (promoted.home.models / "active_adapter.json").unlink()
+    assert promoted.run().outcome == "skipped"
+    assert (verdicts(promoted), pointed_version(promoted)) == ({1: "promoted"}, 1)
+
+
+def test_bad_data_fails_at_once_and_its_faults_reach_prefect(promoted, prefect_url, caplog):
+    promoted.write("data/bad.jsonl", [{"prompt": f"q{n}", "completion": ""} for n in range(40)])
+    with pytest.raises(InputError, match="20.0% of the rows are unusable"):
+        promoted.run()
+    assert "may pass" not in caplog.text
+    assert last_flow_state(prefect_url) == ("FAILED", "Failed")
+    assert "data/bad.jsonl:40: the answer is empty" in httpx.get(f"{prefect_url}/artifacts/topics-dropped/latest").text
+    assert (progress.current(promoted.home).status, pointed_version(promoted)) == ("failed", 1)
+
+
+def test_a_diverged_run_fails_in_mlflow_and_leaves_the_champion(promoted):
+    with pytest.raises(TunegateError, match="Training diverged"):
+        promoted.run(train__learning_rate=1e30)
+    client = connect(promoted.home)
+    runs = client.search_runs([client.get_experiment_by_name("topics").experiment_id])
+    assert [run.info.status for run in runs] == ["FAILED", "FINISHED"]
+    assert verdicts(promoted) == {1: "promoted"}
+
+
+def test_a_second_run_at_the_same_time_exits_with_4(promoted):
+    with promoted.home.sole_run():
+        result = promoted.cli("run", "topics", "--json")
+    assert (result.returncode, json.loads(result.stdout)["exit_code"]) == (4, 4)
+    assert "already running" in result.stderr

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import pytest
+import tiny
+
+import tunegate
+from tunegate import InputError, TunegateError
+from tunegate.tracking.connection import connect
+
+
+def resolve(project, **options):
+    return tunegate.resolve("topics", config=project.config, **options)
+
+
+def test_there_is_nothing_to_resolve_before_a_promotion(project):
+    with pytest.raises(InputError, match="no champion yet"):
+        resolve(project)
+
+
+def test_local_files_are_rebuilt_from_the_registry_of_a_folder_that_has_moved(promoted, first_run):
+    shutil.rmtree(promoted.home.models)
+    assert (resolve(promoted) / "adapter_model.safetensors").is_file()
+    assert (promoted.home.models / "active_adapter.json").is_file()
+    source = connect(promoted.home).get_model_version("topics", "1").source
+    assert source.startswith(promoted.home.root.as_uri())
+
+
+def test_another_base_model_is_refused(promoted, tiny_model):
+    assert resolve(promoted, expected_base=str(tiny_model)) == promoted.home.models / "versions" / "1"
+    for other in ("org/other", str(tiny.save_model(promoted.root / "other", seed=1))):
+        with pytest.raises(InputError, match="was trained on"):
+            resolve(promoted, expected_base=other)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-1] + b"x")]
+)
+def test_missing_or_altered_weights_are_refused_and_the_next_run_restores_them(promoted, damage):
+    weights = resolve(promoted) / "adapter_model.safetensors"
+    whole = weights.read_bytes()
+    damage(weights)
+    with pytest.raises(TunegateError, match="missing, added or altered"):
+        resolve(promoted)
+    promoted.run()
+    assert weights.read_bytes() == whole
+
+
+def test_altered_weights_in_the_registry_are_not_mirrored(promoted):
+    shutil.rmtree(promoted.home.models)
+    next(promoted.home.mlflow.rglob("adapter_model.safetensors")).write_bytes(b"other")
+    with pytest.raises(TunegateError, match="registry's copy"):
+        resolve(promoted)
+    assert not list(promoted.home.models.rglob("*.*"))
+
+
+def test_a_pointer_out_of_the_store_is_refused(promoted):
+    pointer = promoted.home.models / "active_adapter.json"
+    pointer.write_text(json.dumps(json.loads(pointer.read_text()) | {"adapter_path": "../../../data"}))
+    with pytest.raises(TunegateError, match="outside the store"):
+        resolve(promoted)
+
+
+def test_a_link_out_of_the_store_is_refused(promoted):
+    folder = resolve(promoted)
+    folder.symlink_to(folder.rename(promoted.root / "elsewhere"))
+    with pytest.raises(TunegateError, match="outside the store"):
+        resolve(promoted)
+
+
+def test_removing_the_alias_removes_the_pointer(promoted):
+    connect(promoted.home).delete_registered_model_alias("topics", "champion")
+    with pytest.raises(InputError, match="no champion"):
+        resolve(promoted)
+    assert not (promoted.home.models / "active_adapter.json").exists()
+
+
+def test_load_gives_a_model_that_answers_and_stops(promoted):
+    model, tokenizer = tunegate.load("topics", config=promoted.config)
+    messages = [
+        {"role": "system", "content": "Name the topic."},
+        {"role": "user", "content": "tell me about this plum"},
+    ]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]).endswith("assistant\nfruit<|im_end|>")
+
+
+def test_load_follows_a_base_folder_that_has_moved_and_refuses_one_that_has_changed(promoted, tiny_model):
+    moved = tiny_model.rename(promoted.root / "moved")
+    try:
+        with pytest.raises(InputError, match="is gone, or has changed"):
+            tunegate.load("topics", config=promoted.config)
+        promoted.config.write_text(promoted.config.read_text().replace(str(tiny_model), "moved"))
+        assert tunegate.load("topics", config=promoted.config)[0].config.name_or_path == str(moved)
+        promoted.write("moved/added.json", "{}")
+        with pytest.raises(InputError, match="is gone, or has changed"):
+            tunegate.load("topics", config=promoted.config)
+    finally:
+        (moved / "added.json").unlink(missing_ok=True)
+        moved.rename(tiny_model)

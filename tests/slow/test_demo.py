@@ -1,0 +1,33 @@
+"""The shipped example on the real model, which is downloaded."""
+
+import json
+
+import pytest
+from projects import Project
+
+pytestmark = pytest.mark.slow
+UNSEEN = {
+    "It has been a fortnight and my parcel still hasn't come.": "track_order",
+    "Please cancel the order I made last night.": "cancel_order",
+    "The sweater is too small, how can I send it back?": "return_item",
+    "The vase was cracked when I opened the box.": "damaged_item",
+    "You charged my card two times.": "billing_problem",
+    "I forgot my password and cannot sign in.": "account_access",
+    "I moved house, please ship to my new address.": "change_address",
+    "Is this rucksack available in red?": "product_question",
+}
+
+
+def test_the_example_is_promoted_routes_new_messages_and_is_then_defended(tmp_path):
+    project = Project(tmp_path)
+
+    def run(*arguments):
+        result = project.cli("run", "support", "--json", *arguments)
+        return result.returncode, *map(json.loads(result.stdout).get, ("outcome", "version", "champion"))
+
+    assert project.cli("init").returncode == 0
+    assert not any(message in (tmp_path / "examples" / "support.csv").read_text() for message in UNSEEN)
+    assert run() == (0, "promoted", 1, 1)
+    assert project.cli("chat", "support", typed="\n".join(UNSEEN)).stdout.split() == list(UNSEEN.values())
+    assert run() == (0, "skipped", 1, 1)
+    assert run("--set", "train.max_steps=3") == (3, "rejected", 2, 1)
