@@ -12,7 +12,7 @@ from pathlib import Path
 
 import workloads
 
-WORDS = ["my", "the", "order", "card", "parcel", "refund", "is", "was", "not", "where", "why", "how", "can", "you", "please", "help", "late", "lost", "twice", "today"]
+WORDS = "my the order card parcel refund is was not where why how can you please help late lost twice today".split()
 ROWS_IN_A_FILE = 10_000
 
 

@@ -16,7 +16,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 TOPICS = {"fruit": "apple pear plum grape", "animal": "horse sheep tiger mouse", "colour": "green black white brown"}
-_FILLER = ["please", "tell", "me", "about", "this", "that", "one", "some", "little", "very", "old", "new", "the", "other"]
+_FILLER = "please tell me about this that one some little very old new the other".split()
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}

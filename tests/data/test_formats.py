@@ -216,7 +216,8 @@ def test_every_line_that_a_stray_quote_swallows_is_counted(project):
 
 
 def test_broken_json_lines_are_dropped_one_by_one(project):
-    broken = '{"prompt": oops}\n42\n{"prompt": "a", "completion": "b", "completion": "c"}\n{"prompt": "\\ud800", "completion": "b"}\n'
+    twice = '{"prompt": "a", "completion": "b", "completion": "c"}'
+    broken = "\n".join(['{"prompt": oops}', "42", twice, r'{"prompt": "\ud800", "completion": "b"}', ""])
     found = project.ingest(project.write("rows.jsonl", broken + as_jsonl(tiny.pairs(80))))
     assert [(drop.line, drop.reason) for drop in found.account.faults()] == [(n, "malformed") for n in (1, 2, 3, 4)]
 

@@ -123,7 +123,7 @@ def test_a_promotion_that_died_after_moving_the_alias_is_completed(promoted):
 
 def test_bad_data_fails_at_once_and_its_faults_reach_prefect(promoted, prefect_url, caplog):
     promoted.write("data/bad.jsonl", [{"prompt": f"q{n}", "completion": ""} for n in range(40)])
-    with pytest.raises(InputError, match="20.0% of the rows are unusable"):
+    with pytest.raises(InputError, match=r"20\.0% of the rows are unusable"):
         promoted.run()
     assert "may pass" not in caplog.text
     assert last_flow_state(prefect_url) == ("FAILED", "Failed")
