@@ -257,3 +257,8 @@ def test_input_over_a_stated_limit_is_refused(project, name):
     with pytest.raises(InputError, match=message or "unpacks to more than 200 times its size"):
         project.ingest(project.write(name, content()))
     assert not list(project.home.tables.glob(".partial*"))
+
+
+def test_a_last_line_that_is_no_record_is_dropped_and_not_taken_for_a_cut(project):
+    lines = "".join(json.dumps(row) + "\n" for row in tiny.pairs(30))
+    assert project.ingest(project.write("rows.jsonl", lines + "```")).account.rows.dropped == {"malformed": 1}

@@ -138,3 +138,8 @@ def test_doctor_passes_here_and_names_a_server_that_does_not_answer(promoted, mo
         ["mlflow"],
     )
     assert "hunter2" not in result.output
+
+
+def test_check_prints_in_an_ascii_locale(project):
+    result = project.cli("check", "topics", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "\\u27e6" in result.stdout) == (0, True)

@@ -1,5 +1,6 @@
 """What all commands share: their options, their output, and how they end in an error."""
 
+import io
 import json
 import logging
 import os
@@ -59,6 +60,8 @@ def debugging() -> bool:
 
 def quieten() -> None:
     """Show tunegate's own warnings and none of its libraries'. Call before those are imported."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and users' text is not
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("tunegate")
     logger.addHandler(_Notes())
     logger.propagate = False

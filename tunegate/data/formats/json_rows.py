@@ -44,7 +44,7 @@ def _line_rows(name: str, text: Decoded) -> Iterator[Row]:
                 raise InputError(f"{place(name, number)}: {error}") from None
             row = error
         except ValueError as error:
-            if not line.endswith("\n") and _ran_out(error):
+            if not line.endswith("\n") and line.lstrip()[0] in "{[" and _ran_out(error):
                 raise cut_short(name, f"line {number} ends in the middle of a record") from None
             row = malformed(f"not valid JSON: {_explain(error)}")
         yield number, row
