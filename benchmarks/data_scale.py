@@ -44,8 +44,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "data").mkdir()
-            settings = {"model": workloads.SMALL_MODEL, "data": {"source": "data"}}
-            (folder / "pipelines.yaml").write_text(json.dumps({"pipelines": {"chats": settings}}))
+            workloads.write_config(folder, "chats", data={"source": "data"})
             for start in range(0, count, ROWS_IN_A_FILE):
                 write_chats(folder / "data" / f"{start}.jsonl", range(start, min(count, start + ROWS_IN_A_FILE)))
             check(folder, "first check")

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import workloads
-import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -35,10 +34,9 @@ def main() -> None:
     parser.add_argument("banking77", type=Path)
     workload = workloads.intents(parser.parse_args().banking77)
     with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder) / "pipelines.yaml"
-        source = workloads.write_pairs(config.with_name("rows.csv"), workload.rows)
-        settings = {"model": workloads.SMALL_MODEL, "data": {"source": source, "system_prompt": workload.system_prompt}}
-        config.write_text(yaml.safe_dump({"pipelines": {"intents": settings}}))
+        source = workloads.write_pairs(Path(folder) / "rows.csv", workload.rows)
+        data = {"source": source, "system_prompt": workload.system_prompt}
+        config = workloads.write_config(Path(folder), "intents", data=data)
         started = time.perf_counter()
         outcome = tunegate.run("intents", config=config)
         print(f"{outcome.sentence()} The run took {time.perf_counter() - started:.0f} s. {outcome.training}")

@@ -1,6 +1,7 @@
 """Trains for one epoch at multiples of `learning_rate: auto`, and prints each adapter's loss on unseen rows."""
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import workloads
 from tunegate.config.schema import Data, Model, Pipeline, Train
 from tunegate.data.sides import Ledger
 from tunegate.methods import sft
-from tunegate.methods.jobs import Contender, ScoreJob, TrainJob
+from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
 from tunegate.models.base import pin
 from tunegate.models.loading import load_config
 from tunegate.preparation import prepare
@@ -41,9 +42,11 @@ def trial(workload: workloads.Workload, model: str, multiples: list[float], fold
             output=adapter,
         )
         sft.train(job, lambda step: None)
-        contenders = {"candidate": Contender(base=base, rendering=rendering, adapter=adapter)}
-        scores = tables.read(sft.score(ScoreJob(contenders=contenders, records=sides.validation, output=folder)))
-        loss = scores["loss"].to_numpy().sum() / scores["weight"].to_numpy().sum()
+        contender, results = Contender(base=base, rendering=rendering, adapter=adapter), adapter / "results"
+        assignment = Assignment(contender=contender, kind="loss", records=sides.validation, output=results)
+        sft.score(ScoreJob(assignments=[assignment]))
+        found = [json.loads(row["result"]) for row in tables.rows(tables.read(*tables.parts(results)))]
+        loss = sum(each["total"] for each in found) / sum(each["tokens"] for each in found)
         print(f"{multiple:g} x auto = {auto * multiple:.2e}: loss {loss:.4f}", flush=True)
 
 
@@ -52,7 +55,7 @@ def main() -> None:
     parser.add_argument("workload", choices=["intents", "math"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", default=workloads.SMALL_MODEL)
-    parser.add_argument("--multiples", type=float, nargs="+", default=[0.25, 0.5, 1, 2, 4])
+    parser.add_argument("--multiples", type=float, nargs="+", default=[0.125, 0.5, 1, 2])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         trial(getattr(workloads, options.workload)(options.file), options.model, options.multiples, Path(folder))

@@ -18,17 +18,20 @@ class Workload:
     system_prompt: str | None = None
 
 
-def intents(banking77: Path) -> Workload:
-    """Eight of Banking77's intents, drawn at random: 50 rows of each, and up to 25 more that are set aside."""
-    with banking77.open(newline="", encoding="utf-8") as file:
-        pairs = [{"prompt": row["text"], "completion": row["category"]} for row in csv.DictReader(file)]
-    draw = random.Random(0)
+def read_banking77(path: Path) -> list[Pair]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return [{"prompt": row["text"], "completion": row["category"]} for row in csv.DictReader(file)]
+
+
+def intents(banking77: Path, *, spare: int = 25) -> Workload:
+    """Eight of Banking77's intents, drawn at random: 50 rows of each, and up to `spare` more that are set aside."""
+    pairs, draw = read_banking77(banking77), random.Random(0)
     rows, unseen = [], []
     for intent in draw.sample(sorted({pair["completion"] for pair in pairs}), 8):
         own = [pair for pair in pairs if pair["completion"] == intent]
         draw.shuffle(own)
         rows += own[:50]
-        unseen += own[50:75]
+        unseen += own[50 : 50 + spare]
     return Workload(rows, unseen, SYSTEM_PROMPT)
 
 
@@ -46,3 +49,10 @@ def write_pairs(path: Path, pairs: list[Pair]) -> str:
         writer.writeheader()
         writer.writerows(pairs)
     return path.name
+
+
+def write_config(folder: Path, name: str, **settings: object) -> Path:
+    """A pipelines.yaml with one pipeline on the small model. JSON is YAML too."""
+    config = folder / "pipelines.yaml"
+    config.write_text(json.dumps({"pipelines": {name: {"model": SMALL_MODEL} | settings}}))
+    return config

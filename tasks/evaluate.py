@@ -1,6 +1,6 @@
-from tunegate.champion.contest import Contest, hold_contest
 from tunegate.champion.version import Version
 from tunegate.config.schema import Pipeline
+from tunegate.evaluation.contest import Contest, hold_contest
 from tunegate.identity import Identity
 from tunegate.store import progress
 from tunegate.store.home import Home

@@ -6,5 +6,5 @@ from tunegate.tasks.step import step
 
 @step
 def fingerprint(pipeline: Pipeline, records: Records) -> Identity:
-    """Pin the base model, and digest everything that shapes the result."""
-    return Identity.of(pipeline, records.fingerprint)
+    """Pin the base model, read what the gate will need, and digest everything that shapes the result."""
+    return Identity.of(pipeline, records)

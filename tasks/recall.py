@@ -1,11 +1,11 @@
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.succession import Precedent, find_precedent
+from tunegate.champion.outcomes import Precedent, find_precedent
 from tunegate.config.schema import Pipeline
 from tunegate.identity import Identity
 from tunegate.tasks.step import step
 
 
 @step
-def recall(pipeline: Pipeline, identity: Identity) -> Precedent:
+def recall(pipeline: Pipeline, identity: Identity, force: bool) -> Precedent:
     """Ask the registry whether this run has been done before."""
-    return find_precedent(Mirror(pipeline), identity)
+    return find_precedent(Mirror(pipeline), identity, force=force)

@@ -1,15 +1,19 @@
+from tunegate.champion.heritage import shrinkage
 from tunegate.champion.mirror import Mirror
+from tunegate.champion.version import Version
 from tunegate.config.schema import Pipeline
 from tunegate.data import split as data
 from tunegate.data.render import Examples
 from tunegate.data.sides import Ledger
+from tunegate.errors import InputError
 from tunegate.tasks.step import step
 
 
 @step
-def split(pipeline: Pipeline, examples: Examples) -> data.Sides:
+def split(pipeline: Pipeline, examples: Examples, champion: Version | None) -> data.Sides:
     """Hold out rows for the gate, keeping each group on the side where the champion had it."""
-    mirror = Mirror(pipeline)
-    champion = mirror.champion(repair=True)
-    past = mirror.folder(champion).ledger() if champion else Ledger()
-    return data.split(examples, past, share=pipeline.split.validation)
+    folder = Mirror(pipeline).folder(champion, repair=True) if champion else None
+    sides = data.split(examples, folder.ledger() if folder else Ledger(), pipeline)
+    if problem := shrinkage(pipeline, examples.account.rows, sides.inventory, folder):
+        raise InputError(problem)
+    return sides

@@ -14,26 +14,31 @@ from tunegate.tasks.step import step
 from tunegate.tracking.run import Run
 
 logger = logging.getLogger(__name__)
-_CURVES = {"loss", "learning_rate", "tokens_per_second", "peak_memory_bytes"}
+_CURVES = {"loss", "learning_rate", "tokens_per_second", "peak_memory_bytes", "early_stopping_loss"}
 
 
 @step
-def train(pipeline: Pipeline, identity: Identity, sides: Sides, rows: Rows, run_id: str) -> Version:
+def train(
+    pipeline: Pipeline, identity: Identity, sides: Sides, rows: Rows, parent: Version | None, run_id: str
+) -> Version:
     """Train a candidate and register it. A retry goes on from the last checkpoint, or from the finished candidate."""
     mirror = Mirror(pipeline)
     home, run = mirror.home, Run(mirror.home, run_id)
 
     def report(done: Step) -> None:
         progress.post(home, "training", **done.model_dump())
-        run.log_step(done.step, {f"train/{name}": value for name, value in done.model_dump(include=_CURVES).items()})
+        curves = done.model_dump(include=_CURVES, exclude_none=True)
+        run.log_step(done.step, {f"train/{name}": value for name, value in curves.items()})
 
     version = mirror.registry.made_by(run_id)
     if version is None:
         progress.post(home, "training")
-        folder = train_candidate(pipeline, identity, sides, rows, report)
+        folder = train_candidate(pipeline, identity, sides, rows, parent, report)
         training = folder.report().training
         if training.out_of_time:
             logger.warning("train.max_seconds ended training after step %d.", training.steps)
+        if training.best_step and training.best_step < training.steps:
+            logger.warning("Early stopping kept step %d of %d.", training.best_step, training.steps)
         run.log_metrics({"train/steps": training.steps, "train/seconds": training.seconds})
         run.log_tags({"training": training.model_dump(include={"device", "precision", "quantization", "computation"})})
         version = mirror.registry.register(folder, run_id)

@@ -5,6 +5,8 @@ from typing import Self
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import Records
+from tunegate.evaluation.syllabus import Syllabus
 from tunegate.models.base import Base, pin
 from tunegate.store.files import digest
 from tunegate.templates.spec import Rendering
@@ -15,21 +17,26 @@ class Identity(BaseModel):
     rendering: Rendering
     data: str
     training: str
-    """The fingerprint of all that shapes the candidate's weights."""
-    gate: str
-    """The fingerprint of how a candidate is judged."""
+    """The fingerprint of all that shapes the candidate's weights.
+
+    The champion that `start_from` continues is no part of it, or each promotion would call for another run.
+    """
+    syllabus: Syllabus
 
     @classmethod
-    def of(cls, pipeline: Pipeline, data: str) -> Self:
-        rendering = Rendering.of(pipeline)
+    def of(cls, pipeline: Pipeline, records: Records) -> Self:
+        syllabus, rendering = Syllabus.of(pipeline, records), Rendering.of(pipeline)
         base = pin(pipeline.model, pipeline.root, rendering.tokenizer)
         training = {
             "method": pipeline.method,
-            "data": data,
+            "start_from": pipeline.start_from,
+            "data": records.fingerprint,
             "base": [base.revision, base.quantization],  # the revision covers the tokenizer and its template
             "rendering": rendering.model_dump(include={"template", "system_prompt", "max_length"}),
             "held_out": None if pipeline.data.validation_source else pipeline.split.validation,
-            "train": pipeline.train.model_dump(exclude={"checkpoint_steps"}),
+            # Without the unset keys, a release can add a key and retrain nothing.
+            "train": pipeline.train.model_dump(exclude={"checkpoint_steps"}, exclude_none=True),
         }
-        gate = pipeline.gate.model_dump()
-        return cls(base=base, rendering=rendering, data=data, training=digest(training), gate=digest(gate))
+        return cls(
+            base=base, rendering=rendering, data=records.fingerprint, training=digest(training), syllabus=syllabus
+        )

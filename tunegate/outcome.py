@@ -15,12 +15,13 @@ class TrainingSummary(BaseModel):
 
 
 class Outcome(BaseModel):
-    outcome: Literal["promoted", "rejected", "skipped"]
+    outcome: Literal["promoted", "rejected", "skipped", "challenger"]
+    """A challenger has passed the gate, and awaits a person's approval."""
     version: int
     """The candidate. For a skipped run, the version that an equal run made."""
     champion: int | None
-    path: Path
-    """The folder of `version`."""
+    path: Path | None
+    """The folder of `version`. None only if a skipped run's version has had its files cleaned up."""
     reasons: list[str]
     metrics: dict[str, dict[str, float | None]]
     """For `candidate`, `base` and, if there was one, the `champion` that it was judged against."""
@@ -29,5 +30,6 @@ class Outcome(BaseModel):
     mlflow_run_id: str
 
     def sentence(self) -> str:
-        subject = "Skipped" if self.outcome == "skipped" else f"{self.outcome.capitalize()} version {self.version}"
+        subjects = {"skipped": "Skipped", "challenger": f"Version {self.version} passed, and awaits approval"}
+        subject = subjects.get(self.outcome, f"{self.outcome.capitalize()} version {self.version}")
         return f"{subject}: {self.reasons[0]}."

@@ -30,4 +30,4 @@ def prepare(pipeline: Pipeline, past: Ledger) -> Prepared:
     rendering = Rendering.of(pipeline)
     make_renderer = cache(method(pipeline.method).renderer)
     examples = render(pipeline, records, rendering, make_renderer)
-    return Prepared(rendering, examples, split(examples, past, share=pipeline.split.validation), make_renderer)
+    return Prepared(rendering, examples, split(examples, past, pipeline), make_renderer)

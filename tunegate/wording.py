@@ -1,6 +1,9 @@
 """Puts users' text and figures into messages, such that text stays text."""
 
+import json
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -16,6 +19,22 @@ def fenced(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}\n"
 
 
+def escaped(text: str) -> str:
+    """One line of Markdown that shows `text` as it is. A word joiner stops addresses from becoming links."""
+    line = re.sub(r"[\\`*_\[\]<>|~&$!#]", r"\\\g<0>", printable(" ".join(text.split())))
+    return re.sub(r"(?i)(?<=:)(?=//)|(?<=www)(?=\.)|(?<=@)", "\u2060", line)
+
+
+def excerpt(text: str, most: int = 90) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[:most]}…"
+
+
+def capitalised(sentence: str) -> str:
+    """A sentence that opens with a file's name keeps that as it is."""
+    return sentence if ".py:" in sentence.split()[0] else sentence[0].upper() + sentence[1:]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -25,3 +44,12 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def flattened(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, str]]:
+    """Nested settings as dotted keys and text."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

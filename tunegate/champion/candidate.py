@@ -3,7 +3,9 @@
 import shutil
 from collections.abc import Callable
 
-from tunegate.champion.version import HELD_OUT, LEDGER, REPORT, Report, VersionFolder
+from tunegate.champion.heritage import starting_point
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.version import HELD_OUT, INVENTORY, LEDGER, REPORT, Report, Version, VersionFolder
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.split import Sides
@@ -13,15 +15,21 @@ from tunegate.methods.jobs import Step, TrainJob
 from tunegate.models.base import context_length
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
-from tunegate.worker import parent as worker
+from tunegate.worker.parent import Worker
 
 
 def train_candidate(
-    pipeline: Pipeline, identity: Identity, sides: Sides, rows: Rows, report: Callable[[Step], None]
+    pipeline: Pipeline,
+    identity: Identity,
+    sides: Sides,
+    rows: Rows,
+    parent: Version | None,
+    report: Callable[[Step], None],
 ) -> VersionFolder:
     home = Home.of(pipeline)
+    start = starting_point(pipeline, identity.base, Mirror(pipeline).folder(parent, repair=True) if parent else None)
     # The ledger names the rows on each side, so a checkpoint is never resumed on other rows.
-    work = home.work / digest([identity.training, sides.ledger.name])
+    work = home.work / digest([identity.training, sides.ledger.name, parent and parent.number])
     for stale in set(home.work.glob("*")) - {work}:
         remove(stale)
     folder = work / "candidate"
@@ -33,16 +41,21 @@ def train_candidate(
             rendering=identity.rendering,
             settings=pipeline.train,
             examples=sides.train,
+            watched=sides.watched,
+            start=start,
             longest=sides.longest,
             checkpoints=work / "checkpoints",
             output=partial,
         )
-        training = worker.train(pipeline.method, job, home.log, report)
-        shutil.copyfile(sides.ledger, partial / LEDGER)
-        shutil.copyfile(sides.validation, partial / HELD_OUT)
+        with Worker.start(pipeline.method, home.log) as worker:
+            training = worker.train(job, report)
+        for name, table in {LEDGER: sides.ledger, HELD_OUT: sides.validation, INVENTORY: sides.inventory}.items():
+            shutil.copyfile(table, partial / name)
         Report(
             pipeline=pipeline.name,
             method=pipeline.method,
+            parent=parent.number if parent else None,
+            continues=start is not None,
             base=identity.base,
             context_length=context_length(identity.rendering.tokenizer),
             system_prompt=identity.rendering.system_prompt,

@@ -21,11 +21,11 @@ class Mirror:
     def __init__(self, pipeline: Pipeline) -> None:
         self.home = Home.of(pipeline)
         self.registry = Registry(self.home)
-        self._lock = self.home.lock(f"mirror-{pipeline.name}")
+        self.lock = self.home.lock(f"mirror-{pipeline.name}")
 
     def champion(self, *, repair: bool = False) -> Version | None:
         """The version that has the alias, with its folder and the pointer brought up to date."""
-        with self._lock:  # or a slow reader could point back at a champion that has just been replaced
+        with self.lock:  # or a slow reader could point back at a champion that has just been replaced
             version = self.registry.champion()
             if version is None:
                 if pointer_path(self.home).exists():
@@ -49,8 +49,8 @@ class Mirror:
 
     def folder(self, version: Version, *, repair: bool = False) -> VersionFolder:
         """The version's folder, checked against the digest that was registered with it."""
-        path = self.home.models / "versions" / str(version.number)
-        with self._lock:
+        path = self.path(version)
+        with self.lock:
             if path.exists() or path.is_symlink():
                 try:
                     self._verify(path, version)
@@ -61,6 +61,9 @@ class Mirror:
                     logger.warning("%s was altered. Fetching it from the registry again.", path)
             self._fetch(version, path)
         return VersionFolder(path)
+
+    def path(self, version: Version) -> Path:
+        return self.home.models / "versions" / str(version.number)
 
     def _verify(self, path: Path, version: Version) -> None:
         insist_inside(self.home, path, culprit=path)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from tunegate.champion.version import VersionFolder
-from tunegate.data.sides import Ledger
 from tunegate.errors import TunegateError
 from tunegate.store.files import Stored
 from tunegate.store.home import Home
@@ -42,8 +41,8 @@ def insist_inside(home: Home, folder: Path, *, culprit: Path) -> None:
         )
 
 
-def mirrored_ledger(home: Home) -> Ledger:
-    """The champion's ledger as far as local files tell, for use without a server."""
+def mirrored_champion(home: Home) -> VersionFolder | None:
+    """The champion as far as local files tell, for use without a server."""
     pointer = read_pointer(home)
     folder = home.models / pointer.adapter_path if pointer else None
-    return VersionFolder(folder).ledger() if folder and folder.exists() else Ledger()
+    return VersionFolder(folder) if folder and folder.exists() else None

@@ -3,19 +3,24 @@
 from pathlib import Path
 
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.version import VersionFolder
+from tunegate.champion.version import Version, VersionFolder
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
 from tunegate.methods.jobs import Contender
 from tunegate.models.base import folder_revision, locate
 
 
+def find_version(mirror: Mirror, number: int | None) -> Version:
+    version = mirror.champion() if number is None else mirror.registry.version(number)
+    if version is None:
+        raise InputError(f"{mirror.home.name} has no champion yet. Train one with: tunegate run {mirror.home.name}")
+    return version
+
+
 def resolve_folder(pipeline: Pipeline, number: int | None = None, expected_base: str | None = None) -> VersionFolder:
     """The champion's verified folder, or that of the version with this number."""
     mirror = Mirror(pipeline)
-    version = mirror.champion() if number is None else mirror.registry.version(number)
-    if version is None:
-        raise InputError(f"{pipeline.name} has no champion yet. Train one with: tunegate run {pipeline.name}")
+    version = find_version(mirror, number)
     folder = mirror.folder(version)
     base = folder.report().base
     if expected_base is not None and not _is_base(folder, locate(expected_base, pipeline.root)[0]):

@@ -6,15 +6,17 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from tunegate.champion.history import Event
 from tunegate.data.accounting import Rows
+from tunegate.data.inventory import Inventory
 from tunegate.data.sides import Ledger
-from tunegate.methods.jobs import Contender, Training
+from tunegate.methods.jobs import CURVES, Contender, Curves, Training
 from tunegate.models.base import Base
 from tunegate.store.files import Stored
 from tunegate.templates.spec import Rendering
 
-REPORT, LEDGER, HELD_OUT = "training_report.json", "ledger.arrow", "held_out.arrow"
-Standing = Literal["pending", "promoting", "promoted", "rejected"]
+REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
+Standing = Literal["pending", "promoted", "rejected", "passed", "rolled_back"]
 
 
 class Decision(Stored):
@@ -28,16 +30,27 @@ class Decision(Stored):
 class Version(BaseModel):
     number: int
     run_id: str
+    description: str
     fingerprint: str
     files: str
     """The digest of its folder."""
+    is_removed: bool
+    parent: int | None
+    continues: bool
     verdict: Standing
     decision: Decision | None
+    events: list[Event]
+    intent: Event | None
+    """A change of champion that was begun, and perhaps not finished."""
 
 
 class Report(Stored):
     pipeline: str
     method: str
+    parent: int | None
+    """The champion when it was trained."""
+    continues: bool
+    """Whether training began from the parent's weights."""
     base: Base
     context_length: int | None
     system_prompt: str | None
@@ -63,6 +76,12 @@ class VersionFolder:
 
     def ledger(self) -> Ledger:
         return Ledger.read(self.path / LEDGER)
+
+    def inventory(self) -> Inventory:
+        return Inventory.read(self.path / INVENTORY)
+
+    def curves(self) -> Curves:
+        return Curves.read(self.path / CURVES)
 
     def contender(self, current: Base | None = None) -> Contender:
         """The model as it is served. `current` says where its base is now, if it is the same one and has moved."""

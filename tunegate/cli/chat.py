@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tunegate.cli.terminal import DEFAULT_CONFIG, ConfigFile, Name, err, working
+from tunegate.cli.terminal import DEFAULT_CONFIG, ConfigFile, Name, VersionNumber, err, working
 from tunegate.config.loading import Config
 from tunegate.errors import InputError
 from tunegate.wording import printable
@@ -15,7 +15,7 @@ def chat(
     message: Annotated[
         str | None, typer.Option("-m", "--message", metavar="TEXT", help="Answer this and exit.")
     ] = None,
-    version: Annotated[int | None, typer.Option(min=1, metavar="V", help="Another version than the champion.")] = None,
+    version: VersionNumber = None,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 512,
     remember: Annotated[bool, typer.Option("--remember", help="Give the model the earlier turns too.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,

@@ -16,13 +16,21 @@ def check(
     """Read, render and split the data, with no server and no weights."""
     with working(as_json):
         pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
-        from tunegate.champion.pointer import mirrored_ledger
+        from tunegate.champion.heritage import shrinkage
+        from tunegate.champion.pointer import mirrored_champion
+        from tunegate.data.sides import Ledger
         from tunegate.data.summary_text import as_text
+        from tunegate.evaluation.syllabus import Syllabus
         from tunegate.preparation import prepare
         from tunegate.store.home import Home
 
         home = Home.of(pipeline)
-        summary = prepare(pipeline, mirrored_ledger(home)).summary(show)
+        champion = mirrored_champion(home)
+        prepared = prepare(pipeline, champion.ledger() if champion else Ledger())
+        Syllabus.of(pipeline, prepared.examples.records)  # refuses scorers and checks' data as a run would
+        summary = prepared.summary(show)
+        if problem := shrinkage(pipeline, summary.rows, prepared.sides.inventory, champion):
+            summary.notes += f"A run would be refused. {problem}".splitlines()
     if as_json:
         print_json(summary.model_dump(mode="json"))
         return

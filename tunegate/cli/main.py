@@ -2,7 +2,7 @@
 
 import typer
 
-from tunegate.cli import chat, check, doctor, init, run, status, terminal
+from tunegate.cli import chat, check, decisions, doctor, evaluate, gc, init, run, status, terminal
 
 app = typer.Typer(
     help="Retrain a model, and ship it only when it is provably better.",
@@ -12,7 +12,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (init.init, check.check, run.run, status.status, chat.chat, doctor.doctor):
+for command in (
+    init.init,
+    check.check,
+    run.run,
+    status.status,
+    decisions.history,
+    chat.chat,
+    evaluate.evaluate,
+    decisions.promote,
+    decisions.rollback,
+    gc.gc,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -6,10 +7,10 @@ from rich.text import Text
 from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Overrides, out, print_json, working
 from tunegate.config.loading import Config, parse_override
 from tunegate.outcome import Outcome
-from tunegate.wording import counted, duration
+from tunegate.wording import capitalised, counted, duration, printable
 
 REJECTED = 3
-_COLOURS = {"promoted": "green", "rejected": "red", "skipped": "cyan"}
+_COLOURS = {"promoted": "green", "rejected": "red", "skipped": "cyan", "challenger": "yellow"}
 
 
 def run(
@@ -21,7 +22,8 @@ def run(
 ) -> None:
     """Train a candidate, judge it, and promote it if it is better.
 
-    Exits with 0 if promoted or skipped, 1 if failed, 2 for bad input, 3 if rejected, 4 if already running.
+    Exits with 0 if promoted, skipped or awaiting approval, 1 if failed, 2 for bad input, 3 if rejected, and 4 if
+    already running.
     """
     with working(as_json):
         pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
@@ -29,27 +31,30 @@ def run(
         from tunegate.flows.launch import launch
         from tunegate.store.home import Home
 
-        with showing_progress(Home.of(pipeline)):
+        home = Home.of(pipeline)
+        with showing_progress(home):
             outcome = launch(pipeline, force=force)
     if as_json:
         print_json(outcome.model_dump(mode="json"))
     else:
-        _print_verdict(outcome)
+        _print_verdict(name, outcome, home.report)
     if outcome.outcome == "rejected":
         raise typer.Exit(REJECTED)
 
 
-def _print_verdict(outcome: Outcome) -> None:
-    out.print(Text(outcome.sentence(), f"bold {_COLOURS[outcome.outcome]}"))
+def _print_verdict(name: str, outcome: Outcome, report: Path) -> None:
+    out.print(Text(printable(outcome.sentence()), f"bold {_COLOURS[outcome.outcome]}"))
     for reason in outcome.reasons[1:]:
-        out.print(f"  {reason[0].upper()}{reason[1:]}.")
+        out.print(f"  {printable(capitalised(reason))}.")
     if training := outcome.training:
         out.print(f"  Trained for {counted(training.steps, 'step')} in {duration(training.seconds)}.")
-    if outcome.outcome == "promoted":
-        out.print(f"  The champion is in {outcome.path}")
-    elif outcome.outcome == "skipped":
-        out.print("  To train anyway, add --force.")
-    else:
-        out.print(
-            f"  Version {outcome.champion} stays the champion." if outcome.champion else "  There is no champion yet."
-        )
+    stays = f"Version {outcome.champion} stays the champion." if outcome.champion else "There is no champion yet."
+    next_steps = {
+        "promoted": f"The champion is in {outcome.path}",
+        "skipped": "To train anyway, add --force.",
+        "rejected": stays,
+        "challenger": f"{stays} To approve: tunegate promote {name} {outcome.version} --reason TEXT",
+    }
+    out.print(f"  {next_steps[outcome.outcome]}")
+    if outcome.outcome != "skipped":
+        out.print(f"  The report is {report}")

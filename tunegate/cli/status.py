@@ -28,14 +28,18 @@ def _status(pipeline: Pipeline) -> tuple[dict[str, Any], list[str]]:
     from tunegate.champion.mirror import Mirror
     from tunegate.cli.live import describe
     from tunegate.store import progress
+    from tunegate.tracking.registry import CHALLENGER
 
     mirror = Mirror(pipeline)
     champion = mirror.champion()
     path = str(mirror.folder(champion).path) if champion else None
     now = progress.current(mirror.home)
     lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]
+    if challenger := mirror.registry.aliases().get(CHALLENGER):
+        lines.append(f"Awaiting approval: version {challenger}")
     if now.is_active:
         lines.append(f"Running: {describe(now)}")
     elif now.status != "idle":
         lines.append(f"Last run: {now.status}")
-    return {"champion": champion.number if champion else None, "path": path, "progress": now.model_dump()}, lines
+    number = champion.number if champion else None
+    return {"champion": number, "path": path, "challenger": challenger, "progress": now.model_dump()}, lines

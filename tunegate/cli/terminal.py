@@ -25,6 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.epochs=3.")
 ]
+VersionNumber = Annotated[int | None, typer.Option(min=1, metavar="V", help="Another version than the champion.")]
 DEFAULT_CONFIG = Path("pipelines.yaml")
 INTERRUPTED = 130
 

@@ -14,7 +14,7 @@ from tunegate.config.schema import Pipeline, Settings
 from tunegate.errors import InputError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",)}
+_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",), ("gc",)}
 
 
 class Config:

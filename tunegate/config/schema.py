@@ -1,9 +1,13 @@
 """The settings of one pipeline."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+SHARES = ("exact_match", "token_f1", "rouge_l", "json_valid", "tool_call_match", "stop_rate")
+METRICS = ("loss", *SHARES)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -13,7 +17,12 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _switch(value: Any) -> Any:
+    """`true` stands for a section with its defaults."""
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
 
 
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
@@ -93,6 +102,7 @@ class Data(Section):
     max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
     max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")
     max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
+    max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")
     forbid: Annotated[list[Text], BeforeValidator(_listed)] = Field([], description="Drop rows with these strings.")
 
     @field_validator("encoding")
@@ -116,6 +126,12 @@ class Lora(Section):
     dropout: Number = Field(0.0, ge=0, lt=1, description="Above 0, examples are trained one by one.")
 
 
+class EarlyStopping(Section):
+    share: Number = Field(0.1, gt=0, lt=1, description="Share of the training groups that is watched, not trained.")
+    every_steps: Count | None = Field(None, description="Default: a tenth of the run, and at most an epoch.")
+    patience: Count | None = Field(3, description="Looks without a new best before it stops. `null` never stops.")
+
+
 class Train(Section):
     epochs: Positive = Field(2.0, description="Passes over the training rows.")
     max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
@@ -123,15 +139,60 @@ class Train(Section):
     batch_size: Count = Field(8, description="Rows per optimizer step.")
     learning_rate: Positive | Literal["auto"] = Field("auto", description="`auto` follows from the model's width.")
     lora: Lora = Lora()
+    early_stopping: Annotated[EarlyStopping | None, BeforeValidator(_switch)] = Field(
+        None, description="Keep the step with the lowest loss on rows set aside, and stop when that no longer falls."
+    )
     checkpoint_steps: Count | None = Field(None, description="Steps between checkpoints. Default: every 5 minutes.")
     seed: int = Field(42, ge=0, lt=2**32, description="Seeds the adapter's weights and the order of rows.")
 
 
+def known_metric(name: str) -> str:
+    if name not in METRICS and not re.fullmatch(r".+\.py:\w+", name):
+        raise ValueError(f"should be one of {', '.join(METRICS)}, or a scorer as in file.py:function")
+    return name
+
+
+MetricName = Annotated[str, AfterValidator(known_metric)]
+
+
+class Check(Section):
+    metric: MetricName = Field(description="What to measure.")
+    min: Number | None = Field(None, description="The lowest value that passes.")
+    max: Number | None = Field(None, description="The highest value that passes.")
+    max_regression: Number | None = Field(None, ge=0, description="How much worse than champion and base it may be.")
+    data: Sources | None = Field(None, description="Rows of its own, instead of the held-out ones.")
+    columns: Columns | None = Field(None, description="Which column of its own data holds what.")
+    by: Text | None = Field(None, description="Also check the rows of each value in this column.")
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if self.min is None and self.max is None and self.max_regression is None:
+            raise ValueError("a check needs min, max or max_regression")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        if self.metric in SHARES and any(limit and limit > 1 for limit in (self.min, self.max, self.max_regression)):
+            raise ValueError(f"{self.metric} runs from 0 to 1, so write 80% as 0.8")
+        if self.columns and not self.data:
+            raise ValueError("columns describes the check's own data, and it names none")
+        return self
+
+
 class Gate(Section):
-    metric: Literal["loss"] = Field("loss", description="What must improve.")
+    metric: MetricName = Field("loss", description="What must improve.")
     min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
-    confidence: Number | None = Field(0.95, ge=0.5, lt=1, description="`null` compares the means alone.")
+    confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")
     retention: Number | None = Field(0.05, ge=0, description="Loss it may give up on the champion's held-out rows.")
+    checks: Annotated[list[Check], BeforeValidator(_listed)] = Field([], description="What must also hold.")
+    max_new_tokens: Count | None = Field(None, description="Cap on an answer. Default: twice the expected, plus 32.")
+    approval: Literal["auto", "manual"] = Field("auto", description="`manual` leaves the promotion to a person.")
+
+    def metrics(self) -> list[str]:
+        """What is measured on the held-out rows."""
+        return list(dict.fromkeys([self.metric, "loss", *(check.metric for check in self.checks if not check.data)]))
+
+
+class Gc(Section):
+    keep: int | None = Field(5, ge=0, description="Unneeded versions whose files stay. `null` keeps all.")
 
 
 class Settings(Section):
@@ -139,10 +200,12 @@ class Settings(Section):
 
     method: Literal["sft"] = Field("sft", description="How to train.")
     model: Model
+    start_from: Literal["base", "champion"] = Field("base", description="`champion` continues its adapter.")
     data: Data
     split: Split = Split()
     train: Train = Train()
     gate: Gate = Gate()
+    gc: Gc = Gc()
 
 
 class Pipeline(Settings):

@@ -47,6 +47,11 @@ class Rows(BaseModel):
     kept: int
     dropped: dict[str, int]
 
+    @property
+    def offered(self) -> int:
+        """The usable rows before any sample was drawn."""
+        return self.kept + self.dropped.get(NOT_SAMPLED, 0)
+
 
 class Account(BaseModel):
     rows: Rows
@@ -82,7 +87,7 @@ class Account(BaseModel):
         """The faults as JSON Lines."""
         return (drop.model_dump_json() + "\n" for drop in self.faults())
 
-    def settle(self, max_dropped: float, listing: Path) -> None:
+    def settle(self, max_dropped: float, listing: Path, least: int = MIN_ROWS) -> None:
         """List the faults in a file, and refuse data that has too many of them or too few rows."""
         with atomic(listing) as partial, partial.open("w", encoding="utf-8") as file:
             file.writelines(self.listing())
@@ -91,9 +96,9 @@ class Account(BaseModel):
         if 1 - self.usable_share > max_dropped + 1e-9:
             problem = f"{1 - self.usable_share:.1%} of the rows are unusable ({summary})."
             remedy = f"Mend them, or raise data.max_dropped, which is {max_dropped:g}."
-        elif self.rows.kept < MIN_ROWS:
+        elif self.rows.kept < least:
             problem = f"Only {self.rows.kept} usable rows ({summary})."
-            remedy = f"Training and judging a model takes at least {MIN_ROWS}."
+            remedy = f"It takes at least {least}."
         else:
             return
         quoted = [f"  {drop}" for drop in self.faults(_QUOTED_DROPS + 1)]

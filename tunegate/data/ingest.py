@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.schema import Data, Pipeline, Source
+from tunegate.config.schema import Columns, Data, Pipeline, Source
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError
 from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
-from tunegate.data.shapes.convert import Converter
+from tunegate.data.shapes.convert import ColumnError, Converter
 from tunegate.data.sources import open_sheets
+from tunegate.errors import InputError
 from tunegate.store import tables
 from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
@@ -38,6 +39,8 @@ class Records(BaseModel):
     given: int | None
     """How many records, at the start of the table, come from `data.validation_source`."""
     grouped_by_prompt: bool
+    labels: list[str]
+    """The columns whose values the table has as labels."""
     sheets: list[SheetSummary]
     notes: list[str]
 
@@ -47,8 +50,27 @@ class Records(BaseModel):
 
 def ingest(pipeline: Pipeline) -> Records:
     home = Home.of(pipeline)
-    data, folder = pipeline.data, home.tables
-    reading = _Reading(data, pipeline.split.group_by, pipeline.root, folder)
+    labels = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
+    reading = _Reading(pipeline.data, pipeline.split.group_by, labels, pipeline.root, home.tables)
+    return _collect(reading, home.dropped, accounting.MIN_ROWS)
+
+
+def ingest_apart(pipeline: Pipeline, sources: list[Source], columns: Columns | None, labels: list[str]) -> Records:
+    """Rows to score and never to train on. The pipeline's columns and groups apply if these rows have them."""
+    home, own = Home.of(pipeline), pipeline.data
+    likely = columns or own.columns
+    for tried, group_by in dict.fromkeys([(likely, pipeline.split.group_by), (likely, None), (columns, None)]):
+        data = Data(source=sources, columns=tried, encoding=own.encoding, max_dropped=own.max_dropped)
+        try:
+            reading = _Reading(data, group_by, labels, pipeline.root, home.tables)
+            return _collect(reading, home.dropped.with_suffix(".scored.jsonl"), 1)
+        except ColumnError as error:
+            problem = error
+    raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
+
+
+def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
+    data, folder = reading.data, reading.folder
     with scratch(folder) as first, scratch(folder) as second:
         for path, sources in ((first, data.validation_source or []), (second, data.source)):
             tables.write(path, RECORDS, tables.batches(RECORDS, reading.records(sources)))
@@ -68,16 +90,17 @@ def ingest(pipeline: Pipeline) -> Records:
             _drops(found, overlap, accounting.HELD_OUT_OVERLAP, "its group is also in data.validation_source"),
         )
         account = Account.of(len(found) + len(reading.drops)).less(
-            tables.store(folder, DROPS, tables.batches(DROPS, drops)), int(not_sampled.sum())
+            tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
-        account.settle(data.max_dropped, home.dropped)
+        account.settle(data.max_dropped, listing, least)
         meaning = np.stack([ids, groups, given], axis=1)[keep][ids[keep].argsort()]
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
             account=account,
             given=int((given & keep).sum()) if data.validation_source else None,
-            grouped_by_prompt=pipeline.split.group_by is None,
+            grouped_by_prompt=reading.group_by is None,
+            labels=reading.labels,
             sheets=reading.sheets,
             notes=reading.notes,
         )
@@ -89,6 +112,7 @@ class _Reading:
 
     data: Data
     group_by: str | None
+    labels: list[str]
     root: Path
     folder: Path
     drops: list[dict[str, Any]] = field(default_factory=list)
@@ -97,7 +121,7 @@ class _Reading:
 
     def records(self, sources: list[Source]) -> Iterator[dict[str, Any]]:
         for sheet in open_sheets(sources, self.data, root=self.root, temporary=self.folder, note=self.notes.append):
-            converter = Converter(sheet, self.data.columns, self.group_by)
+            converter = Converter(sheet, self.data.columns, self.group_by, self.labels)
             name, count = printable(sheet.name), 0
             for line, converted in converter:
                 count += 1
@@ -109,13 +133,14 @@ class _Reading:
                     yield place | outcome
             self.sheets.append(SheetSummary(name=name, rows=count, columns=converter.used, unused=converter.unused()))
 
-    def _stored(self, record: Record, group: str | None) -> dict[str, Any] | RowError:
+    def _stored(self, record: Record, group: str | None, labels: list[str]) -> dict[str, Any] | RowError:
         for forbidden in self.data.forbid:
             if any(forbidden in text for text in strings(record)):
                 return RowError("forbidden", f'contains "{forbidden}", which data.forbid lists')
         text = serialize(record)
         try:
-            return {"id": key(text), "group": key(opening(record) if group is None else group), "record": text}
+            keys = {"id": key(text), "group": key(opening(record) if group is None else group)}
+            return keys | {"record": text, "labels": [printable(label) for label in labels]}
         except UnicodeEncodeError:
             return accounting.malformed("contains bytes or escapes that are not valid text")
 

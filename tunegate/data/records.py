@@ -11,7 +11,14 @@ import pyarrow as pa
 
 from tunegate.store import tables
 
-RECORDS = tables.schema(id=pa.int64(), group=pa.int64(), record=pa.string(), source=pa.string(), line=pa.int64())
+RECORDS = tables.schema(
+    id=pa.int64(),
+    group=pa.int64(),
+    record=pa.string(),
+    source=pa.string(),
+    line=pa.int64(),
+    labels=pa.list_(pa.string()),  # the row's value in each column that a check slices by
+)
 
 _NOT_WORDS = re.compile(r"[\W_]+")
 _OPENING_CHARACTERS = 16

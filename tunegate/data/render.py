@@ -67,16 +67,16 @@ def render(
     identity = [pipeline.method, rendering.digest(), _LAYOUT, version("transformers"), version("tokenizers")]
     home = Home.of(pipeline)
     folder = home.renderings / digest(identity)
-    parts = _disjoint(sorted(folder.glob("*.arrow")))
+    parts = _disjoint(tables.parts(folder))
     table = tables.read(records.table)
     missing = ~np.isin(tables.keys(table, "id"), tables.keys(tables.read(*parts), "id") if parts else [])
     if missing.any():
         rows = _rendered_rows(tables.rows(table, missing), make(rendering))
-        parts.append(tables.store(folder, RENDERED, tables.batches(RENDERED, rows)))
+        parts.append(tables.store_rows(folder, RENDERED, rows))
 
     rendered = tables.read(*parts)
     wanted = _wanted(rendered, records)
-    drops = tables.store(home.tables, DROPS, tables.batches(DROPS, _drops(rendered, wanted, table)))
+    drops = tables.store_rows(home.tables, DROPS, _drops(rendered, wanted, table))
     account = records.account.less(drops)
     account.settle(pipeline.data.max_dropped, home.dropped)
     remarks = Counter[str]()

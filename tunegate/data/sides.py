@@ -65,3 +65,12 @@ def hold_out(ids: Keys, groups: Keys, past: Ledger, *, share: float, given: Mask
         )
     trained = np.unique(np.concatenate([past.trained, groups[~held], ids[~held]]))
     return held, Ledger(trained, np.union1d(past.held, groups[held]))
+
+
+def set_aside(groups: Keys, share: float) -> Mask:
+    """The training rows that early stopping watches. They come from the end of the hashes that is never held out."""
+    distinct = np.unique(groups)
+    if len(distinct) <= MIN_HELD_OUT_GROUPS or distinct[0] >= (1 - share) * 2**63:
+        raise InputError("train.early_stopping would leave nothing to train on. Lower its share, or add rows.")
+    watched: Mask = (groups >= (1 - share) * 2**63) | (groups >= distinct[-MIN_HELD_OUT_GROUPS])
+    return watched

@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.config.schema import Settings
+from tunegate.data.inventory import Inventory
 from tunegate.data.records import RECORDS, serialize
 from tunegate.data.render import RENDERED, Examples
-from tunegate.data.sides import Ledger, hold_out
+from tunegate.data.sides import Ledger, hold_out, set_aside
 from tunegate.store import tables
 
 
@@ -20,34 +22,45 @@ class Sides(BaseModel):
     """Examples."""
     validation: Path
     """Records, since each model that is scored renders them in its own way."""
+    watched: Path | None
+    """Examples for early stopping. The ledger has them as trained, so the gate never scores them."""
     ledger: Path
+    inventory: Path
     train_rows: int
+    watched_rows: int
     validation_rows: int
     longest: int
     """Tokens in the longest training example."""
 
     def counts(self) -> dict[str, int]:
-        return {"train": self.train_rows, "validation": self.validation_rows}
+        watched = {"early_stopping": self.watched_rows} if self.watched else {}
+        return {"train": self.train_rows, "validation": self.validation_rows} | watched
 
 
-def split(examples: Examples, past: Ledger, *, share: float) -> Sides:
+def split(examples: Examples, past: Ledger, settings: Settings) -> Sides:
     records, rendered, usable = tables.read(examples.records.table), examples.table(), examples.usable()
     rendered_ids, ids, groups = tables.keys(rendered, "id"), tables.keys(records, "id"), tables.keys(records, "group")
     kept = np.isin(ids, rendered_ids[usable])
     given = examples.records.given_held_out()
+    share, stopping = settings.split.validation, settings.train.early_stopping
     held, ledger = hold_out(ids[kept], groups[kept], past, share=share, given=None if given is None else given[kept])
 
-    held_ids = ids[kept][held]
-    training = usable & ~np.isin(rendered_ids, held_ids)
-    cuts = {row["id"]: row["cut_at"] for row in tables.rows(rendered.select(["id", "cut_at"]), usable & ~training)}
+    held_ids, other_ids = ids[kept][held], ids[kept][~held]
+    watched = np.isin(rendered_ids, other_ids[set_aside(groups[kept][~held], stopping.share)] if stopping else [])
+    training = np.isin(rendered_ids, other_ids) & ~watched
+    cut_rows = tables.rows(rendered.select(["id", "cut_at"]), np.isin(rendered_ids, held_ids))
+    cuts = {row["id"]: row["cut_at"] for row in cut_rows}
     folder = examples.records.table.parent
     return Sides(
         train=tables.store(folder, RENDERED, tables.select(rendered, training)),
-        validation=tables.store(folder, RECORDS, tables.batches(RECORDS, _cut(records, np.isin(ids, held_ids), cuts))),
+        validation=tables.store_rows(folder, RECORDS, _cut(records, np.isin(ids, held_ids), cuts)),
+        watched=tables.store(folder, RENDERED, tables.select(rendered, watched)) if stopping else None,
         ledger=ledger.store(folder),
+        inventory=Inventory(ids[kept], groups[kept]).store(folder),
         train_rows=int(training.sum()),
+        watched_rows=int(watched.sum()),
         validation_rows=len(held_ids),
-        longest=int(tables.keys(rendered, "longest")[training].max()),
+        longest=int(tables.keys(rendered, "longest")[training | watched].max()),
     )
 
 

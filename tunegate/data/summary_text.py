@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from tunegate.data.summary import Sample, Summary
-from tunegate.wording import counted, fenced, printable
+from tunegate.wording import counted, excerpt, fenced, printable
 
 _BAR = 30
-_EXCERPT = 90
+_SIDES = {"train": "to train on", "validation": "held out", "early_stopping": "for early stopping"}
 
 
 def as_text(summary: Summary) -> Text:
@@ -36,7 +36,7 @@ def _rows(summary: Summary) -> Iterator[str]:
     rows = summary.rows
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in rows.dropped.items())
     yield f"{rows.read:,} read, {rows.kept:,} kept" + (f", dropped: {reasons}" if reasons else "")
-    yield f"{summary.split['train']:,} to train on, {summary.split['validation']:,} held out"
+    yield ", ".join(f"{count:,} {_SIDES[side]}" for side, count in summary.split.items())
     yield f"fingerprint {summary.fingerprint}"
 
 
@@ -57,13 +57,8 @@ def _lengths(summary: Summary) -> Iterator[str]:
 
 def _conflicts(summary: Summary) -> Iterator[str]:
     for conflict in summary.conflicts:
-        yield _excerpt(conflict.prompt)
-        yield from (f"  {where}: {_excerpt(answer)}" for answer, where in conflict.answers.items())
-
-
-def _excerpt(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= _EXCERPT else f"{line[:_EXCERPT]}…"
+        yield excerpt(conflict.prompt)
+        yield from (f"  {where}: {excerpt(answer)}" for answer, where in conflict.answers.items())
 
 
 def _sample(sample: Sample) -> Text:

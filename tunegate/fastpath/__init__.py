@@ -1,1 +1,1 @@
-"""Per-token losses of many examples at once, equal to computing them one by one."""
+"""Losses and greedy answers of many examples at once, equal to computing them one by one."""

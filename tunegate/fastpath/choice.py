@@ -8,11 +8,13 @@ import torch
 
 from tunegate.data.examples import Example
 from tunegate.errors import brief
+from tunegate.fastpath.generation import Batched, Generation, Prompt, Tree
 from tunegate.fastpath.losses import Losses, Model, Packed, Plain
 
 logger = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 16
+_UNSUPPORTED = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}  # mean nats a token
 
 
@@ -23,6 +25,28 @@ def choose_losses(model: Model, *, longest: int, row_tokens: int) -> Losses:
         logger.warning("Taking the slower plain path, because %s.", reason)
         return Plain(reason)
     return packed
+
+
+@torch.no_grad()
+def choose_generation(model: Model, losses: Losses, *, cached_tokens: int) -> Generation:
+    """A prefix tree, if packing is exact and the model's cache can hold a tree too."""
+    if not isinstance(losses, Packed):
+        return Batched(cached_tokens)
+    tree, prompts = Tree(losses.row_tokens, cached_tokens), [Prompt([1, 2, 3], 3), Prompt([1, 4], 3)]
+    try:
+        answers = Tree(row_tokens=8, cached_tokens=8)(model, prompts, stops=[])
+        for prompt, answer in zip(prompts, answers, strict=True):
+            tokens_N = torch.tensor(prompt.tokens + answer, device=model.device)
+            logits_TV = model(input_ids=tokens_N[None], use_cache=False).logits[0, -len(answer) - 1 : -1].float()
+            shortfall = (logits_TV.amax(-1) - logits_TV[range(len(answer)), answer]).max().item()
+            if not shortfall <= _TOLERANCE[model.get_input_embeddings().weight.dtype]:
+                raise ValueError("it chose another token")
+    except torch.OutOfMemoryError:
+        raise
+    except _UNSUPPORTED as error:
+        logger.warning("Generating without shared prompts, because the model's cache fails at it: %s", brief(error))
+        return Batched(cached_tokens)
+    return tree
 
 
 def _known_obstacle(model: Model, longest: int) -> str | None:
@@ -48,7 +72,7 @@ def _measured_obstacle(model: Model, packed: Packed, longest: int) -> str | None
         found = next(losses[last] for losses in packed(model, examples) if last in losses)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+    except _UNSUPPORTED as error:
         return f"the model cannot read a packed row: {brief(error)}"
     difference = (found - expected).abs().mean().item()
     if not difference <= _TOLERANCE[model.get_input_embeddings().weight.dtype]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunegate.data.examples import Example
+from tunegate.fastpath.masks import ancestry, attention_mask
 from tunegate.fastpath.packing import Row, pack
 
 Model = Any  # a transformers model, bare or under peft, which forwards attributes dynamically
@@ -72,27 +73,9 @@ def _row_losses(model: Model, row: Row, examples: Sequence[Example]) -> Pass:
     logits_HV = model(
         input_ids=tensor(row.tokens)[None],
         position_ids=depths_N[None],
-        attention_mask=_attention_mask(model, depths_N, tensor(row.subtree_ends())),
+        attention_mask=attention_mask(model, ancestry(row, model.device), depths_N),
         logits_to_keep=nodes_H,
         use_cache=False,
     ).logits[0]
     losses_T = -logits_HV.float().log_softmax(-1)[node_of_T, tensor(targets)]
     return dict(zip(row.paths, losses_T.split(counts), strict=True))
-
-
-def _attention_mask(model: Model, depths_N: Tensor, ends_N: Tensor) -> Tensor | dict[str, Tensor]:
-    """Lets each token see its ancestors, and in a sliding-window layer only the nearest of them."""
-    nodes_N = torch.arange(len(depths_N), device=depths_N.device)
-    ancestor_NN = (nodes_N[None] <= nodes_N[:, None]) & (nodes_N[:, None] < ends_N[None])
-
-    def additive(visible_NN: Tensor) -> Tensor:  # eager attention would add a boolean mask as 0 and 1
-        dtype = model.get_input_embeddings().weight.dtype
-        return torch.zeros_like(visible_NN, dtype=dtype).masked_fill_(~visible_NN, torch.finfo(dtype).min)[None, None]
-
-    config = model.config.get_text_config()
-    window = getattr(config, "sliding_window", None)
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-    if not window or "sliding_attention" not in kinds:
-        return additive(ancestor_NN)
-    sliding = additive(ancestor_NN & (depths_N[:, None] - depths_N[None] < window))
-    return {"full_attention": additive(ancestor_NN), "sliding_attention": sliding} if len(kinds) > 1 else sliding

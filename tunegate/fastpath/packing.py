@@ -1,5 +1,6 @@
 """Packs examples into rows in which each distinct prefix appears once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -35,14 +36,17 @@ class Row:
 
 
 def pack(examples: Sequence[Example], row_tokens: int) -> Iterator[Row]:
-    """Rows of at most `row_tokens` tokens. An example that is longer gets a row to itself."""
-    inputs = [_inputs(example) for example in examples]
+    return pack_tokens([_inputs(example) for example in examples], row_tokens)
+
+
+def pack_tokens(inputs: Sequence[list[int]], row_tokens: int, most_paths: float = math.inf) -> Iterator[Row]:
+    """Rows of at most `row_tokens` tokens. An input that is longer gets a row to itself."""
     row, previous = Row(), list[int]()
     # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
     for index in sorted(range(len(inputs)), key=inputs.__getitem__):
         tokens = inputs[index]
         shared = _shared_length(previous, tokens)
-        if row.tokens and len(row.tokens) + len(tokens) - shared > row_tokens:
+        if row.tokens and (len(row.tokens) + len(tokens) - shared > row_tokens or len(row.paths) >= most_paths):
             yield row
             row, shared = Row(), 0
         row.add(index, tokens, shared)

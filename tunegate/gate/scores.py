@@ -1,47 +1,94 @@
 """Scores of several models on the same rows."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from tunegate.store import tables
 from tunegate.store.tables import Keys, Mask
 
-SCORES = tables.schema(model=pa.string(), id=pa.int64(), group=pa.int64(), loss=pa.float64(), weight=pa.int64())
 CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
+LOSS, LOSS_PER_BYTE = "loss", "loss_per_byte"
 Values = NDArray[np.float64]
+
+
+class Readings(NamedTuple):
+    """One model's metric on each row. NaN where it is missing."""
+
+    totals: Values
+    weights: Values
+    """The row's trained tokens or bytes for a loss, and otherwise its answers, which plain text has none of."""
 
 
 @dataclass(frozen=True)
 class Scores:
+    """One metric, on one scale for all the models."""
+
+    metric: str
     groups: Keys
     weights: Values
-    """The candidate's trained tokens in each row. One scale for all keeps models with other tokenizers comparable."""
-    losses: dict[str, Values]
-    """For each model, each row's summed loss. NaN where a score is missing."""
+    totals: dict[str, Values]
+    per_token: float = 1.0
+    """What a margin of 1 comes to in this metric. Margins on a loss are stated per token."""
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def mean(self, model: str) -> float:
-        return float(self.losses[model].sum() / self.weights.sum()) if len(self) else float("nan")
+        return float(self.totals[model].sum() / self.weights.sum()) if len(self) else float("nan")
 
-    def only(self, rows: Mask) -> "Scores":
-        return Scores(self.groups[rows], self.weights[rows], {m: values[rows] for m, values in self.losses.items()})
+    def gains(self, rival: str) -> Values:
+        """How much better the candidate is on each row."""
+        difference = self.totals[CANDIDATE] - self.totals[rival]
+        return -difference if is_loss(self.metric) else difference
 
-    @classmethod
-    def read(cls, scores: Path, records: Path, models: list[str]) -> Self:
-        """The scores of the rows in `records`, less any row that the champion's template cannot render."""
-        found = {(row["model"], row["id"]): row for row in tables.rows(tables.read(scores))}
-        rows = list(tables.rows(tables.read(records).select(["id", "group"])))
-        rows = [row for row in rows if CHAMPION not in models or (CHAMPION, row["id"]) in found]
 
-        def column(model: str, name: str) -> Values:
-            return np.array([found.get((model, row["id"]), {}).get(name, np.nan) for row in rows], np.float64)
+@dataclass(frozen=True)
+class Exam:
+    """Some rows, and all that was measured on them."""
 
-        groups = np.array([row["group"] for row in rows], np.int64)
-        return cls(groups, column(CANDIDATE, "weight"), {model: column(model, "loss") for model in models})
+    title: str
+    """What a sentence calls the rows."""
+    groups: Keys
+    readings: dict[tuple[str, str], Readings]
+    """By metric and model."""
+    labels: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+
+    def scores(self, metric: str, *models: str) -> Scores:
+        """Models that cut the same text into different tokens have their losses compared per byte."""
+        scale = self.readings[metric, models[0]].weights
+        per_token = 1.0
+        if metric == LOSS and self.tokens_differ(*models):
+            tokens, metric = scale.sum(), LOSS_PER_BYTE
+            scale = self.readings[metric, models[0]].weights
+            per_token = tokens / scale.sum()
+        rows = scale != 0
+        totals = {model: self.readings[metric, model].totals[rows] for model in models}
+        return Scores(metric, self.groups[rows], scale[rows], totals, per_token)
+
+    def tokens_differ(self, *models: str) -> bool:
+        counts = np.array([self.readings[LOSS, model].weights for model in models])
+        return bool(np.isfinite(counts).all() and (counts != counts[0]).any())
+
+    def means(self) -> dict[str, dict[str, float | None]]:
+        """For each model, each metric. None stands for a missing or non-finite score."""
+        found: dict[str, dict[str, float | None]] = {}
+        per_byte = self.tokens_differ(*(model for metric, model in self.readings if metric == LOSS))
+        for metric, model in self.readings:
+            if metric != LOSS_PER_BYTE or per_byte:
+                mean = self.scores(metric, model).mean(model)
+                found.setdefault(model, {})[metric] = mean if np.isfinite(mean) else None
+        return found
+
+    def slices(self, column: str) -> dict[str, "Exam"]:
+        return {value: self._only(self.labels[column] == value) for value in np.unique(self.labels[column])}
+
+    def _only(self, rows: Mask) -> "Exam":
+        readings = {name: Readings(totals[rows], weights[rows]) for name, (totals, weights) in self.readings.items()}
+        return Exam(self.title, self.groups[rows], readings)
+
+
+def is_loss(metric: str) -> bool:
+    """Lower is better for a loss, and higher for all else."""
+    return metric in (LOSS, LOSS_PER_BYTE)

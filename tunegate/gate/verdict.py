@@ -1,103 +1,93 @@
 """The decision: a pure function of scores and policy."""
 
-import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
 from tunegate.config.schema import Gate
-from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, Scores
-from tunegate.gate.statistics import Comparison, compare
+from tunegate.gate.checks import apply_check
+from tunegate.gate.findings import ROUNDING, Finding, change, unscored
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, Exam
+from tunegate.gate.statistics import compare
 
-_ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
-_BASE_NAME = "the base model"
 
+@dataclass(frozen=True)
+class Evidence:
+    today: Exam
+    champion: int | None = None
+    retained: Exam | None = None
+    """The rows that the champion was judged on."""
+    apart: dict[int, Exam] = field(default_factory=dict)
+    """The rows of each check that has its own, by its place in `gate.checks`."""
 
-class Check(BaseModel):
-    name: str
-    passed: bool
-    reason: str
-    comparison: Comparison | None = None
+    def rivals(self) -> dict[str, str]:
+        """What to call each, the one to beat first."""
+        return ({CHAMPION: f"version {self.champion}"} if self.champion else {}) | {BASE: "the base model"}
 
 
 class Verdict(BaseModel):
-    checks: list[Check]
+    findings: list[Finding]
     metrics: dict[str, dict[str, float | None]]
     rival: int | None
     """The champion that the candidate was judged against."""
 
     @property
     def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
+        return all(finding.passed for finding in self.findings)
 
     @property
     def reasons(self) -> list[str]:
-        return [check.reason for check in self.checks if check.passed == self.passed]
+        return list(dict.fromkeys(finding.reason for finding in self.findings if finding.passed == self.passed))
 
 
-def decide(policy: Gate, today: Scores, *, champion: int | None = None, retained: Scores | None = None) -> Verdict:
-    """`retained` are the scores on the rows that the champion was judged on."""
-    means = {model: today.mean(model) for model in today.losses}
-    metrics = {model: {"loss": mean if math.isfinite(mean) else None} for model, mean in means.items()}
-    name = f"version {champion}"
-    if unscored := _unscored(today, "held-out rows"):
-        checks = [unscored]
-    elif champion is None:
-        checks = [_improves(policy, today, BASE, _BASE_NAME)]
-        if checks[0].passed and policy.min_improvement < 0:  # "not worse than" is no reason to ship a first adapter
-            checks.append(_beats_base(today))
-    else:
-        checks = [_improves(policy, today, CHAMPION, name), _beats_base(today)]
-        if policy.retention is not None and retained is not None:
-            checks.append(_retains(policy, policy.retention, retained, name))
-    return Verdict(checks=checks, metrics=metrics, rival=champion)
+def decide(policy: Gate, evidence: Evidence) -> Verdict:
+    return Verdict(findings=list(_findings(policy, evidence)), metrics=evidence.today.means(), rival=evidence.champion)
 
 
-def _unscored(scores: Scores, rows: str) -> Check | None:
-    if not len(scores):
-        return Check(name="scores", passed=False, reason=f"none of the {rows} can be scored by both models")
-    for model in (CANDIDATE, *scores.losses):
-        if not math.isfinite(scores.mean(model)):
-            return Check(
-                name="scores", passed=False, reason=f"the {model} has a missing or non-finite loss on the {rows}"
-            )
-    return None
+def _findings(policy: Gate, evidence: Evidence) -> Iterator[Finding]:
+    today, rivals = evidence.today, evidence.rivals()
+    for metric in (LOSS, policy.metric):
+        if problem := unscored("scores", today.scores(metric, CANDIDATE, *rivals), today.title):
+            yield problem
+            return
+    yield _improves(policy, today, *next(iter(rivals.items())))
+    if evidence.champion or policy.min_improvement < 0:  # "not worse than" is no reason to ship a first adapter
+        yield _beats_base(policy, today, rivals[BASE])
+    if evidence.retained and policy.retention is not None:
+        yield _retains(policy, policy.retention, evidence.retained, rivals[CHAMPION])
+    for place, check in enumerate(policy.checks):
+        yield from apply_check(check, evidence.apart[place] if check.data else today, rivals, policy.confidence)
 
 
-def _improves(policy: Gate, scores: Scores, rival: str, name: str) -> Check:
-    found = compare(scores, rival, policy.confidence)
-    margin = policy.min_improvement + _ROUNDING
-    passed, reason = found.at_least > margin, _change(found, name)
-    if not passed and found.improvement > margin and policy.confidence:
+def _improves(policy: Gate, exam: Exam, rival: str, name: str) -> Finding:
+    scores = exam.scores(policy.metric, CANDIDATE, rival)
+    found, limit = compare(scores, rival, policy.confidence), policy.min_improvement * scores.per_token
+    margin = limit + ROUNDING
+    passed, reason = found.at_least > margin, change(found, name, exam.title)
+    if not passed and found.value > margin and policy.confidence:
         needed = float(f"{found.rows_needed(margin, policy.confidence):.2g}")
         reason += f", too few to tell that from chance: about {needed:,.0f} would be needed"
-    elif not passed and found.improvement > _ROUNDING:
+    elif not passed and found.value > ROUNDING:
         reason += f", which is less than gate.min_improvement ({policy.min_improvement:g})"
-    return Check(name=f"improves on {name}", passed=passed, reason=reason, comparison=found)
+    return Finding(name=f"improves on {name}", passed=passed, reason=reason, estimate=found, limit=limit)
 
 
-def _beats_base(scores: Scores) -> Check:
-    found = compare(scores, BASE, None)
-    passed = found.improvement > _ROUNDING
-    return Check(name="beats the base model", passed=passed, reason=_change(found, _BASE_NAME), comparison=found)
+def _beats_base(policy: Gate, exam: Exam, name: str) -> Finding:
+    found = compare(exam.scores(policy.metric, CANDIDATE, BASE), BASE, policy.confidence)
+    reason = change(found, name, exam.title)
+    return Finding(name=f"beats {name}", passed=found.value > ROUNDING, reason=reason, estimate=found, limit=0)
 
 
-def _retains(policy: Gate, allowance: float, scores: Scores, name: str) -> Check:
-    if not len(scores):
+def _retains(policy: Gate, allowance: float, exam: Exam, name: str) -> Finding:
+    if not len(exam.groups):
         reason = f"retention was not checked: none of the rows that {name} was judged on is still held out"
-        return Check(name="retention", passed=True, reason=reason)
-    if unscored := _unscored(scores, f"rows that {name} was judged on"):
-        return unscored
-    found = compare(scores, CHAMPION, policy.confidence)
-    passed, reason = found.at_most >= -allowance, _change(found, name, "rows that it was judged on")
+        return Finding(name="retention", passed=True, reason=reason)
+    scores = exam.scores(LOSS, CANDIDATE, CHAMPION)
+    if problem := unscored("retention", scores, exam.title):
+        return problem
+    found, limit = compare(scores, CHAMPION, policy.confidence), -allowance * scores.per_token
+    passed, reason = found.at_most >= limit - ROUNDING, change(found, name, exam.title)
     if not passed:
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
-    return Check(name="retention", passed=passed, reason=reason, comparison=found)
-
-
-def _change(found: Comparison, rival: str, rows: str = "held-out rows") -> str:
-    where = f"on {found.rows:,} {rows}"
-    if abs(found.improvement) <= _ROUNDING:
-        return f"loss stayed at {found.rival:.3g} ({rival}) {where}"
-    digits = next(n for n in range(3, 18) if f"{found.rival:.{n}g}" != f"{found.candidate:.{n}g}")
-    verb = "fell" if found.improvement > 0 else "rose"
-    return f"loss {verb} from {found.rival:.{digits}g} ({rival}) to {found.candidate:.{digits}g} {where}"
+    return Finding(name="retention", passed=passed, reason=reason, estimate=found, limit=limit)

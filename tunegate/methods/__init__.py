@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Protocol
 
 from tunegate.data.render import Renderer
@@ -18,8 +17,8 @@ class Method(Protocol):
     def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
         """Train, resuming from `job.checkpoints` if it can, and save the model into `job.output`."""
 
-    def score(self, job: ScoreJob) -> Path:
-        """Store a table of scores in the folder `job.output`, and return its path."""
+    def score(self, job: ScoreJob) -> None:
+        """Store the results of each assignment."""
 
 
 def method(name: str) -> Method:

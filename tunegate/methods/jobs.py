@@ -1,13 +1,22 @@
 """What a method is asked to do, and what it answers. These values cross the process boundary as JSON."""
 
 from pathlib import Path
+from typing import Literal
 
-from pydantic import BaseModel
+import pyarrow as pa
+from pydantic import BaseModel, Field
 
 from tunegate.config.schema import Quantization, Train
 from tunegate.models.base import Base
 from tunegate.outcome import TrainingSummary
+from tunegate.store import tables
+from tunegate.store.files import Stored
 from tunegate.templates.spec import Rendering
+
+CURVES = "curves.json"
+RESULTS = tables.schema(id=pa.int64(), result=pa.string())
+Kind = Literal["loss", "answers"]
+"""The result for a record is the JSON of a `gate.metrics.Loss`, or of a list of `gate.metrics.Answer`."""
 
 
 class TrainJob(BaseModel):
@@ -15,6 +24,10 @@ class TrainJob(BaseModel):
     rendering: Rendering
     settings: Train
     examples: Path
+    watched: Path | None = None
+    """Examples for early stopping."""
+    start: Path | None = None
+    """The folder of a version to continue."""
     longest: int
     checkpoints: Path
     output: Path
@@ -29,6 +42,16 @@ class Step(BaseModel):
     """Tokens of the step's examples, shared prefixes counted each time."""
     peak_memory_bytes: int
     seconds_left: float
+    early_stopping_loss: float | None = None
+
+
+class Curves(Stored):
+    """A method saves this beside the model, as CURVES."""
+
+    losses: list[float] = Field(default_factory=list)
+    """Of each step."""
+    watched: dict[int, float] = Field(default_factory=dict)
+    """The loss on early stopping's rows after some of the steps."""
 
 
 class Training(TrainingSummary):
@@ -37,6 +60,8 @@ class Training(TrainingSummary):
     tokens: int
     learning_rate: float
     out_of_time: bool
+    best_step: int | None = None
+    """The step whose weights early stopping kept."""
     device: str
     precision: str
     quantization: Quantization
@@ -53,7 +78,14 @@ class Contender(BaseModel):
     adapter: Path | None
 
 
-class ScoreJob(BaseModel):
-    contenders: dict[str, Contender]
+class Assignment(BaseModel):
+    contender: Contender
+    kind: Kind
     records: Path
     output: Path
+    """The folder to store a table of RESULTS in. A record that the model cannot read has the result null."""
+
+
+class ScoreJob(BaseModel):
+    assignments: list[Assignment]
+    max_new_tokens: int | None = None

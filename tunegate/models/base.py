@@ -16,6 +16,7 @@ from tunegate.store.files import digest_files
 
 # Everything but the weights: configuration, tokenizer, template and the model's own code.
 DESCRIPTION_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+REVISION_FILES = (*DESCRIPTION_FILES, "*.safetensors")
 _HUB_URL = re.compile(r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)(?:/tree/([^/?#]+))?")
 
 
@@ -72,7 +73,7 @@ def pin(model: Model, root: Path, description: Path) -> Base:
 
 
 def folder_revision(folder: Path) -> str:
-    return digest_files(folder, (*DESCRIPTION_FILES, "*.safetensors"))
+    return digest_files(folder, REVISION_FILES)
 
 
 def context_length(description: Path) -> int | None:

@@ -29,6 +29,7 @@ class Device:
 
     def free_bytes(self) -> int:
         if self.kind == "cuda":
+            torch.cuda.empty_cache()  # or a model that this process has finished with would count as used
             return torch.cuda.mem_get_info()[0]
         return min([psutil.virtual_memory().available, *container_headroom()])
 

@@ -17,6 +17,7 @@ _WORKSPACE_BYTES = 256 * 2**20
 # Attention under a dense mask is quadratic, so a row that outgrows its longest example by more than this
 # costs more than the shared prefix saves.
 _EXTRA_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
+_CACHED_TOKENS = {"cpu": 8192, "cuda": 65536}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Plan:
     recompute: bool
     """Whether to recompute activations in the backward pass instead of keeping them."""
     needed_bytes: int
+    cached_tokens: int = 0
+    """The most generated tokens whose keys and values may be kept at once."""
 
 
 def plan(size: Size, device: Device, *, nf4: bool, rank: int | None, longest: int, free: int) -> Plan:
@@ -74,7 +77,9 @@ def plan(size: Size, device: Device, *, nf4: bool, rank: int | None, longest: in
         per_token = (activations + logits) * _ALLOCATOR_SLACK
         tokens = min(int((free - fixed) / per_token), longest + _EXTRA_ROW_TOKENS[device.kind])
         if tokens >= longest:
-            return Plan(tokens, recompute, int(fixed + tokens * per_token))
+            needed = int(fixed + tokens * per_token)
+            cached = (free - needed) / (2 * size.layers * size.width * item * _ALLOCATOR_SLACK) - tokens
+            return Plan(tokens, recompute, needed, max(0, min(int(cached), _CACHED_TOKENS[device.kind])))
     remedies = "Choose a smaller model, or lower data.max_length" + (
         "." if nf4 else ", or set model.quantization: nf4."
     )

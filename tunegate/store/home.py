@@ -34,12 +34,21 @@ class Home:
         return cls(pipeline.home, pipeline.name)
 
     @property
+    def cache(self) -> Path:
+        """Anything in it can be made again."""
+        return self.root / "cache" / self.name
+
+    @property
     def tables(self) -> Path:
-        return self.root / "cache" / "tables"
+        return self.cache / "tables"
+
+    @property
+    def results(self) -> Path:
+        return self.cache / "results"
 
     @property
     def renderings(self) -> Path:
-        return self.root / "cache" / "renderings"
+        return self.cache / "renderings"
 
     @property
     def work(self) -> Path:
@@ -56,6 +65,11 @@ class Home:
     @property
     def log(self) -> Path:
         return self.root / "logs" / f"{self.name}.log"
+
+    @property
+    def report(self) -> Path:
+        """A copy of the last report."""
+        return self.root / "reports" / f"{self.name}.html"
 
     @property
     def dropped(self) -> Path:

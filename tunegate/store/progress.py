@@ -10,7 +10,16 @@ from tunegate.store.files import Stored
 from tunegate.store.home import Home
 
 Status = Literal[
-    "idle", "preparing", "training", "evaluating", "promoted", "rejected", "skipped", "failed", "interrupted"
+    "idle",
+    "preparing",
+    "training",
+    "evaluating",
+    "promoted",
+    "rejected",
+    "skipped",
+    "challenger",
+    "failed",
+    "interrupted",
 ]
 
 

@@ -49,6 +49,17 @@ def store(folder: Path, layout: pa.Schema, content: Iterable[pa.RecordBatch]) ->
         return partial.replace(folder / f"{digest_file(partial)}.arrow")
 
 
+def store_rows(folder: Path, layout: pa.Schema, rows: Iterable[dict[str, Any]]) -> Path:
+    return store(folder, layout, batches(layout, rows))
+
+
+def parts(folder: Path) -> list[Path]:
+    """The tables in a folder of the cache. Asking marks it as used, which spares it from the clean-up."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()
+    return sorted(folder.glob("*.arrow"))
+
+
 def read(*paths: Path) -> pa.Table:
     found = [pa.ipc.open_stream(pa.memory_map(str(path))).read_all() for path in paths]
     for path, table in zip(paths, found, strict=True):

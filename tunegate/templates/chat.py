@@ -1,6 +1,6 @@
 """Cuts a conversation into turns: the prompt that the model would be given, and the answer that it should write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
@@ -45,6 +45,7 @@ class ChatFormat:
         self._open_ended = not closing
         self.end_of_turn = next(iter([t for t in closing if t in template.declared_stops] + closing), template.eos)
         self.stop_tokens = list(dict.fromkeys([self.end_of_turn, *template.declared_stops]))
+        self.stop_ids: list[int] = template.tokenizer.convert_tokens_to_ids(self.stop_tokens)
 
     @classmethod
     def load(cls, rendering: Rendering) -> Self:
@@ -65,6 +66,18 @@ class ChatFormat:
         chat, _ = self._with_system_prompt(chat)
         fit = self._checked_fit({**chat, "messages": [*chat["messages"], Message(role="assistant", content="a")]})
         return self.template(fit.dialect.translate(chat["messages"]), chat.get("tools"), prompt=True)
+
+    def visible(self, answer: str) -> str:
+        """What a user would read of an answer: no reasoning and no control tokens."""
+        return self.control_token.sub("", thinking.after_thought(answer)).strip()
+
+    def dialect(self) -> Dialect:
+        """How the template takes a conversation that has a system prompt, and tools if it can take those."""
+        system, user, answer = ((role, True, False, 0, False) for role in ("system", "user", "assistant"))
+        call, result = ("assistant", False, False, 1, False), ("tool", True, False, 0, False)
+        fits = map(self._fit, [(False, (system, user, answer)), (True, (system, user, call, result, answer))])
+        plain, tools = (fit.dialect if isinstance(fit, Fit) and not fit.lost else None for fit in fits)
+        return replace(plain or next(dialects()), text_arguments=bool(tools and tools.text_arguments))
 
     def _with_system_prompt(self, chat: Chat) -> tuple[Chat, int]:
         if self._system_prompt is None or chat["messages"][0]["role"] == "system":

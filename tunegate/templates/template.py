@@ -23,7 +23,7 @@ DEFAULT_TEMPLATE = (
 # What a template that reads the clock is told, so that a record has the same tokens on every day.
 TODAY = date(2025, 1, 1)
 # transformers passes a template nothing but data, so its clock function is shadowed by a macro.
-_STOPPED_CLOCK = (
+STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f" | replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code in [*"aAbBdeFHIjmMpSTyY", "-d", "-m"])
     + " }}{% endmacro %}\n"
@@ -69,7 +69,7 @@ class Template:
         """The conversation as text. With `prompt`, it ends where the model would start to answer."""
         try:
             source = self.tokenizer.get_chat_template(tools=tools)
-            source = _STOPPED_CLOCK + source if "strftime_now" in source else source
+            source = STOPPED_CLOCK + source if "strftime_now" in source else source
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=source, add_generation_prompt=prompt, tokenize=False
             )

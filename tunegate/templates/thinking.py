@@ -11,6 +11,11 @@ from tunegate.templates.template import RejectedError
 _SKIPPED = r"(?:<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>"
 _PROMPT_END = re.compile(rf"(?:{_SKIPPED}|(?P<open><think>\s*))\Z")
 _TURN_START = re.compile(rf"\A\s*(?:{_SKIPPED})")
+_THOUGHT = re.compile(
+    r"\A.*(?:</(?:\w+:)?think>|\[/THINK\]|<channel\|>|<\|END_THINKING\|>"
+    r"|<\|channel\|>final<\|message\|>|<\|end\|><\|start\|>assistant)",
+    re.DOTALL,
+)
 _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
 
@@ -33,6 +38,10 @@ def bridge(prompt: str, whole: str, reasoning: str) -> str:
         return answer
     newline = "\n" * end["open"].endswith("\n")
     return f"{reasoning}{newline}</think>{newline * 2}{answer}"
+
+
+def after_thought(answer: str) -> str:
+    return _THOUGHT.sub("", answer)
 
 
 def has_all_of(answer: str, message: Message) -> bool:

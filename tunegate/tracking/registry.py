@@ -1,107 +1,130 @@
 """One pipeline's registered model. Its alias `champion` is the truth about what is in production."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from tunegate.champion.history import Event
 from tunegate.champion.version import Decision, Standing, Version, VersionFolder
 from tunegate.errors import InputError, TunegateError
-from tunegate.store.files import digest_files, scratch
+from tunegate.store.files import digest_files, remove, scratch
 from tunegate.store.home import Home
+from tunegate.tracking import entry, flavor
 from tunegate.tracking.connection import connect, is_missing
 
-ALIAS = "champion"
+CHAMPION, CHALLENGER = "champion", "challenger"
 _ARTIFACT = "model"
-_FORMAT = "1"
 
 
 class Registry:
     def __init__(self, home: Home) -> None:
-        self._client, self._name = connect(home), home.name
+        self._client, self._name, self._temporary = connect(home), home.name, home.tables
 
-    def champion(self) -> Version | None:
+    def aliases(self) -> dict[str, int]:
         # Asking by alias would not tell "no such alias" from other faults, which share its error code.
         try:
-            number = self._client.get_registered_model(self._name).aliases.get(ALIAS)
+            found = self._client.get_registered_model(self._name).aliases
         except MlflowException as error:
             if is_missing(error):
-                return None
+                return {}
             raise
-        return None if number is None else self.version(int(number))
+        return {alias: int(number) for alias, number in found.items()}
+
+    def champion(self) -> Version | None:
+        number = self.aliases().get(CHAMPION)
+        return None if number is None else self.version(number)
 
     def version(self, number: int) -> Version:
         try:
-            return _version(self._client.get_model_version(self._name, str(number)))
+            return entry.read(self._client.get_model_version(self._name, str(number)))
         except MlflowException as error:
             if is_missing(error):
                 raise InputError(f"{self._name} has no version {number}.") from None
             raise
 
-    def latest(self) -> Version | None:
-        found = self._search(f"tags.tunegate_format = '{_FORMAT}'")
-        return _version(found[0]) if found else None
+    def versions(self) -> list[Version]:
+        """Oldest first. Those that others have registered under this name are left out."""
+        return sorted((entry.read(found) for found in self._search() if entry.is_ours(found)), key=lambda v: v.number)
+
+    def made_by(self, run_id: str) -> Version | None:
+        return next(map(entry.read, self._search(f" AND run_id = '{run_id}'")), None)
 
     def register(self, folder: VersionFolder, run_id: str) -> Version:
         """A run has one version, however often this is called."""
         if found := self.made_by(run_id):
             return found
         try:
-            self._client.create_registered_model(self._name)
+            self._client.create_registered_model(self._name, description=entry.ABOUT_THE_MODEL)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        self._client.log_artifacts(run_id, str(folder.path), _ARTIFACT)
         report = folder.report()
-        tags = {
-            "tunegate_format": _FORMAT,
-            "verdict": "pending",
-            "fingerprint": report.fingerprint,
-            "data_fingerprint": report.data_fingerprint,
-            "base_model": report.base.id,
-            "files_digest": digest_files(folder.path),
-        }
+        self._client.log_artifacts(run_id, str(folder.path), _ARTIFACT)
+        with scratch(self._temporary) as wrapping:
+            flavor.write(wrapping, report)
+            self._client.log_artifacts(run_id, str(wrapping), _ARTIFACT)
         source = f"{self._client.get_run(run_id).info.artifact_uri}/{_ARTIFACT}"
-        return _version(self._client.create_model_version(self._name, source, run_id, tags))
+        tags, description = entry.tags(report, digest_files(folder.path)), entry.description(report)
+        return entry.read(self._client.create_model_version(self._name, source, run_id, tags, description=description))
 
-    def made_by(self, run_id: str) -> Version | None:
-        found = self._search(f"run_id = '{run_id}'")
-        return _version(found[0]) if found else None
+    def mark(self, version: Version, verdict: Standing, headline: str | None = None) -> None:
+        if headline:
+            description = entry.with_headline(version.description, headline)
+            self._client.update_model_version(self._name, str(version.number), description)
+        self._tag(version, {"verdict": verdict})
 
-    def mark(self, version: Version, verdict: Standing, decision: Decision | None = None) -> None:
-        """The verdict is written first, so that a new decision never stands beside an old, final verdict."""
-        self._client.set_model_version_tag(self._name, str(version.number), "verdict", verdict)
-        if decision:
-            self._client.set_model_version_tag(self._name, str(version.number), "decision", decision.model_dump_json())
+    def note_decision(self, version: Version, decision: Decision) -> None:
+        self._tag(version, entry.decision_tags(decision))
 
-    def describe(self, version: Version, description: str) -> None:
-        self._client.update_model_version(self._name, str(version.number), description)
+    def note_intent(self, version: Version, event: Event) -> None:
+        self._tag(version, {entry.INTENT: event.model_dump_json()})
 
-    def crown(self, version: Version) -> None:
-        self._client.set_registered_model_alias(self._name, ALIAS, str(version.number))
+    def record(self, version: Version, event: Event) -> None:
+        self._tag(version, {f"{entry.EVENT}{event.sequence}": event.model_dump_json()})
+        self._client.delete_model_version_tag(self._name, str(version.number), entry.INTENT)
+
+    def set_alias(self, alias: str, version: Version) -> None:
+        self._client.set_registered_model_alias(self._name, alias, str(version.number))
+
+    def remove_alias(self, alias: str) -> None:
+        self._client.delete_registered_model_alias(self._name, alias)
 
     def download(self, version: Version, target: Path) -> None:
+        """The version's own files, without those that are there for MLflow."""
+        if version.is_removed:
+            raise InputError(f"The files of {self._name} version {version.number} were removed to free the disk.")
         with scratch(target.parent) as place:
             place.mkdir()
-            Path(self._client.download_artifacts(version.run_id, _ARTIFACT, str(place))).replace(target)
+            try:
+                Path(self._client.download_artifacts(version.run_id, _ARTIFACT, str(place))).replace(target)
+            except MlflowException as error:
+                if self._client.list_artifacts(version.run_id, _ARTIFACT):
+                    raise
+                raise TunegateError(f"The registry has no files for {self._name} version {version.number}.") from error
+        for name in flavor.FILES:
+            remove(target / name)
 
-    def _search(self, condition: str) -> list[ModelVersion]:
-        query = f"name = '{self._name}' AND {condition}"
-        return self._client.search_model_versions(query, max_results=1, order_by=["version_number DESC"])
+    def size(self, version: Version) -> int:
+        return sum(file.file_size or 0 for file in self._client.list_artifacts(version.run_id, _ARTIFACT))
 
+    def remove_files(self, version: Version) -> None:
+        if self._client.list_artifacts(version.run_id, _ARTIFACT):
+            uri = self._client.get_run(version.run_id).info.artifact_uri
+            get_artifact_repository(uri, tracking_uri=self._client.tracking_uri).delete_artifacts(_ARTIFACT)
+        self._tag(version, {entry.FILES: "removed"})
 
-def _version(entry: ModelVersion) -> Version:
-    tags = entry.tags
-    if tags.get("tunegate_format") != _FORMAT:
-        maker = "a newer tunegate" if "tunegate_format" in tags else "something other than tunegate"
-        raise TunegateError(f"Version {entry.version} of the registered model {entry.name} was made by {maker}.")
-    return Version.model_validate(
-        {
-            "number": entry.version,
-            "run_id": entry.run_id,
-            "fingerprint": tags["fingerprint"],
-            "files": tags["files_digest"],
-            "verdict": tags["verdict"],
-            "decision": Decision.model_validate_json(tags["decision"]) if "decision" in tags else None,
-        }
-    )
+    def _tag(self, version: Version, tags: dict[str, str]) -> None:
+        for key, value in tags.items():
+            self._client.set_model_version_tag(self._name, str(version.number), key, value)
+
+    def _search(self, condition: str = "") -> Iterator[ModelVersion]:
+        token = None
+        while True:
+            query = f"name = '{self._name}'{condition}"
+            page = self._client.search_model_versions(query, 1000, ["version_number ASC"], page_token=token)
+            yield from page
+            if not (token := page.token):
+                return

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from tunegate.errors import brief
 from tunegate.store.home import Home
 from tunegate.tracking.connection import connect, experiment_id
+from tunegate.wording import flattened
 
 logger = logging.getLogger(__name__)
 _PARAM_CHARACTERS = 6000
@@ -38,11 +39,11 @@ class Run:
         return cls(home, run.info.run_id)
 
     def log_params(self, values: Mapping[str, Any]) -> None:
-        params = [Param(key, value[:_PARAM_CHARACTERS]) for key, value in _flatten(values)]
+        params = [Param(key, value[:_PARAM_CHARACTERS]) for key, value in flattened(values)]
         self._client.log_batch(self.id, params=params)
 
     def log_tags(self, values: Mapping[str, Any]) -> None:
-        self._client.log_batch(self.id, tags=[RunTag(key, value) for key, value in _flatten(values)])
+        self._client.log_batch(self.id, tags=[RunTag(key, value) for key, value in flattened(values)])
 
     def log_dataset(self, name: str, digest: str, sources: list[str]) -> None:
         dataset = Dataset(name, digest, source_type="local", source=json.dumps({"uri": ", ".join(sources)[:2000]}))
@@ -75,11 +76,3 @@ class Run:
     def _send(self) -> None:
         self._client.log_batch(self.id, metrics=self._unsent)
         self._unsent = []
-
-
-def _flatten(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{above}{key}.")
-        else:
-            yield f"{above}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

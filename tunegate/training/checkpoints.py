@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tunegate.methods.jobs import Curves
 from tunegate.store.files import Stored, flush, remove
 
 _SEAL = "tunegate_checkpoint.json"
@@ -13,10 +14,10 @@ class Tally(Stored):
     steps: int = 0
     seconds: float = 0.0
     tokens: int = 0
+    curves: Curves = Curves()
 
 
-def seal(folder: Path, tally: Tally) -> None:
-    checkpoint = folder / f"checkpoint-{tally.steps}"
+def seal(checkpoint: Path, tally: Tally) -> None:
     flush(checkpoint)
     tally.write(checkpoint / _SEAL)
 

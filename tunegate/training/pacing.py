@@ -14,6 +14,7 @@ from tunegate.methods.jobs import Step
 from tunegate.models.hardware import Device
 from tunegate.training import checkpoints
 from tunegate.training.schedule import Schedule
+from tunegate.training.stopping import Watcher
 
 CHECKPOINT_SECONDS = 300
 
@@ -25,6 +26,7 @@ class Pacer(TrainerCallback):
     checkpoint_steps: int | None
     device: Device
     report: Callable[[Step], None]
+    watcher: Watcher | None = None
 
     def __post_init__(self) -> None:
         self._saved_at = self.tally.seconds
@@ -52,6 +54,9 @@ class Pacer(TrainerCallback):
         tally.steps += 1
         tally.seconds += seconds
         tally.tokens += self._tokens
+        tally.curves.losses.append(self._loss)
+        is_last = tally.steps >= self.schedule.steps or self.schedule.out_of_time(tally.steps, tally.seconds)
+        watched = self.watcher.look(tally.steps, is_last=is_last) if self.watcher else None
         self.report(
             Step(
                 step=tally.steps,
@@ -61,15 +66,19 @@ class Pacer(TrainerCallback):
                 tokens_per_second=self._tokens / seconds,
                 peak_memory_bytes=self.device.peak_bytes(),
                 seconds_left=self.schedule.seconds_left(tally.steps, tally.seconds),
+                early_stopping_loss=watched,
             )
         )
-        if self.schedule.out_of_time(tally.steps, tally.seconds):
+        if is_last or (self.watcher and self.watcher.has_lost_patience()):
             control.should_training_stop = True
         # No checkpoint follows the last step: the adapter is saved next, and a resumed run must have a step to do.
         control.should_save = self._checkpoint_due() and not control.should_training_stop
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
-        checkpoints.seal(Path(str(args.output_dir)), self.tally)
+        checkpoint = Path(str(args.output_dir), f"checkpoint-{self.tally.steps}")
+        if self.watcher:
+            self.watcher.save(checkpoint)
+        checkpoints.seal(checkpoint, self.tally)
         self._saved_at = self.tally.seconds
 
     def _checkpoint_due(self) -> bool:

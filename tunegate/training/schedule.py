@@ -7,7 +7,7 @@ from typing import Self
 from tunegate.config.schema import Train
 
 WARM_UP = 0.1
-_RATE_TIMES_WIDTH = 0.6  # docs/training.md has the trial behind this
+_RATE_TIMES_WIDTH = 1.2  # docs/training.md has the trial behind this
 
 
 def auto_learning_rate(width: int) -> float:

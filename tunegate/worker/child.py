@@ -1,9 +1,8 @@
-"""Does one job, and reports to its parent in lines of JSON."""
+"""Does the jobs that its parent sends, and reports in lines of JSON."""
 
 import json
 import logging
 import os
-import sys
 import traceback
 from typing import Any, TextIO
 
@@ -27,25 +26,31 @@ class _Channel(logging.Handler):
 
 def _work(request: dict[str, Any], channel: _Channel) -> Any:
     chosen = method(request["method"])
-    if request["verb"] == "score":
-        return str(chosen.score(ScoreJob.model_validate(request["job"])))
-    job = TrainJob.model_validate(request["job"])
-    return chosen.train(job, lambda step: channel.send(step=step.model_dump())).model_dump()
+    match request["verb"]:
+        case "train":
+            job = TrainJob.model_validate(request["job"])
+            return chosen.train(job, lambda step: channel.send(step=step.model_dump())).model_dump()
+        case "score":
+            return chosen.score(ScoreJob.model_validate(request["job"]))
+        case _:
+            from tunegate.models.hardware import choose_device
+
+            return str(choose_device())
 
 
 def main() -> None:
     channel = _Channel(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # what libraries print goes to the log
     logging.getLogger("tunegate").addHandler(channel)
-    request = json.loads(sys.stdin.readline())
-    when_parent_lets_go(lambda: os._exit(1))
-    try:
-        channel.send(result=_work(request, channel))
-    except TunegateError as error:
-        channel.send(refusal=str(error), bad_input=isinstance(error, InputError))
-    except Exception as error:
-        traceback.print_exc()
-        channel.send(crash=f"{type(error).__name__}: {brief(error)}")
+    requests = when_parent_lets_go(lambda: os._exit(1))
+    while request := requests.get():
+        try:
+            channel.send(result=_work(json.loads(request), channel))
+        except TunegateError as error:
+            channel.send(refusal=str(error), bad_input=isinstance(error, InputError))
+        except Exception as error:
+            traceback.print_exc()
+            channel.send(crash=f"{type(error).__name__}: {brief(error)}")
 
 
 if __name__ == "__main__":

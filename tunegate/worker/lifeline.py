@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 
@@ -41,10 +42,15 @@ def child(
             process.kill()
 
 
-def when_parent_lets_go(action: Callable[[], object]) -> None:
+def when_parent_lets_go(action: Callable[[], object]) -> SimpleQueue[str]:
+    """Until then, the lines that the parent sends arrive in the queue."""
+    lines = SimpleQueue[str]()
+
     def watch() -> None:
-        while os.read(0, 1024):
-            pass
+        with open(0, encoding="utf-8", closefd=False) as lifeline:  # not sys.stdin, which shutdown would wait for
+            for line in lifeline:
+                lines.put(line)
         action()
 
     threading.Thread(target=watch, daemon=True).start()
+    return lines

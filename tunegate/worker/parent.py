@@ -1,13 +1,17 @@
-"""Hands a job to a child process. Its memory goes back to the system afterwards, and its crash is survivable."""
+"""Hands jobs to a child process. Its memory goes back to the system afterwards, and its crash is survivable."""
 
 import json
 import logging
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import Any, Self
+
+from pydantic import BaseModel
 
 from tunegate.errors import InputError, TransientError, TunegateError
 from tunegate.methods.jobs import ScoreJob, Step, Training, TrainJob
@@ -16,24 +20,40 @@ from tunegate.worker.lifeline import child
 logger = logging.getLogger(__name__)
 
 
-def train(method: str, job: TrainJob, log: Path, report: Callable[[Step], None]) -> Training:
-    return Training.model_validate(_call(method, "train", job, log, report))
+@dataclass(frozen=True)
+class Worker:
+    method: str
+    process: Popen[str]
+    log: Path
 
+    @classmethod
+    @contextmanager
+    def start(cls, method: str, log: Path) -> Iterator[Self]:
+        env = {
+            # TRL refuses several.
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+            "DISABLE_SAFETENSORS_CONVERSION": "true",  # or transformers asks the Hub to convert the user's model
+        }
+        with child("tunegate.worker.child", log=log, env=env, stdout=PIPE) as process:
+            yield cls(method, process, log)
 
-def score(method: str, job: ScoreJob, log: Path) -> Path:
-    return Path(_call(method, "score", job, log, lambda step: None))
+    def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
+        return Training.model_validate(self._call("train", job, report))
 
+    def score(self, job: ScoreJob) -> None:
+        self._call("score", job)
 
-def _call(method: str, verb: str, job: TrainJob | ScoreJob, log: Path, report: Callable[[Step], None]) -> Any:
-    env = {
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],  # TRL refuses several
-        "DISABLE_SAFETENSORS_CONVERSION": "true",  # or transformers asks the Hub to convert the user's model
-    }
-    request = {"method": method, "verb": verb, "job": job.model_dump(mode="json")}
-    with child("tunegate.worker.child", log=log, env=env, stdout=PIPE) as process:
+    def device(self) -> str:
+        """The kind of device and the precision that it computes in."""
+        return str(self._call("find a device", None))
+
+    def _call(self, verb: str, job: BaseModel | None, report: Callable[[Step], None] = lambda step: None) -> Any:
+        process = self.process
         assert process.stdin
         assert process.stdout
-        print(json.dumps(request), file=process.stdin, flush=True)
+        request = {"method": self.method, "verb": verb, "job": job and job.model_dump(mode="json")}
+        with suppress(BrokenPipeError):  # it has ended, which is reported below
+            print(json.dumps(request), file=process.stdin, flush=True)
         for line in process.stdout:
             if not line.endswith("\n"):
                 break
@@ -47,7 +67,7 @@ def _call(method: str, verb: str, job: TrainJob | ScoreJob, log: Path, report: C
                 case {"refusal": message, "bad_input": bad_input}:
                     raise InputError(message) if bad_input else TunegateError(message)
                 case {"crash": message}:
-                    raise TransientError(f"The process that was to {verb} failed: {message}\nDetails: {log}")
+                    raise TransientError(f"The process that was to {verb} failed: {message}\nDetails: {self.log}")
         code = process.wait()
-    ending = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended with status {code}"
-    raise TransientError(f"The process that was to {verb} {ending}.\nDetails: {log}")
+        ending = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended with status {code}"
+        raise TransientError(f"The process that was to {verb} {ending}.\nDetails: {self.log}")

@@ -1,6 +1,6 @@
 """Converts the rows of one sheet into records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
@@ -15,15 +15,19 @@ from tunegate.data.shapes.values import as_list, as_text
 from tunegate.errors import InputError
 
 _SAMPLED_ROWS = 1000
-Converted = tuple[Record, str | None] | RowError
-"""A record and its value of `split.group_by`, or why the row has none."""
+Converted = tuple[Record, str | None, list[str]] | RowError
+"""A record, its value of `split.group_by` and its labels, or why the row has none."""
+
+
+class ColumnError(InputError):
+    """A sheet does not have the columns that it needs."""
 
 
 class Converter:
     """Rows of a JSON file may differ in their keys, so each set of keys gets its own reading."""
 
-    def __init__(self, sheet: Sheet, columns: Columns | None, group_by: str | None) -> None:
-        self._sheet = sheet
+    def __init__(self, sheet: Sheet, columns: Columns | None, group_by: str | None, labels: Sequence[str]) -> None:
+        self._sheet, self._labels = sheet, labels
         self._columns, self._group_by = (None, None) if sheet.is_prose else (columns, group_by)
         self._detect = lru_cache(maxsize=1024)(self._detect_once)
         self._seen: dict[str, None] = {}
@@ -53,18 +57,19 @@ class Converter:
         # Among rows that cannot be read, one that has only `text` is more likely a row that lost its answer.
         refusals = [shape for shape in shapes if isinstance(shape, ShapeError)]
         if refusals and len(refusals) * 2 >= len(shapes):
-            raise InputError(f"{self._sheet.name}: {refusals[0]}")
+            raise ColumnError(f"{self._sheet.name}: {refusals[0]}")
         return True
 
     def _detect_once(self, names: tuple[str, ...]) -> dict[str, str] | ShapeError:
         self._seen.update(dict.fromkeys(names))
-        group = find(self._group_by, names) if self._group_by else None
+        wanted = {"group": self._group_by} | {f"label {label}": label for label in self._labels}
+        beside = {part: found for part, name in wanted.items() if name and (found := find(name, names))}
         try:
-            shape = detect(names, self._columns, ignore=group)
+            shape = detect(names, self._columns, ignore=beside.values())
         except ShapeError as error:
             return error
         self.used = shape | self.used
-        shape = shape | ({"group": group} if group else {})
+        shape = shape | beside
         self._read.update(shape.values())
         return shape
 
@@ -80,14 +85,15 @@ class Converter:
         group = as_text(parts.get("group")).strip() if self._group_by else None
         if group == "":
             raise RowError("empty", f'has no value in "{self._group_by}", which split.group_by names')
-        return record, group
+        return record, group, [as_text(parts.get(f"label {label}")).strip() for label in self._labels]
 
     def _insist_on_named_columns(self) -> None:
         named = self._columns.model_dump(exclude_none=True) if self._columns else {}
         keys = {f"data.columns.{part}": name for part, name in named.items()} | {"split.group_by": self._group_by}
-        for key, name in keys.items():
+        labels = [] if self._sheet.is_prose else [("the check's `by`", label) for label in self._labels]
+        for key, name in [*keys.items(), *labels]:
             if name and self._seen and not any(find(name, [seen]) for seen in self._seen):
-                raise InputError(f'{self._sheet.name}: no row has a column "{name}".\nCorrect {key}.')
+                raise ColumnError(f'{self._sheet.name}: no row has a column "{name}".\nCorrect {key}.')
 
 
 def _text(parts: dict[str, Any]) -> Text:

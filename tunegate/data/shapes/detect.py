@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tunegate.config.schema import Columns
 
@@ -53,7 +53,7 @@ def recognised(names: Sequence[str], columns: Columns | None) -> int:
     return len({_PARTS[name] for name in map(plain, names) if name in _PARTS})
 
 
-def detect(names: Sequence[str], columns: Columns | None, ignore: str | None = None) -> dict[str, str]:
+def detect(names: Sequence[str], columns: Columns | None, ignore: Collection[str] = ()) -> dict[str, str]:
     """The column for each part of a record."""
     if columns:
         return _configured(names, columns)
@@ -79,7 +79,7 @@ def detect(names: Sequence[str], columns: Columns | None, ignore: str | None = N
                 found["prompt"], found[stand_in] = found[stand_in], []
         if found["prompt"]:
             return _one_each(found, "prompt", "input", "completion", "system", "history", "reasoning", "tools")
-    telling = [name for name in names if not _ABOUT_THE_ROW.fullmatch(plain(name)) and name != ignore]
+    telling = [name for name in names if not _ABOUT_THE_ROW.fullmatch(plain(name)) and name not in ignore]
     if found["text"] and telling == found["text"]:
         return _one_each(found, "text")
     raise _incomplete(names, telling, found)

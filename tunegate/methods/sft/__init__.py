@@ -1,7 +1,6 @@
 """Supervised fine-tuning of a LoRA adapter. Imports are late, because rendering needs no trainer."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from tunegate.data.render import Renderer
 from tunegate.methods.jobs import ScoreJob, Step, Training, TrainJob
@@ -20,7 +19,7 @@ def train(job: TrainJob, report: Callable[[Step], None]) -> Training:
     return train_adapter(job, report)
 
 
-def score(job: ScoreJob) -> Path:
+def score(job: ScoreJob) -> None:
     from tunegate.methods.sft.scoring import score_contenders
 
-    return score_contenders(job)
+    score_contenders(job)

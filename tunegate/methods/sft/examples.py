@@ -13,11 +13,11 @@ from tunegate.templates.template import RejectedError
 
 class SftRenderer:
     def __init__(self, rendering: Rendering) -> None:
-        self._chat = ChatFormat.load(rendering)
-        self._template = self._chat.template
+        self.chat = ChatFormat.load(rendering)
+        self._template = self.chat.template
         self._max_length = rendering.max_length
         self._remarks = ("the model has no chat template, so the default is used",) * self._template.is_default
-        if token := self._chat.control_token.search(rendering.system_prompt or ""):
+        if token := self.chat.control_token.search(rendering.system_prompt or ""):
             raise InputError(f"data.system_prompt contains the model's control token {token[0]}. Remove it.")
 
     def render(self, records: list[Record]) -> list[Rendered | RowError]:
@@ -39,12 +39,12 @@ class SftRenderer:
         return self._template.decode(tokens)
 
     def _lay_out(self, record: Record) -> "_LaidOut":
-        if token := self._chat.control_token.search("\n".join(strings(record))):
+        if token := self.chat.control_token.search("\n".join(strings(record))):
             return RowError("control_token", f"contains the model's control token {token[0]} as text")
         if "text" in record:
             return record["text"] + self._template.eos
         try:
-            return self._chat.turns(record)
+            return self.chat.turns(record)
         except RejectedError as error:
             return RowError("template", f"the chat template rejects it: {error}")
         except InputError as error:

@@ -1,78 +1,126 @@
-"""Scores models on held-out records by the loss of the trained tokens."""
+"""Has models read records, for the loss of each trained token, or answer them."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from peft import PeftModel
 
 from tunegate.data.examples import Example, Rendered
-from tunegate.fastpath.choice import choose_losses
+from tunegate.fastpath.choice import choose_generation, choose_losses
+from tunegate.fastpath.generation import Generation, Prompt
 from tunegate.fastpath.losses import Losses, Model
-from tunegate.gate.scores import SCORES
-from tunegate.methods.jobs import Contender, ScoreJob
+from tunegate.gate.metrics import Answer, Loss
+from tunegate.methods.jobs import RESULTS, Assignment, ScoreJob
 from tunegate.methods.sft.examples import SftRenderer
 from tunegate.models.base import Base
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import load_base, plan_memory
 from tunegate.store import tables
 
-Row = dict[str, Any]
+_SPARE_TOKENS = 32
 
 
-def score_contenders(job: ScoreJob) -> Path:
-    rows = list(tables.rows(tables.read(job.records)))
-    by_base: dict[Base, dict[str, Contender]] = defaultdict(dict)
-    for name, contender in job.contenders.items():
-        by_base[contender.base][name] = contender
-    scores = (score for base, contenders in by_base.items() for score in _score_on(base, contenders, rows))
-    return tables.store(job.output, SCORES, tables.batches(SCORES, scores))
+def score_contenders(job: ScoreJob) -> None:
+    by_base: dict[Base, list[Assignment]] = defaultdict(list)
+    for assignment in job.assignments:
+        by_base[assignment.contender.base].append(assignment)
+    for base, assignments in by_base.items():
+        _score_on(base, [_Paper(assignment, job.max_new_tokens) for assignment in assignments])
 
 
-def _score_on(base: Base, contenders: dict[str, Contender], rows: list[Row]) -> Iterator[Row]:
+@torch.no_grad()
+def example_losses(model: Model, losses: Losses, examples: Sequence[Example]) -> list[float]:
+    """Each example's summed loss."""
+    model.eval()
+    found = {at: each.double().sum().item() for done in losses(model, examples) for at, each in done.items()}
+    return [found[at] for at in range(len(examples))]
+
+
+def _score_on(base: Base, papers: list["_Paper"]) -> None:
     """Load one base model, and score each adapter on it as read from disk."""
-    rendered = {name: _render(contender, rows) for name, contender in contenders.items()}
-    longest = max((len(example.tokens) for found in rendered.values() for _, example in found), default=0)
-    device = choose_device()
+    longest, device = max(paper.longest() for paper in papers), choose_device()
     plan = plan_memory(base, device, longest=longest)
     bare = load_base(base, device)
     losses = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
-    for name, contender in contenders.items():
-        tuned = PeftModel.from_pretrained(bare, contender.adapter) if contender.adapter else None
-        for index, (loss, tokens) in _row_totals(tuned or bare, losses, rendered[name]).items():
-            yield {
-                "model": name,
-                "id": rows[index]["id"],
-                "group": rows[index]["group"],
-                "loss": loss,
-                "weight": tokens,
-            }
+    for paper in papers:
+        assignment = paper.assignment
+        adapter = assignment.contender.adapter
+        tuned = PeftModel.from_pretrained(bare, adapter) if adapter else None
+        model = (tuned or bare).eval()
+        if assignment.kind == "loss":
+            results = dict(paper.losses(model, losses))
+        else:
+            results = dict(paper.answers(model, choose_generation(bare, losses, cached_tokens=plan.cached_tokens)))
+        rows = ({"id": id_, "result": json.dumps(results.get(id_))} for id_ in paper.ids)
+        tables.store_rows(assignment.output, RESULTS, rows)
         if tuned:
             tuned.unload()
 
 
-def _render(contender: Contender, rows: list[Row]) -> list[tuple[int, Example]]:
-    """The examples of each row that this model can read whole, with the row's index."""
-    renderer = SftRenderer(contender.rendering)
-    results = renderer.render([json.loads(row["record"]) for row in rows])
-    return [
-        (index, example)
-        for index, result in enumerate(results)
-        if isinstance(result, Rendered) and result.cut_at is None
-        for example in result.examples
-    ]
+@dataclass(frozen=True)
+class _Turn:
+    prompt: Prompt
+    expected: list[int]
 
 
-@torch.no_grad()
-def _row_totals(model: Model, losses: Losses, examples: list[tuple[int, Example]]) -> dict[int, tuple[float, int]]:
-    model.eval()
-    totals: dict[int, tuple[float, int]] = {}
-    for forward_pass in losses(model, [example for _, example in examples]):
-        for at, losses_T in forward_pass.items():
-            row = examples[at][0]
-            loss, tokens = totals.get(row, (0.0, 0))
-            totals[row] = (loss + losses_T.double().sum().item(), tokens + len(losses_T))
-    return totals
+class _Paper:
+    """An assignment's records as one model reads them. Those that it cannot read whole are left out."""
+
+    def __init__(self, assignment: Assignment, max_new_tokens: int | None) -> None:
+        self.assignment, self._max_new_tokens = assignment, max_new_tokens
+        self._renderer = SftRenderer(assignment.contender.rendering)
+        rows = list(tables.rows(tables.read(assignment.records)))
+        records = [json.loads(row["record"]) for row in rows]
+        self.ids = [row["id"] for row in rows]
+        self._examples = {
+            id_: result.examples
+            for id_, result in zip(self.ids, self._renderer.render(records), strict=True)
+            if isinstance(result, Rendered) and result.cut_at is None
+        }
+        self._plain_text = {id_ for id_, record in zip(self.ids, records, strict=True) if "text" in record}
+
+    def longest(self) -> int:
+        lengths = [len(example.tokens) for examples in self._examples.values() for example in examples]
+        if self.assignment.kind == "answers":
+            lengths += [len(t.prompt.tokens) + t.prompt.limit for id_ in self._examples for t in self._turns(id_)]
+        return max(lengths, default=0)
+
+    def losses(self, model: Model, losses: Losses) -> Iterator[tuple[int, Any]]:
+        found = iter(example_losses(model, losses, [each for own in self._examples.values() for each in own]))
+        for id_, examples in self._examples.items():
+            spans = [each.tokens[start:end] for each in examples for trained, start, end in each.spans() if trained]
+            # An end-of-turn token counts as one byte, however it is spelt.
+            texts = (self._renderer.chat.control_token.sub(" ", self._renderer.decode(span)) for span in spans)
+            total = sum(islice(found, len(examples)))
+            yield id_, Loss(total=total, tokens=sum(map(len, spans)), bytes=sum(len(text.encode()) for text in texts))
+
+    def answers(self, model: Model, generation: Generation) -> Iterator[tuple[int, Any]]:
+        """Each trained turn is answered after the record's own earlier turns."""
+        chat, decode = self._renderer.chat, self._renderer.decode
+        turns = {id_: self._turns(id_) for id_ in self._examples}
+        # A tool call may end with a token of its own.
+        endings = {turn.expected[-1] for own in turns.values() for turn in own}
+        stops = [*chat.stop_ids, *(token for token in endings if chat.control_token.fullmatch(decode([token])))]
+        found = iter(generation(model, [turn.prompt for own in turns.values() for turn in own], stops))
+
+        def answer(turn: _Turn, tokens: list[int]) -> Answer:
+            text, expected = (chat.visible(decode(each)) for each in (tokens, turn.expected))
+            return Answer(text=text, expected=expected, stopped=tokens[-1] in stops)
+
+        for id_, own in turns.items():
+            yield id_, [answer(turn, next(found)) for turn in own]
+
+    def _turns(self, id_: int) -> list[_Turn]:
+        turns = []
+        for example in [] if id_ in self._plain_text else self._examples[id_]:
+            for trained, start, end in example.spans():
+                if trained:
+                    wanted = self._max_new_tokens or 2 * (end - start) + _SPARE_TOKENS
+                    limit = min(wanted, self.assignment.contender.rendering.max_length - start)
+                    turns.append(_Turn(Prompt(example.tokens[:start], limit), example.tokens[start:end]))
+        return turns

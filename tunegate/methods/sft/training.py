@@ -1,18 +1,22 @@
 """Trains a LoRA adapter and saves it with its tokenizer."""
 
 import logging
+import math
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
-from transformers import GenerationConfig, PrinterCallback, set_seed
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from transformers import PrinterCallback, set_seed
 from trl.trainer.sft_config import SFTConfig
 
+from tunegate.data.examples import examples_of
+from tunegate.errors import TunegateError
 from tunegate.fastpath.choice import choose_losses
 from tunegate.fastpath.losses import Losses, Model, Plain
-from tunegate.methods.jobs import Step, Training, TrainJob
+from tunegate.methods.jobs import CURVES, Step, Training, TrainJob
+from tunegate.methods.sft.saving import save_adapter
+from tunegate.methods.sft.scoring import example_losses
 from tunegate.methods.sft.trainer import AdapterTrainer
 from tunegate.models.hardware import Device, choose_device
 from tunegate.models.loading import load_base, plan_memory
@@ -22,6 +26,7 @@ from tunegate.templates.chat import ChatFormat
 from tunegate.training.checkpoints import last_whole
 from tunegate.training.pacing import Pacer
 from tunegate.training.schedule import Schedule
+from tunegate.training.stopping import Watcher
 
 logger = logging.getLogger(__name__)
 
@@ -42,25 +47,35 @@ def train_adapter(job: TrainJob, report: Callable[[Step], None]) -> Training:
         logger.warning("Resuming from the checkpoint at step %d.", tally.steps)
 
     model = _add_adapter(base, job)
+    watcher = None
+    if stopping := job.settings.early_stopping:
+        every = stopping.every_steps or max(
+            1, min(schedule.steps // 10, math.ceil(len(rows) / job.settings.batch_size))
+        )
+        watcher = Watcher(model, _measure(model, losses, job), every, stopping.patience, tally.curves.watched)
+        watcher.load(checkpoint)
     trainer = AdapterTrainer(
         model,
         args=_arguments(job, schedule, device, plan),
         train_dataset=rows,
         processing_class=chat.template.tokenizer,
         losses=losses,
-        pacer=Pacer(schedule, tally, job.settings.checkpoint_steps, device, report),
+        pacer=Pacer(schedule, tally, job.settings.checkpoint_steps, device, report, watcher),
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
-    _save(model, chat, job.output)
+    best_step = watcher.restore_best() if watcher else None
+    save_adapter(model, chat, job, device)
+    tally.curves.write(job.output / CURVES)
     return Training(
         steps=tally.steps,
         seconds=tally.seconds,
         resumed_from=resumed_from,
         tokens=tally.tokens,
         learning_rate=schedule.peak,
-        out_of_time=tally.steps < schedule.steps,
+        out_of_time=tally.steps < schedule.steps and schedule.out_of_time(tally.steps, tally.seconds),
+        best_step=best_step,
         device=device.kind,
         precision=device.precision,
         quantization=device.quantization(job.base.quantization),
@@ -87,15 +102,20 @@ def _add_adapter(base: Model, job: TrainJob) -> Model:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
     )
-    return get_peft_model(base, config, revision=job.base.loading_options()["revision"])
+    model = get_peft_model(base, config, revision=job.base.loading_options()["revision"])
+    if job.start:
+        loaded = set_peft_model_state_dict(model, load_peft_weights(str(job.start), device="cpu"))
+        if loaded.unexpected_keys or any("lora_" in name for name in loaded.missing_keys):
+            raise TunegateError(f"The adapter in {job.start} does not fit the model's layers. Set start_from: base.")
+    return model
 
 
-def _save(model: Model, chat: ChatFormat, folder: Path) -> None:
-    model.save_pretrained(folder, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a form of blanks
-    chat.template.tokenizer.save_pretrained(folder)
-    stops = chat.template.tokenizer.convert_tokens_to_ids(chat.stop_tokens)
-    GenerationConfig(eos_token_id=stops, pad_token_id=stops[0]).save_pretrained(folder)
+def _measure(model: Model, losses: Losses, job: TrainJob) -> Callable[[], float]:
+    """The mean loss of the rows that early stopping watches."""
+    assert job.watched
+    examples = [example for row in tables.rows(tables.read(job.watched)) for example in examples_of(row)]
+    tokens = sum(sum(example.trained) for example in examples)
+    return lambda: sum(example_losses(model, losses, examples)) / tokens
 
 
 def _arguments(job: TrainJob, schedule: Schedule, device: Device, plan: Plan) -> SFTConfig:

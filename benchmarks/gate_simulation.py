@@ -1,0 +1,104 @@
+"""How often the gate promotes an equal, a worse and a better candidate, on real scores of single rows.
+
+Four adapters are trained on eight Banking77 intents and scored on all the other rows of those intents. That pool is
+the truth. Each trial draws its held-out rows from the pool, with replacement, and has the gate decide.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import workloads
+
+from tunegate.config.schema import Data, Gate, Model, Pipeline, Train
+from tunegate.data.sides import Ledger
+from tunegate.evaluation.examiner import Examiner
+from tunegate.evaluation.papers import Paper
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, Exam, Readings
+from tunegate.gate.verdict import Evidence, decide
+from tunegate.methods import sft
+from tunegate.methods.jobs import Contender, TrainJob
+from tunegate.models.base import pin
+from tunegate.preparation import prepare
+
+ADAPTERS = {
+    "full": Train(epochs=1, seed=1),
+    "twin": Train(epochs=1, seed=2),
+    "short": Train(epochs=0.7, seed=3),
+    "shorter": Train(epochs=0.4, seed=4),
+}
+METRICS = (LOSS, "exact_match")
+
+
+def score_pool(banking77: Path, folder: Path) -> Exam:
+    workload = workloads.intents(banking77, spare=1000)
+    data = Data(
+        source=[workloads.write_pairs(folder / "rows.csv", workload.rows)],
+        validation_source=[workloads.write_pairs(folder / "pool.csv", workload.unseen)],
+    )
+    pipeline = Pipeline(name="pool", root=folder, home=folder, model=Model(id=workloads.SMALL_MODEL), data=data)
+    prepared = prepare(pipeline, Ledger())
+    sides, rendering = prepared.sides, prepared.rendering
+    model = {"base": pin(pipeline.model, folder, rendering.tokenizer), "rendering": rendering}
+    for name, settings in ADAPTERS.items():
+        if not (folder / name).exists():
+            paths = {"examples": sides.train, "checkpoints": folder / f"{name}-checkpoints", "output": folder / name}
+            sft.train(TrainJob(**model, **paths, settings=settings, longest=sides.longest), lambda step: None)
+    contenders = {name: Contender(**model, adapter=folder / name) for name in ADAPTERS}
+    paper = Paper.of("rows", sides.validation, dict.fromkeys(ADAPTERS, METRICS), unseen_by=[Ledger()])
+    with Examiner.start(pipeline, contenders) as examiner:
+        return examiner.mark([paper])[0].exam()
+
+
+def promoted_shares(pool: Exam, metric: str, candidate: str, champion: str, rows: int, trials: int) -> list[float]:
+    """By the gate, and by the better mean alone. The base is made hopeless, so that only the champion stops one."""
+    draw, promoted = np.random.default_rng(rows), np.zeros(2)
+    chances = equalising_chances(pool, metric, candidate, champion) if "twin" in (candidate, champion) else None
+    for _ in range(trials):
+        drawn, readings = draw.choice(len(pool.groups), rows, p=chances), {}
+        for name in METRICS:
+            for role, model in {CANDIDATE: candidate, CHAMPION: champion}.items():
+                readings[name, role] = Readings(*(values[drawn] for values in pool.readings[name, model]))
+            weights = readings[name, CANDIDATE].weights
+            readings[name, BASE] = Readings(weights * (100 if name == LOSS else 0), weights)
+        evidence = Evidence(Exam("rows", np.arange(rows), readings), champion=1)
+        promoted += [decide(Gate(metric=metric, confidence=level), evidence).passed for level in (0.95, None)]
+    return list(promoted / trials)
+
+
+def equalising_chances(pool: Exam, metric: str, first: str, second: str) -> np.ndarray:
+    """Two seeds are nearly equal. The rows that the better one wins are drawn less often, until they are exactly so."""
+    difference = pool.readings[metric, first].totals - pool.readings[metric, second].totals
+    chances = np.where(difference > 0, -difference[difference < 0].sum() / difference[difference > 0].sum(), 1)
+    return chances / chances.sum()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("banking77", type=Path)
+    parser.add_argument("--folder", type=Path, help="keep the adapters and their scores here")
+    parser.add_argument("--trials", type=int, default=2000)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.folder or Path(temporary)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        pool = score_pool(options.banking77, folder)
+    print(f"The pool has {len(pool.groups)} rows: {pool.means()}\n")
+    print(
+        "| Metric | Candidate | True mean, champion → candidate | 10 rows | 50 rows | 500 rows |\n" + "|---" * 6 + "|"
+    )
+    pairs = [("equal", "twin", "full"), ("equal", "full", "twin")]
+    pairs += [("worse", other, "full") for other in ("short", "shorter")]
+    pairs += [("better", "full", other) for other in ("short", "shorter")]
+    for metric in METRICS:
+        for kind, *pair in pairs:
+            after, before = (pool.means()[model][metric] for model in pair)
+            shares = (promoted_shares(pool, metric, *pair, rows, options.trials) for rows in (10, 50, 500))
+            cells = " | ".join(f"{gate:.1%} ({naive:.0%})" for gate, naive in shares)
+            truth = "the same" if kind == "equal" else f"{before:.3f} → {after:.3f}"
+            print(f"| {metric} | {kind} | {truth} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+import logging
+
+from tunegate.champion.cleanup import clean_up
+from tunegate.champion.mirror import Mirror
+from tunegate.config.schema import Pipeline
+from tunegate.errors import brief
+from tunegate.tasks.step import step
+
+logger = logging.getLogger(__name__)
+
+
+@step
+def tidy(pipeline: Pipeline) -> None:
+    """Remove the files of versions beyond `gc.keep`, and cached work that has gone unused."""
+    try:
+        clean_up(Mirror(pipeline), keep=pipeline.gc.keep)
+    except Exception as error:  # the run has been decided, and this must not turn it into a failure
+        logger.warning("The clean-up failed, and the next run tries again: %s", brief(error))

@@ -1,0 +1,58 @@
+"""Frees the disk of versions and cached work that nothing needs. A version's entry and history always stay."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.succession import Succession
+from tunegate.store.files import remove
+from tunegate.store.home import Home
+
+_DAY = 24 * 3600
+_UNUSED_DAYS = 35  # a monthly schedule keeps its cache
+
+
+class Freed(BaseModel):
+    versions: list[int]
+    bytes: int
+
+
+def clean_up(mirror: Mirror, *, keep: int | None, whole_cache: bool = False, dry_run: bool = False) -> Freed:
+    with mirror.home.sole_run(), Succession.open(mirror) as succession:
+        doomed = [] if keep is None else [succession.versions[number] for number in _unneeded(succession)[keep:]]
+        gone = doomed + [version for version in succession.versions.values() if version.is_removed]
+        paths = [*map(mirror.path, gone), *_stale(mirror.home, whole_cache)]
+        size = sum(map(_size, paths)) + sum(map(mirror.registry.size, doomed))
+        if not dry_run:
+            for path in paths:
+                remove(path)
+            for version in doomed:
+                mirror.registry.remove_files(version)
+    return Freed(versions=sorted(version.number for version in doomed), bytes=size)
+
+
+def _unneeded(succession: Succession) -> list[int]:
+    """Newest first. The latest version is needed to judge it again, and an alias of any name protects its version."""
+    versions = succession.versions
+    needed = {*succession.history.line, *succession.aliases.values(), max(versions, default=0)}
+    numbers = sorted(versions, reverse=True)
+    for version in map(versions.__getitem__, numbers):
+        if version.number in needed and version.continues and version.parent:
+            needed.add(version.parent)
+    return [number for number in numbers if number not in needed and not versions[number].is_removed]
+
+
+def _stale(home: Home, whole_cache: bool) -> Iterator[Path]:
+    """Checkpoints are not cache: an interrupted run resumes from them, so they go only when they are old."""
+    cache = {home.tables: 1, home.renderings: _UNUSED_DAYS, home.results: _UNUSED_DAYS}
+    for folder, days in (cache | {home.work: _UNUSED_DAYS}).items():
+        for path in folder.glob("*"):
+            if (whole_cache and folder in cache) or time.time() - path.lstat().st_mtime > days * _DAY:
+                yield path
+
+
+def _size(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if each.is_file())

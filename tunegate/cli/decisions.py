@@ -1,0 +1,101 @@
+"""The commands that show the history of decisions, and those that add a person's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, out, print_json, working
+from tunegate.config.loading import Config
+from tunegate.wording import capitalised, printable
+
+if TYPE_CHECKING:
+    from tunegate.champion.history import Event
+    from tunegate.champion.succession import Succession
+
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
+_COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan"}
+
+
+def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+    """Show every decision, oldest first: who made it, when and why."""
+    with _opened(name, config, as_json) as succession:
+        events, line = succession.history.events, succession.history.line
+        targets = line[-2::-1] if succession.champion else []
+    if as_json:
+        judged = {
+            version.decision.run_id: version.decision for version in succession.versions.values() if version.decision
+        }
+        decisions = [
+            _as_json(event) | {"metrics": judged[run].metrics if (run := event.mlflow_run_id) in judged else None}
+            for event in events
+        ]
+        standing = {"champion": succession.champion, "challenger": succession.challenger, "rollback_targets": targets}
+        print_json(standing | {"decisions": decisions})
+        return
+    for event in events:
+        when = f"{event.at.astimezone():%Y-%m-%d %H:%M %Z}  "
+        out.print(Text.assemble((when, "dim"), _headline(event), f" ({printable(event.who)})"))
+        out.print(
+            f"  {printable(' '.join((capitalised(event.reason) if event.mlflow_run_id else event.reason).split()))}"
+        )
+    standing_lines = [
+        f"Version {succession.champion} is the champion." if succession.champion else "There is no champion."
+    ]
+    standing_lines += [f"A rollback would restore version {number}." for number in targets[:1]]
+    standing_lines += [f"Version {succession.challenger} awaits approval."] * bool(succession.challenger)
+    out.print("\n" * bool(events) + " ".join(standing_lines))
+
+
+def promote(
+    name: Name,
+    version: Annotated[int, typer.Argument(min=1, metavar="V", help="The version.")],
+    reason: Reason,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Make a version the champion: approve a challenger, or overrule the gate."""
+    with _opened(name, config, as_json) as succession:
+        before = succession.versions.get(version)
+        event = succession.promote(version, reason)
+    _announce(event, as_json)
+    if before and before.verdict == "rejected" and before.decision and not as_json:
+        out.print(f"  This overrules the gate, which found: {printable(before.decision.reasons[0])}.")
+
+
+def rollback(name: Name, reason: Reason, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+    """Restore the champion before this one. A second rollback goes further back."""
+    with _opened(name, config, as_json) as succession:
+        event = succession.roll_back(reason)
+    _announce(event, as_json)
+    if not as_json:
+        out.print(f"  Runs are skipped while the data and settings are those of version {event.previous}.")
+
+
+@contextmanager
+def _opened(name: str, config: Path, as_json: bool) -> Iterator["Succession"]:
+    with working(as_json):
+        pipeline = Config(config).pipeline(name)
+        from tunegate.champion.mirror import Mirror
+        from tunegate.champion.succession import Succession
+
+        with Succession.open(Mirror(pipeline)) as succession:
+            yield succession
+
+
+def _announce(event: "Event", as_json: bool) -> None:
+    if as_json:
+        print_json({"champion": event.version} | _as_json(event))
+    else:
+        out.print(_headline(event) + ".")
+
+
+def _headline(event: "Event") -> Text:
+    return Text(event.headline(), f"bold {_COLOURS[event.action]}")
+
+
+def _as_json(event: "Event") -> dict[str, object]:
+    return event.model_dump(mode="json", exclude={"format", "sequence"})

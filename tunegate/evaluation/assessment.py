@@ -1,0 +1,76 @@
+"""Scores a version without training, and without any effect on the registry."""
+
+from pydantic import BaseModel
+
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.serving import as_served, find_version
+from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import ingest_apart
+from tunegate.errors import InputError
+from tunegate.evaluation.examiner import Examiner
+from tunegate.evaluation.papers import Paper
+from tunegate.evaluation.syllabus import insist_on_measurable, title_of
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
+from tunegate.gate.statistics import measure
+from tunegate.preparation import prepare
+from tunegate.store import tables
+
+
+class Assessment(BaseModel):
+    version: int
+    champion: int | None
+    data: str
+    rows: int
+    left_out: int
+    """Rows that a model was trained on, or cannot read."""
+    metrics: dict[str, dict[str, float | None]]
+    """For the version as `candidate`, its `base`, and the `champion` if that is another version."""
+    bounds: dict[str, dict[str, tuple[float, float]]]
+    confidence: float
+
+
+def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: list[str]) -> Assessment:
+    """On `source`, or else on today's held-out rows."""
+    mirror = Mirror(pipeline)
+    version, champion = find_version(mirror, number), mirror.champion()
+    folders = {CANDIDATE: mirror.folder(version)}
+    if champion and champion.number != version.number:
+        folders[CHAMPION] = mirror.folder(champion)
+    ledgers = [folder.ledger() for folder in folders.values()]
+    if source:
+        records = ingest_apart(pipeline, [source], None, [])
+        title, rows = title_of([sheet.name for sheet in records.sheets]), records.table
+    else:
+        prepared = prepare(pipeline, ledgers[-1])
+        records, title, rows = prepared.examples.records, "held-out rows", prepared.sides.validation
+    metrics = list(dict.fromkeys([*pipeline.gate.metrics(), *metrics]))
+    insist_on_measurable(pipeline, metrics, records)
+
+    contenders = {name: as_served(pipeline, folder) for name, folder in folders.items()}
+    contenders[BASE] = contenders[CANDIDATE].model_copy(update={"adapter": None})
+    paper = Paper.of(title, rows, dict.fromkeys(contenders, metrics), unseen_by=ledgers)
+    if not paper.rows:
+        raise InputError(f"All the {title} were trained on, so a score on them would mislead. Give other rows.")
+    with Examiner.start(pipeline, contenders) as examiner:
+        exam = examiner.mark([paper])[0].exam()
+    if not len(exam.groups):
+        raise InputError(f"The model can read none of the {title}: they are too long, or hold control tokens.")
+
+    means, confidence = exam.means(), pipeline.gate.confidence or 0.95
+
+    def bounds(metric: str, model: str) -> tuple[float, float]:
+        found = measure(exam.scores(metric, model), (1 + confidence) / 2, model)
+        return found.at_least, found.at_most
+
+    return Assessment(
+        version=version.number,
+        champion=champion.number if champion else None,
+        data=title,
+        rows=len(exam.groups),
+        left_out=len(tables.read(rows)) - len(exam.groups),
+        metrics=means,
+        bounds={
+            m: {name: bounds(name, m) for name, mean in own.items() if mean is not None} for m, own in means.items()
+        },
+        confidence=confidence,
+    )

@@ -1,0 +1,74 @@
+"""Has the candidate, the champion and the base model scored on rows that none of them trained on."""
+
+from pydantic import BaseModel
+
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.version import Version
+from tunegate.config.schema import Gate, Pipeline
+from tunegate.evaluation.examiner import Examiner
+from tunegate.evaluation.papers import Marked, Paper
+from tunegate.evaluation.showcase import Showcase, pick_showcase
+from tunegate.evaluation.syllabus import title_of
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
+from tunegate.gate.verdict import Evidence
+from tunegate.identity import Identity
+from tunegate.methods.jobs import Contender
+
+
+class Contest(BaseModel):
+    candidate: Version
+    champion: Version | None
+    today: Marked
+    retained: Marked | None
+    apart: dict[int, Marked]
+    showcase: Showcase
+
+    def evidence(self) -> Evidence:
+        return Evidence(
+            today=self.today.exam(),
+            champion=self.champion.number if self.champion else None,
+            retained=self.retained.exam() if self.retained else None,
+            apart={place: marked.exam() for place, marked in self.apart.items()},
+        )
+
+
+def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> Contest:
+    """The champion is looked up now, since it may have changed while the candidate trained."""
+    mirror, policy, syllabus = Mirror(pipeline), pipeline.gate, identity.syllabus
+    champion = mirror.champion(repair=True)
+    folders = {CANDIDATE: mirror.folder(candidate, repair=True)} | (
+        {CHAMPION: mirror.folder(champion)} if champion else {}
+    )
+    ledgers = [folder.ledger() for folder in folders.values()]
+    contenders = {name: folder.contender(identity.base) for name, folder in folders.items()}
+    whole = identity.rendering.model_copy(update={"max_length": contenders[CANDIDATE].rendering.max_length})
+    contenders[BASE] = Contender(base=identity.base, rendering=whole, adapter=None)
+
+    wanted = dict.fromkeys(folders, policy.metrics()) | {BASE: _asked_of_base(policy)}
+    held_out = folders[CANDIDATE].held_out
+    papers = {"today": Paper.of("held-out rows", held_out, wanted, unseen_by=ledgers, labels_from=syllabus.records)}
+    if champion and policy.retention is not None:
+        own = folders[CHAMPION].held_out
+        papers["retained"] = Paper.of("rows that it was judged on", own, {m: [] for m in folders}, unseen_by=ledgers)
+    for place, records in syllabus.apart.items():
+        check = policy.checks[place]
+        wanted = {m: [check.metric] * (m == CANDIDATE or check.max_regression is not None) for m in contenders}
+        title = title_of(check.data or [])
+        papers[str(place)] = Paper.of(title, records.table, wanted, unseen_by=ledgers, labels_from=records)
+
+    with Examiner.start(pipeline, contenders) as examiner:
+        marked = dict(zip(papers, examiner.mark(list(papers.values())), strict=True))
+        showcase = pick_showcase(examiner, marked["today"], policy.metric, CHAMPION if champion else BASE)
+    return Contest(
+        candidate=candidate,
+        champion=champion,
+        today=marked["today"],
+        retained=marked.get("retained"),
+        apart={place: marked[str(place)] for place in syllabus.apart},
+        showcase=showcase,
+    )
+
+
+def _asked_of_base(policy: Gate) -> list[str]:
+    """An untuned model rambles, which is slow, so it only answers where it has to be beaten."""
+    return [policy.metric, *(c.metric for c in policy.checks if not c.data and c.max_regression is not None)]

@@ -1,0 +1,65 @@
+"""What the gate will measure, read and checked before any training."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import BaseModel
+
+from tunegate.config.schema import Pipeline, Source
+from tunegate.data.ingest import Records, ingest_apart
+from tunegate.errors import InputError
+from tunegate.evaluation.papers import record_of
+from tunegate.gate.scorer import load_metric, scorer_file
+from tunegate.gate.scores import LOSS
+from tunegate.gate.tool_calls import calls_in
+from tunegate.store import tables
+from tunegate.store.files import digest, digest_file
+from tunegate.wording import excerpt
+
+
+class Syllabus(BaseModel):
+    records: Records
+    apart: dict[int, Records]
+    """The data of each check that has its own, by its place in `gate.checks`."""
+    fingerprint: str
+    """Of the gate's settings, that data and the scorers' code."""
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, records: Records) -> Self:
+        policy, apart = pipeline.gate, {}
+        insist_on_measurable(pipeline, policy.metrics(), records)
+        for place, check in enumerate(policy.checks):
+            if check.data:
+                apart[place] = ingest_apart(pipeline, check.data, check.columns, [check.by] if check.by else [])
+                insist_on_measurable(pipeline, [check.metric], apart[place])
+        files = (scorer_file(each.metric, pipeline.root) for each in (policy, *policy.checks))
+        scorers = [digest_file(file) for file in files if file]
+        parts = [
+            policy.model_dump(mode="json", exclude_none=True),
+            [own.fingerprint for own in apart.values()],
+            scorers,
+        ]
+        return cls(records=records, apart=apart, fingerprint=digest(parts))
+
+
+def insist_on_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Records) -> None:
+    """Refuse a metric that cannot be loaded, or that these rows give nothing to measure."""
+    where = records.sheets[0].name + (" and the other sources" if len(records.sheets) > 1 else "")
+    for metric in set(metrics) - {LOSS}:
+        load_metric(metric, pipeline.root)
+        chats = (
+            record["messages"]
+            for record in map(record_of, tables.rows(tables.read(records.table)))
+            if "messages" in record
+        )
+        answers = (message for messages in chats for message in messages if message["role"] == "assistant")
+        if metric == "tool_call_match":
+            if not any("tool_calls" in answer or calls_in(answer["content"]) for answer in answers):
+                raise InputError(f"{where}: no answer calls a tool, so {metric} says nothing. Choose another metric.")
+        elif not any(answers):
+            raise InputError(f"{where}: plain text has no answers to measure {metric} on. Use loss.")
+
+
+def title_of(sources: list[Source]) -> str:
+    names = (source if isinstance(source, str) else getattr(source, "hub", "a query") for source in sources)
+    return f"rows of {excerpt(', '.join(name.partition('?')[0] for name in names))}"

@@ -1,0 +1,87 @@
+"""The limits in `gate.checks`.
+
+Over all its rows, a check holds the measured value against the limit. A slice is small and one of many, so it fails
+only if it is beyond the limit with confidence, and the risk of that is shared among all the slices.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tunegate.config.schema import Check
+from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, spoken, unscored
+from tunegate.gate.scores import CANDIDATE, Exam
+from tunegate.gate.statistics import compare, measure
+from tunegate.wording import counted, excerpt
+
+
+@dataclass(frozen=True)
+class _Limit:
+    metric: str
+    value: float
+    is_ceiling: bool = False
+    rival: str | None = None
+    rival_name: str = ""
+
+    @property
+    def name(self) -> str:
+        if self.rival:
+            return f"{spoken(self.metric)} at most {-self.value:g} worse than {self.rival_name}"
+        return f"{spoken(self.metric)} at {'most' if self.is_ceiling else 'least'} {self.value:g}"
+
+    def apply(self, exam: Exam, confidence: float | None, *, only_if_clear: bool) -> Finding:
+        scores = exam.scores(self.metric, CANDIDATE, *filter(None, [self.rival]))
+        if problem := unscored(self.name, scores, exam.title):
+            return problem
+        found = compare(scores, self.rival, confidence) if self.rival else measure(scores, confidence)
+        limit = self.value * scores.per_token
+        low, high = (found.at_least, found.at_most) if only_if_clear else (found.value, found.value)
+        passed = low <= limit + ROUNDING if self.is_ceiling else high >= limit - ROUNDING
+        if self.rival:
+            reason = change(found, self.rival_name, exam.title)
+            breach = f"more than max_regression allows ({-self.value:g})"
+        else:
+            reason = f"{spoken(self.metric)} is {figures(found.value, limit)[0]} {on_rows(found.rows, exam.title)}"
+            breach = f"{'above the maximum' if self.is_ceiling else 'below the minimum'} of {limit:g}"
+        reason = reason if passed else f"{reason}, {breach}"
+        return Finding(name=self.name, passed=passed, reason=reason, estimate=found, limit=limit)
+
+
+def apply_check(check: Check, exam: Exam, rivals: Mapping[str, str], confidence: float | None) -> Iterator[Finding]:
+    """`rivals` has the champion and the base. Against the champion alone, small weekly losses would add up."""
+    limits = [
+        _Limit(check.metric, value, is_ceiling)
+        for value, is_ceiling in ((check.min, False), (check.max, True))
+        if value is not None
+    ]
+    if check.max_regression is not None:
+        limits += [_Limit(check.metric, -check.max_regression, False, *rival) for rival in rivals.items()]
+    slices = exam.slices(check.by) if check.by else {}
+    slices = {value: part for value, part in slices.items() if len(part.scores(check.metric, CANDIDATE))}
+    for limit in limits:
+        whole = limit.apply(exam, confidence, only_if_clear=False)
+        yield whole
+        if check.by and whole.estimate:
+            shared = confidence and 1 - (1 - confidence) / (len(slices) * len(limits))
+            yield _in_each_slice(limit, check.by, slices, shared)
+
+
+def _in_each_slice(limit: _Limit, column: str, slices: dict[str, Exam], confidence: float | None) -> Finding:
+    found = []
+    for value, part in slices.items():
+        titled = replace(part, title=f'{part.title} where {column} is "{excerpt(value, 60)}"')
+        found.append(limit.apply(titled, confidence, only_if_clear=True).model_copy(update={"name": value}))
+
+    def room(finding: Finding) -> tuple[bool, float]:
+        assert finding.estimate
+        assert finding.limit is not None
+        return finding.passed, (finding.estimate.value - finding.limit) * (-1 if limit.is_ceiling else 1)
+
+    found.sort(key=room)
+    failed = sum(not finding.passed for finding in found)
+    unclear = sum(room(finding)[1] < -ROUNDING for finding in found)
+    if failed:
+        reason = f"{found[0].reason} (failed: {failed} of {counted(len(found), 'slice')})"
+    else:
+        reason = f"none of {counted(len(found), 'slice')} by {column} clearly misses {limit.name}"
+        reason += f" ({unclear} of them may, on too few rows to tell)" * bool(unclear)
+    return Finding(name=f"{limit.name}, by {column}", passed=not failed, reason=reason, slices=found)

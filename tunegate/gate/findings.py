@@ -1,0 +1,57 @@
+"""What one requirement of the gate came to, and the words for it."""
+
+import math
+
+from pydantic import BaseModel
+
+from tunegate.gate.scores import CANDIDATE, Scores
+from tunegate.gate.statistics import Estimate
+
+ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
+_SPOKEN = {"token_f1": "token F1", "rouge_l": "ROUGE-L", "json_valid": "valid JSON"}
+
+
+class Finding(BaseModel):
+    name: str
+    passed: bool
+    reason: str
+    estimate: Estimate | None = None
+    limit: float | None = None
+    """What the estimate's value was held against."""
+    slices: list["Finding"] = []
+
+
+def spoken(metric: str) -> str:
+    return _SPOKEN.get(metric, metric if ":" in metric else metric.replace("_", " "))
+
+
+def figures(first: float, second: float) -> tuple[str, str]:
+    """Two numbers with three digits, or with as many as it takes to tell them apart."""
+    digits = next((n for n in range(3, 9) if f"{first:.{n}g}" != f"{second:.{n}g}"), 3)
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"
+
+
+def on_rows(count: int, title: str) -> str:
+    return f"on {count:,} {title.replace('rows', 'row', count == 1)}"
+
+
+def change(found: Estimate, rival: str, title: str) -> str:
+    assert found.rival is not None
+    metric, where = spoken(found.metric), on_rows(found.rows, title)
+    if abs(found.value) <= ROUNDING:
+        return f"{metric} stayed at {found.rival:.3g} ({rival}) {where}"
+    before, after = figures(found.rival, found.candidate)
+    return f"{metric} {'rose' if found.candidate > found.rival else 'fell'} from {before} ({rival}) to {after} {where}"
+
+
+def unscored(name: str, scores: Scores, title: str) -> Finding | None:
+    """A failure, if there is no row or any score is missing or not finite."""
+    if not len(scores):
+        return Finding(
+            name=name, passed=False, reason=f"{spoken(scores.metric)} can be measured on none of the {title}"
+        )
+    for model in (CANDIDATE, *scores.totals):
+        if not math.isfinite(scores.mean(model)):
+            reason = f"the {model} has a missing or non-finite {spoken(scores.metric)} on the {title}"
+            return Finding(name=name, passed=False, reason=reason)
+    return None

@@ -1,0 +1,41 @@
+"""The report's summary for Prefect."""
+
+from collections.abc import Iterable, Iterator
+
+from tunegate.report.story import Story, interval
+from tunegate.wording import capitalised, escaped, excerpt
+
+_CASES = 2
+
+
+def as_markdown(story: Story) -> str:
+    return "\n\n".join(_blocks(story)) + "\n"
+
+
+def _blocks(story: Story) -> Iterator[str]:
+    yield f"**{escaped(story.outcome.sentence())}**"
+    findings = (
+        ["passed" if each.passed else "FAILED", each.name, capitalised(each.reason), interval(each)]
+        for each in story.verdict.findings
+    )
+    yield _table(["Result", "Check", "Finding", "Value and interval"], findings)
+    yield story.about_intervals()
+    yield _table(["Held-out rows", *story.names.values()], ([name, *cells] for name, cells in story.scores().items()))
+    yield story.training()
+    if changes := story.changes:
+        yield f"### Since {story.rival.lower()}"
+        yield changes.sentence()
+        if changes.settings:
+            yield _table(["Setting", "Before", "Now"], ([key, *values] for key, values in changes.settings.items()))
+    for title, cases in (("Most better", story.showcase.better), ("Most worse", story.showcase.worse)):
+        if cases:
+            yield f"### {title}"
+            texts = ([case.prompt, case.expected, case.rival_answer, case.candidate_answer] for case in cases[:_CASES])
+            header = ["Prompt", "Expected", story.rival, story.names["candidate"]]
+            yield _table(header, ([excerpt(text, 160) for text in row] for row in texts))
+    yield f"The full report is report.html in the MLflow run {story.outcome.mlflow_run_id}."
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(escaped, cells))} |" for cells in lines)
