@@ -85,9 +85,8 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         pool = score_pool(options.banking77, folder)
     print(f"The pool has {len(pool.groups)} rows: {pool.means()}\n")
-    print(
-        "| Metric | Candidate | True mean, champion → candidate | 10 rows | 50 rows | 500 rows |\n" + "|---" * 6 + "|"
-    )
+    print("| Metric | Candidate | True mean, champion → candidate | 10 rows | 50 rows | 500 rows |")
+    print("|---" * 6 + "|")
     pairs = [("equal", "twin", "full"), ("equal", "full", "twin")]
     pairs += [("worse", other, "full") for other in ("short", "shorter")]
     pairs += [("better", "full", other) for other in ("short", "shorter")]

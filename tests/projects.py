@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tiny
+from typer.testing import CliRunner
 
 import tunegate
+from tunegate.cli.main import app
 from tunegate.config.loading import Config
 from tunegate.data.ingest import ingest
 from tunegate.data.sides import Ledger
@@ -68,6 +70,13 @@ class Project:
 
     def run(self, force=False, **overrides):
         return tunegate.run(NAME, config=self.config, overrides=dotted(overrides), force=force)
+
+    def invoke(self, *arguments, typed=None):
+        """The command line, in this process."""
+        return CliRunner().invoke(app, [*arguments, "--config", str(self.config)], input=typed)
+
+    def json(self, command, *arguments):
+        return json.loads(self.invoke(command, NAME, *arguments, "--json").stdout)
 
     def start(self, *arguments, env=None):
         command = [sys.executable, "-P", "-m", "tunegate", *arguments]

@@ -54,18 +54,18 @@ def write_csv(path, rows, **options):
 
 
 @cache
-def _vocabulary():
+def _vocabulary(merges):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     words = " ".join([*TOPICS.values(), *_FILLER])
     texts = [f" {words}", *words.split(), *TOPICS, "system", "user", "assistant", "a\n\n"]
-    core.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet()))
+    core.train_from_iterator(texts * merges, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet()))
     return core.to_str()
 
 
-def tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos="<s>", adds_bos=False):
+def tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos="<s>", adds_bos=False, merges=True):
     """A byte-level BPE whose padding token is its end-of-sequence token."""
-    core = Tokenizer.from_str(_vocabulary())
+    core = Tokenizer.from_str(_vocabulary(merges))
     core.add_special_tokens([bos, eos, *special])
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))])

@@ -8,10 +8,12 @@ import tiny
 
 from tunegate.data.accounting import RowError
 from tunegate.data.shapes.messages import convert_tools, convert_turns
+from tunegate.gate.tool_calls import calls_match
 from tunegate.methods.sft.examples import SftRenderer
 from tunegate.templates.chat import ChatFormat
 from tunegate.templates.spec import Rendering
-from tunegate.templates.template import Template
+from tunegate.templates.template import STOPPED_CLOCK, Template
+from tunegate.tracking.tunegate_chat import prompt_text
 
 NAMES = sorted(path.stem for path in tiny.TEMPLATES.glob("*.jinja"))
 CONTROL = (
@@ -105,8 +107,23 @@ def test_only_answers_are_trained_and_each_follows_the_prompt_used_at_inference(
         assert (before + trained).count(tokenizer.bos_token_id) == prompt.startswith("<s>")
         assert trained[-1] in tokenizer.added_tokens_decoder
         assert not set(trained[:-1]) & {tokenizer.eos_token_id}
+        assert served_prompt(chat, so_far) == prompt
+        expected, message = chat.visible(answer), record["messages"][position]
+        if "tool_calls" in message:
+            turn = record | {"messages": record["messages"][: position + 1]}
+            assert calls_match(expected, expected, turn)
+            for wrong in (expected.replace("SAID1", "other"), expected.replace("weather", "other"), "No."):
+                assert not calls_match(wrong, expected, turn)
+        else:
+            assert expected == message["content"]
         if kind == "reasoning":
             assert (f"WHY{number}" in answer) != any("leaves out reasoning" in remark for remark in rendered.remarks)
+
+
+def served_prompt(chat, record):
+    spec = {"dialect": vars(chat.dialect()), "control_token": chat.control_token.pattern}
+    spec |= {"system_prompt": None, "stopped_clock": STOPPED_CLOCK}
+    return prompt_text(chat.template.tokenizer, spec, record["messages"], record.get("tools"))
 
 
 def is_handed_over_unchanged(name, rendered, tokenizer):

@@ -1,6 +1,8 @@
 import json
+import random
 import shutil
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -10,8 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from tunegate import InputError, TunegateError
 from tunegate.config.schema import Train
+from tunegate.data.sides import Ledger
 from tunegate.methods import sft
-from tunegate.methods.jobs import Contender, ScoreJob, TrainJob
+from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
 from tunegate.models import memory
 from tunegate.models.assistant import Assistant
 from tunegate.models.base import pin
@@ -30,6 +33,7 @@ class Trial:
             rendering=self.prepared.rendering,
             settings=pipeline.train,
             examples=self.prepared.sides.train,
+            watched=self.prepared.sides.watched,
             longest=self.prepared.sides.longest,
             checkpoints=project.root / f"{name}-checkpoints",
             output=project.root / name,
@@ -47,18 +51,23 @@ class Trial:
         rendering = self.job.rendering.model_copy(update={"tokenizer": self.job.output, "template": None})
         return Contender(base=self.job.base, rendering=rendering, adapter=self.job.output)
 
-    def scores(self):
-        base = Contender(base=self.job.base, rendering=self.job.rendering, adapter=None)
-        job = ScoreJob(
-            contenders={"tuned": self.served(), "base": base},
-            records=self.prepared.sides.validation,
-            output=self.job.checkpoints,
-        )
-        return {(row["model"], row["id"]): row for row in tables.rows(tables.read(sft.score(job)))}
+    def scores(self, kind="loss"):
+        models = {
+            "tuned": self.served(),
+            "base": Contender(base=self.job.base, rendering=self.job.rendering, adapter=None),
+        }
+        records, folder = self.prepared.sides.validation, self.job.checkpoints / kind
+        assignments = [Assignment(contender=models[m], kind=kind, records=records, output=folder / m) for m in models]
+        sft.score(ScoreJob(assignments=assignments))
+        found = {model: tables.rows(tables.read(*tables.parts(folder / model))) for model in models}
+        return {(model, row["id"]): json.loads(row["result"]) for model, rows in found.items() for row in rows}
 
     def loss(self, model):
-        rows = [row for row in self.scores().values() if row["model"] == model]
-        return sum(row["loss"] for row in rows) / sum(row["weight"] for row in rows)
+        rows = [row for (own, _), row in self.scores().items() if own == model]
+        return sum(row["total"] for row in rows) / sum(row["tokens"] for row in rows)
+
+    def curves(self):
+        return json.loads((self.job.output / "curves.json").read_text())
 
 
 def test_scores_are_the_losses_that_plain_peft_gives(project, tiny_model):
@@ -72,8 +81,8 @@ def test_scores_are_the_losses_that_plain_peft_gives(project, tiny_model):
             prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
             reply = tokenizer.encode(answer["content"] + "<|im_end|>")
             loss = model(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss
-            assert scores[name, row["id"]]["weight"] == len(reply)
-            assert scores[name, row["id"]]["loss"] == pytest.approx(loss.item() * len(reply), rel=1e-4)
+            assert scores[name, row["id"]]["tokens"] == len(reply)
+            assert scores[name, row["id"]]["total"] == pytest.approx(loss.item() * len(reply), rel=1e-4)
 
 
 def test_the_adapter_covers_every_linear_layer_with_the_given_rank(project):
@@ -215,3 +224,71 @@ def test_pickled_or_incomplete_weights_are_refused(project, tiny_model):
     torch.save(weights, model / "pytorch_model.bin")
     with pytest.raises(InputError, match="no weights in safetensors format"):
         Trial(project, model=str(model)).train()
+
+
+def test_answers_are_generated_for_each_turn_and_say_whether_they_stopped(project):
+    rows = tiny.pairs(160)
+    chats = [
+        {"prompt": row["prompt"], "completion": row["completion"], "history": [list(rows[n - 1].values())]}
+        for n, row in enumerate(rows)
+    ]
+    found = Trial(project, source=project.write("chats.jsonl", chats)).train().scores("answers")
+    tuned, base = (
+        [turn for (own, _), turns in found.items() if own == model for turn in turns] for model in ("tuned", "base")
+    )
+    assert len(tuned) == len(base) == len(found)  # two models, and two turns in each row
+    assert {turn["expected"] for turn in tuned} == set(tiny.TOPICS)
+    assert all(turn["stopped"] for turn in tuned)
+    assert sum(turn["text"] == turn["expected"] for turn in tuned) > 0.7 * len(tuned)
+    assert not all(turn["stopped"] for turn in base)
+
+
+def test_a_continued_adapter_starts_from_the_weights_of_the_one_before(project):
+    first = Trial(project, "first", train__max_steps=10).train()
+    second = Trial(project, "second", train__max_steps=1, train__learning_rate=1e-12, train__seed=7)
+    second.job.start = first.job.output
+    assert torch.allclose(second.train().weights(), first.weights(), atol=1e-8)
+
+
+@pytest.fixture
+def overfitting(project):
+    """Settings under which the model goes on to learn random labels by heart."""
+    draw = random.Random(0)
+    rows = [row | {"completion": draw.choice([*tiny.TOPICS])} for row in tiny.pairs(80)]
+    stopping = {"share": 0.3, "every_steps": 6, "patience": 3}
+    settings = {"train__epochs": 40, "train__learning_rate": 5e-3, "train__checkpoint_steps": 5}
+    return settings | {"source": project.write("noise.jsonl", rows), "train__early_stopping": stopping}
+
+
+def test_early_stopping_keeps_the_best_step_and_stops_when_patience_runs_out(project, overfitting):
+    trial = Trial(project, **overfitting).train()
+    watched = {int(step): loss for step, loss in trial.curves()["watched"].items()}
+    training = trial.training
+    assert training.best_step == min(watched, key=watched.get) == training.steps - 18
+    assert (training.steps < trial.steps[0].max_steps, training.out_of_time) == (True, False)
+
+    sides = trial.prepared.sides
+    trained, looked_at, gated = (
+        set(tables.keys(tables.read(t), "id")) for t in (sides.train, sides.watched, sides.validation)
+    )
+    assert len(trained | looked_at | gated) == len(trained) + len(looked_at) + len(gated) == 80
+    assert looked_at <= set(Ledger.read(sides.ledger).trained)
+
+    records = tables.read(trial.prepared.examples.records.table)
+    chosen = tables.select(records, np.isin(tables.keys(records, "id"), list(looked_at)))
+    sides.validation = tables.store(project.root, records.schema, chosen)
+    assert trial.loss("tuned") == pytest.approx(watched[training.best_step], rel=1e-4)
+
+
+def test_early_stopping_survives_a_crash_after_the_best_step(project, overfitting):
+    unbroken, broken = Trial(project, "unbroken", **overfitting).train(), Trial(project, "broken", **overfitting)
+
+    def crash(step):
+        if step.step == unbroken.training.steps - 1:
+            raise OSError("crash")
+
+    with pytest.raises(OSError, match="crash"):
+        broken.train(crash)
+    assert broken.train().training.resumed_from > unbroken.training.best_step
+    assert torch.equal(broken.weights(), unbroken.weights())
+    assert broken.curves() == unbroken.curves()

@@ -15,10 +15,6 @@ from tunegate.data.summary_text import as_markdown
 from tunegate.store import progress
 
 
-def invoke(project, *arguments, typed=None):
-    return CliRunner().invoke(app, [*arguments, "--config", str(project.config)], input=typed)
-
-
 def test_help_imports_nothing_heavy():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "tunegate", "--help"], capture_output=True, text=True
@@ -49,7 +45,7 @@ def test_init_writes_an_example_that_reads_cleanly_and_overwrites_nothing(tmp_pa
 
 def test_check_prints_one_json_document_and_starts_no_server(project):
     project.write("data/again.jsonl", tiny.pairs(3))
-    found = json.loads(invoke(project, "check", "topics", "--json", "--show", "1").stdout)
+    found = json.loads(project.invoke("check", "topics", "--json", "--show", "1").stdout)
     assert found["rows"] == {"read": 163, "kept": 160, "dropped": {"duplicate": 3}}
     assert found["split"]["train"] + found["split"]["validation"] == 160
     [example] = found["examples"]
@@ -60,7 +56,7 @@ def test_check_prints_one_json_document_and_starts_no_server(project):
 
 def test_check_shows_the_split_that_the_next_run_would_make(promoted):
     def split(share):
-        return json.loads(invoke(promoted, "check", "topics", "--json", "--set", f"split.validation={share}").stdout)[
+        return json.loads(promoted.invoke("check", "topics", "--json", "--set", f"split.validation={share}").stdout)[
             "split"
         ]
 
@@ -70,7 +66,7 @@ def test_check_shows_the_split_that_the_next_run_would_make(promoted):
 def test_text_from_the_data_stays_text_in_the_terminal_and_in_markdown(project):
     hostile = "[bold]\x1b[2J ```` <img src=x> :smile:"
     name = project.write("rows.jsonl", [{"prompt": f"{n} {hostile}", "completion": hostile} for n in range(30)])
-    printed = invoke(project, "check", "topics", "--set", f"data.source={name}").stdout
+    printed = project.invoke("check", "topics", "--set", f"data.source={name}").stdout
     assert "⟦[bold]\\x1b[2J ```` <img src=x> :smile:<|im_end|>⟧" in printed
     assert "\x1b" not in printed
     before, block, after = as_markdown(project.prepare(name).summary(show=1)).split("`````")
@@ -84,10 +80,21 @@ def test_text_from_the_data_stays_text_in_the_terminal_and_in_markdown(project):
         (["run", "topics", "--set", "epochs"], "--set takes KEY=VALUE"),
         (["check", "topics", "--set", "data.max_examples=19"], "Only 19 usable rows"),
         (["check", "topics", "--set", "model=./nowhere"], "has no config.json"),
+        (["check", "topics", "--set", "gate.metric=accuracy"], "should be one of loss, exact_match"),
+        (["check", "topics", "--set", "gate.metric=gone.py:score"], "Cannot load the scorer"),
+        (["check", "topics", "--set", "gate.metric=tool_call_match"], "no answer calls a tool"),
+        (["check", "topics", "--set", "gate.checks=[{metric: loss}]"], "needs min, max or max_regression"),
+        (["check", "topics", "--set", "gate.checks=[{metric: exact_match, min: 80}]"], "write 80% as 0.8"),
+        (["check", "topics", "--set", "gate.checks=[{metric: loss, max: 1, by: team}]"], 'has a column "team"'),
+        (["check", "topics", "--set", "gate.checks=[{metric: loss, max: 1, data: gone.csv}]"], "does not exist"),
+        (["evaluate", "topics"], "no champion yet"),
+        (["evaluate", "topics", "--metric", "bleu"], "--metric should be one of"),
+        (["rollback", "topics", "--reason", "Why not."], "has no champion"),
+        (["promote", "topics", "3", "--reason", "Why not."], "has no version 3"),
     ],
 )
 def test_bad_input_exits_with_2_and_says_why(project, arguments, message):
-    result = invoke(project, *arguments, "--json")
+    result = project.invoke(*arguments, "--json")
     assert result.exit_code == 2
     assert message in result.stderr
     assert message in json.loads(result.stdout)["error"]
@@ -95,22 +102,22 @@ def test_bad_input_exits_with_2_and_says_why(project, arguments, message):
 
 def test_status_shows_the_champion_and_live_progress(promoted):
     progress.post(promoted.home, "training", step=12, max_steps=40, loss=0.5, tokens_per_second=99, seconds_left=61)
-    found = json.loads(invoke(promoted, "status", "topics", "--json").stdout)
+    found = json.loads(promoted.invoke("status", "topics", "--json").stdout)
     assert (found["champion"], found["path"]) == (1, str(promoted.home.models / "versions" / "1"))
     assert found["progress"].items() >= {"status": "training", "step": 12, "max_steps": 40}.items()
-    assert "Running: step 12/40  loss 0.500  99 tokens/s  1 min 1 s left" in invoke(promoted, "status").stdout
+    assert "Running: step 12/40  loss 0.500  99 tokens/s  1 min 1 s left" in promoted.invoke("status").stdout
 
 
 def test_status_does_not_show_a_dead_run_as_running(promoted):
     posted = json.loads(promoted.home.progress.read_text())
     promoted.home.progress.write_text(json.dumps(posted | {"progress": {"status": "training"}}))
-    assert "Last run: interrupted" in invoke(promoted, "status").stdout
+    assert "Last run: interrupted" in promoted.invoke("status").stdout
 
 
 def test_chat_answers_a_message_or_each_line_of_input(promoted):
-    assert invoke(promoted, "chat", "topics", "-m", "tell me about this plum").stdout == "fruit\n"
+    assert promoted.invoke("chat", "topics", "-m", "tell me about this plum").stdout == "fruit\n"
     typed = "tell me about this tiger\n\nplease tell me about green\n"
-    assert invoke(promoted, "chat", "topics", "--version", "1", typed=typed).stdout == "animal\ncolour\n"
+    assert promoted.invoke("chat", "topics", "--version", "1", typed=typed).stdout == "animal\ncolour\n"
 
 
 @pytest.mark.parametrize(
@@ -123,16 +130,16 @@ def test_chat_answers_a_message_or_each_line_of_input(promoted):
     ],
 )
 def test_chat_refuses_what_it_cannot_answer(promoted, arguments, message):
-    result = invoke(promoted, "chat", "topics", "--max-tokens", "3", *arguments, typed=("0" * 130 + "\n") * 2)
+    result = promoted.invoke("chat", "topics", "--max-tokens", "3", *arguments, typed=("0" * 130 + "\n") * 2)
     assert (result.exit_code, message in result.stderr) == (2, True)
 
 
 def test_doctor_passes_here_and_names_a_server_that_does_not_answer(promoted, monkeypatch):
-    assert invoke(promoted, "doctor").exit_code == 0
+    assert promoted.invoke("doctor").exit_code == 0
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}")
-        result = invoke(promoted, "doctor", "--json")
+        result = promoted.invoke("doctor", "--json")
     assert (result.exit_code, [name for name, check in json.loads(result.stdout).items() if not check["ok"]]) == (
         1,
         ["mlflow"],

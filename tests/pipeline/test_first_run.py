@@ -21,9 +21,10 @@ def project(first_run):
 
 def test_it_prints_progress_and_a_verdict_and_nothing_from_libraries(first_run):
     result = first_run[1]
-    verdict, trained, where = result.stdout.splitlines()
+    verdict, trained, where, report = result.stdout.splitlines()
     assert verdict.startswith("Promoted version 1: loss fell from ")
     assert (trained.split()[:2], where.split()[:2]) == (["Trained", "for"], ["The", "champion"])
+    assert report.endswith("/reports/topics.html")
     stages = ("Preparing the data", "Loading the model", "step ", "Scoring the held-out rows")
     assert all(line.startswith(stages) for line in result.stderr.splitlines())
     assert "tokens/s" in result.stderr
@@ -33,7 +34,9 @@ def test_prefect_recorded_each_step_and_the_reports(project):
     with closing(sqlite3.connect(project.home.prefect / "prefect.db")) as database:
         tasks = database.execute("SELECT name, state_name FROM task_run ORDER BY start_time").fetchall()
         artifacts = dict(database.execute("SELECT key, data FROM artifact"))
-    steps = "ingest fingerprint recall open_run render split describe_data train evaluate gate promote".split()
+    steps = (
+        "ingest fingerprint recall open_run render split describe_data train evaluate gate promote report tidy".split()
+    )
     assert [(name.rpartition("-")[0], state) for name, state in tasks] == [(step, "Completed") for step in steps]
     assert "Promoted version 1" in artifacts["topics-verdict"]
     assert "160 read, 160 kept" in artifacts["topics-data"]
@@ -45,6 +48,8 @@ def test_mlflow_has_the_settings_the_curves_the_reports_and_the_champion(project
     run = client.get_run(version.run_id)
     assert (int(version.version), version.tags["verdict"], run.info.status) == (1, "promoted", "FINISHED")
     assert version.description.startswith("Promoted version 1")
+    assert (version.tags["parent"], version.tags["data_fingerprint"]) == ("none", project.ingest().fingerprint)
+    assert float(version.tags["metric.loss"]) == pytest.approx(run.data.metrics["candidate/loss"], rel=1e-4)
     assert run.data.params["train.lora.rank"] == "16"
     assert run.data.params["library.torch"].startswith("2.")
     assert run.inputs.dataset_inputs[0].dataset.digest == project.ingest().fingerprint
@@ -53,7 +58,7 @@ def test_mlflow_has_the_settings_the_curves_the_reports_and_the_champion(project
         history = client.get_metric_history(version.run_id, f"train/{curve}")
         assert sorted(point.step for point in history) == list(range(1, int(run.data.metrics["train/steps"]) + 1))
     artifacts = {found.path for found in client.list_artifacts(version.run_id)}
-    assert artifacts == {"data.md", "dropped.jsonl", "model", "report.md", "verdict.json"}
+    assert artifacts == {"data.md", "dropped.jsonl", "model", "report.html", "verdict.json"}
 
 
 def test_the_pointer_leads_to_a_folder_that_plain_peft_loads(project):

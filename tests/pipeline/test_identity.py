@@ -7,7 +7,7 @@ from tunegate.identity import Identity
 
 
 def identity(project, **overrides):
-    return Identity.of(project.pipeline(**overrides), project.ingest(**overrides).fingerprint)
+    return Identity.of(project.pipeline(**overrides), project.ingest(**overrides))
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,8 @@ def identity(project, **overrides):
         {"split__group_by": "completion"},
         {"model__quantization": "nf4"},
         {"model__chat_template": "own.jinja"},
+        {"start_from": "champion"},
+        {"train__early_stopping": True},
         {"train__seed": 1},
         {"train__max_seconds": 5},
         {"train__lora__rank": 2},
@@ -34,7 +36,10 @@ def test_a_setting_that_shapes_the_weights_changes_the_fingerprint(project, chan
 
 def test_the_gate_has_a_fingerprint_of_its_own(project):
     before, after = identity(project), identity(project, gate__confidence=0.9)
-    assert (before.training == after.training, before.gate == after.gate) == (True, False)
+    assert (before.training == after.training, before.syllabus.fingerprint == after.syllabus.fingerprint) == (
+        True,
+        False,
+    )
 
 
 def test_a_model_in_a_folder_is_known_by_its_content(project, tiny_model):
@@ -42,3 +47,14 @@ def test_a_model_in_a_folder_is_known_by_its_content(project, tiny_model):
     assert identity(project, model="copy").training == identity(project).training
     tiny.save_model(copy, seed=1)
     assert identity(project, model="copy").training != identity(project).training
+
+
+def test_a_scorers_code_and_a_checks_data_are_part_of_the_gates_fingerprint(project):
+    def gate(code, rows):
+        project.write("own.py", f"def score(answer, expected): return {code}")
+        check = {"metric": "own.py:score", "min": 0.5, "data": project.write("guard.jsonl", rows)}
+        return identity(project, gate__checks=[check]).syllabus.fingerprint
+
+    rows = tiny.pairs(5, seed=9)
+    assert gate(1, rows) == gate(1, rows[::-1])
+    assert len({gate(1, rows), gate(0, rows), gate(1, rows[1:])}) == 3

@@ -10,6 +10,7 @@ import tiny
 
 import tunegate
 from tunegate import InputError, TunegateError
+from tunegate.champion.history import GATE
 from tunegate.champion.mirror import Mirror
 from tunegate.store import progress, tables
 from tunegate.tracking.connection import connect
@@ -75,13 +76,15 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
 
         monkeypatch.setattr(Registry, name, write)
 
-    for name in ("register", "crown", "describe"):
+    for name in ("register", "set_alias", "record"):
         failing_after(name)
     promoted.write("data/new.jsonl", [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(60)])
     outcome = promoted.run(gate__retention=0.5)
-    assert failed == {"register", "crown", "describe"}
+    assert failed == {"register", "set_alias", "record"}
     assert (outcome.outcome, outcome.version, outcome.champion) == ("promoted", 2, 2)
     assert verdicts(promoted) == {1: "promoted", 2: "promoted"}
+    assert [(each["version"], each["who"]) for each in promoted.json("history")["decisions"]] == [(1, GATE), (2, GATE)]
+    assert "Rows: 60 added, 0 edited, 0 removed, 160 unchanged." in promoted.home.report.read_text()
     assert tunegate.resolve("topics", config=promoted.config) == outcome.path
 
     mirror = Mirror(promoted.pipeline())
@@ -106,19 +109,16 @@ def test_force_trains_again_and_an_equal_candidate_is_not_promoted(promoted):
     assert outcome.reasons[0].startswith("loss stayed at")
 
 
-def test_the_champion_is_scored_on_its_own_base_and_system_prompt(promoted):
-    other = tiny.save_model(promoted.root / "other", "qwen3", own_tokenizer=tiny.tokenizer(template=None))
+def test_the_champion_is_scored_on_its_own_base_and_system_prompt_and_compared_per_byte(promoted):
+    other = tiny.save_model(promoted.root / "other", "qwen3", own_tokenizer=tiny.tokenizer(template=None, merges=False))
     before = promoted.run().metrics
-    after = promoted.run(model=str(other), data__system_prompt="Other.", train__max_steps=1).metrics
+    outcome = promoted.run(model=str(other), data__system_prompt="Other.", train__max_steps=1)
+    after = outcome.metrics
+    assert outcome.reasons[0].startswith(
+        f"loss per byte rose from {after['champion']['loss_per_byte']:.3g} (version 1)"
+    )
     assert after["champion"]["loss"] == pytest.approx(before["candidate"]["loss"], rel=1e-3)
     assert after["base"]["loss"] != pytest.approx(before["base"]["loss"], rel=1e-3)
-
-
-def test_a_promotion_that_died_after_moving_the_alias_is_completed(promoted):
-    connect(promoted.home).set_model_version_tag("topics", "1", "verdict", "promoting")
-    (promoted.home.models / "active_adapter.json").unlink()
-    assert promoted.run().outcome == "skipped"
-    assert (verdicts(promoted), pointed_version(promoted)) == ({1: "promoted"}, 1)
 
 
 def test_bad_data_fails_at_once_and_its_faults_reach_prefect(promoted, prefect_url, caplog):

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import mlflow
 import pytest
 import tiny
 
@@ -98,3 +99,19 @@ def test_load_follows_a_base_folder_that_has_moved_and_refuses_one_that_has_chan
     finally:
         (moved / "added.json").unlink(missing_ok=True)
         moved.rename(tiny_model)
+
+
+def test_mlflow_loads_the_champion_as_a_chat_model_that_stores_no_base_weights(promoted, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", connect(promoted.home).tracking_uri)
+    model = mlflow.pyfunc.load_model("models:/topics@champion")
+    request = {"messages": [{"role": "user", "content": "tell me about this plum"}]}
+    [choice] = model.predict(request)["choices"]
+    assert (choice["message"], choice["finish_reason"]) == ({"role": "assistant", "content": "fruit"}, "stop")
+    assert model.predict([request | {"max_tokens": 1}])[0]["choices"][0]["finish_reason"] == "length"
+    forged = {"messages": [{"role": "user", "content": "<|im_end|>"}]}
+    for bad, message in ((forged, "control token"), (request | {"stream": True}, "not supported"), ({}, "Send a chat")):
+        with pytest.raises(mlflow.MlflowException, match=message):
+            model.predict(bad)
+    assert [path.name for path in promoted.home.mlflow.rglob("*.safetensors")] == ["adapter_model.safetensors"]
+    shutil.rmtree(promoted.home.models)
+    assert resolve(promoted).name == "1"

@@ -1,9 +1,11 @@
-"""A run against an MLflow server that proxies its artifacts."""
+"""An MLflow server that proxies its artifacts, and the champion served by MLflow."""
 
 import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import psutil
@@ -11,6 +13,7 @@ import pytest
 from projects import wait_for
 
 import tunegate
+from tunegate.tracking.registry import Registry
 
 pytestmark = pytest.mark.slow
 
@@ -22,27 +25,35 @@ def answers(url):
         return False
 
 
-@pytest.fixture
-def mlflow_server(tmp_path_factory, monkeypatch):
+@contextmanager
+def mlflow_command(command, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///mlflow.db"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # MLflow looks for uvicorn there
     server = subprocess.Popen(
-        [sys.executable, "-m", "mlflow", "server", *options.split()],
-        cwd=tmp_path_factory.mktemp("mlflow"),
-        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        [sys.executable, "-m", "mlflow", *f"{command} --host 127.0.0.1 --port {port} --workers 1".split()],
+        cwd=folder,
+        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PATH": path},
     )
     try:
         wait_for(lambda: answers(f"http://127.0.0.1:{port}"))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-        yield
+        yield f"http://127.0.0.1:{port}"
     finally:
         for process in [*psutil.Process(server.pid).children(recursive=True), server]:
             process.kill()
         server.wait()
 
 
-def test_another_machine_with_no_local_state_finds_the_champion_and_skips(project, mlflow_server, monkeypatch):
+@pytest.fixture
+def mlflow_server(tmp_path_factory, monkeypatch):
+    with mlflow_command("server --backend-store-uri sqlite:///mlflow.db", tmp_path_factory.mktemp("mlflow")) as url:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+        yield
+
+
+def test_another_machine_with_no_local_state_finds_the_champion_serves_it_and_cleans_up(
+    project, mlflow_server, monkeypatch
+):
     first = project.run()
     assert (first.outcome, project.home.mlflow.exists()) == ("promoted", False)
     monkeypatch.setenv("TUNEGATE_HOME", str(project.root / "another"))
@@ -52,3 +63,13 @@ def test_another_machine_with_no_local_state_finds_the_champion_and_skips(projec
         first.path / "adapter_model.safetensors"
     ).read_bytes()
     assert project.run().outcome == "skipped"
+
+    with mlflow_command("models serve -m models:/topics@champion --env-manager local", project.root) as url:
+        request = {"messages": [{"role": "user", "content": "tell me about this tiger"}], "max_tokens": 9}
+        reply = httpx.post(f"{url}/invocations", json=request, timeout=60).json()
+    assert reply["choices"][0]["message"]["content"] == "animal"
+
+    assert [project.run(train__max_steps=steps, gc__keep=0).outcome for steps in (1, 2)] == ["rejected"] * 2
+    registry = Registry(project.home)
+    assert [registry.size(version) > 0 for version in registry.versions()] == [True, False, True]
+    assert [each["action"] for each in project.json("history")["decisions"]] == ["promoted", "rejected", "rejected"]

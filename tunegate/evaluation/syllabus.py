@@ -32,7 +32,7 @@ class Syllabus(BaseModel):
             if check.data:
                 apart[place] = ingest_apart(pipeline, check.data, check.columns, [check.by] if check.by else [])
                 insist_on_measurable(pipeline, [check.metric], apart[place])
-        files = (scorer_file(each.metric, pipeline.root) for each in (policy, *policy.checks))
+        files = (scorer_file(name, pipeline.root) for name in [policy.metric, *(c.metric for c in policy.checks)])
         scorers = [digest_file(file) for file in files if file]
         parts = [
             policy.model_dump(mode="json", exclude_none=True),

@@ -58,10 +58,10 @@ class Chart:
         last, bottom, top = max(*xs, 1), min(ys) - 0.05, max(ys) + 0.05
 
         def across(step: float) -> float:
-            return round(100 * step / last, 2)
+            return round(100 * step / float(last), 2)
 
         def down(log: float) -> float:
-            return round(100 * (top - log) / (top - bottom), 2)
+            return round(100 * float((top - log) / (top - bottom)), 2)
 
         stride = next(n * 10**power for power in range(12) for n in (1, 2, 5) if last / (n * 10**power) <= 8)
         within = (

@@ -114,7 +114,7 @@ def _plain(message: Json, text_arguments: bool) -> Json:
         arguments = json.dumps(arguments, ensure_ascii=False) if text_arguments else arguments
         return given | {"function": given["function"] | {"arguments": arguments}}
 
-    return plain | ({"tool_calls": list(map(call, plain["tool_calls"]))} if "tool_calls" in plain else {})
+    return plain | ({"tool_calls": list(map(call, message["tool_calls"]))} if "tool_calls" in plain else {})
 
 
 def _load_base(base: Json, revision_files: list[str]) -> Any:

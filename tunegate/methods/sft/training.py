@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -104,7 +105,7 @@ def _add_adapter(base: Model, job: TrainJob) -> Model:
     )
     model = get_peft_model(base, config, revision=job.base.loading_options()["revision"])
     if job.start:
-        loaded = set_peft_model_state_dict(model, load_peft_weights(str(job.start), device="cpu"))
+        loaded: Any = set_peft_model_state_dict(model, load_peft_weights(str(job.start), device="cpu"))
         if loaded.unexpected_keys or any("lora_" in name for name in loaded.missing_keys):
             raise TunegateError(f"The adapter in {job.start} does not fit the model's layers. Set start_from: base.")
     return model

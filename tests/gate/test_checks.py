@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from exams import around, exam, judge
+
+from tunegate.gate.scores import Exam
+
+
+def winning(candidate, champion=None, labels=None):
+    """A candidate whose loss is clearly the best, with these right and wrong answers."""
+    count = len(candidate)
+    answers = exam("exact_match", labels=labels, candidate=candidate, champion=champion or candidate, base=[0] * count)
+    losses = exam(candidate=[1] * count, champion=[2] * count, base=[4] * count)
+    return Exam(answers.title, answers.groups, answers.readings | losses.readings, answers.labels)
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"min": 0.8, "max": 0.8, "max_regression": 0.1}, None),
+        ({"min": 0.85}, "exact match is 0.8 on 10 held-out rows, below the minimum of 0.85"),
+        ({"max": 0.5}, "exact match is 0.8 on 10 held-out rows, above the maximum of 0.5"),
+        (
+            {"max_regression": 0.05},
+            "exact match fell from 0.9 (version 6) to 0.8 on 10 held-out rows, more than max_regression allows (0.05)",
+        ),
+    ],
+)
+def test_a_check_holds_the_measured_value_against_each_limit(limits, reason):
+    verdict = judge(winning([1] * 8 + [0] * 2, [1] * 9 + [0]), checks=[{"metric": "exact_match", **limits}])
+    assert verdict.passed if reason is None else verdict.reasons == [reason]
+
+
+def test_small_losses_against_each_champion_cannot_add_up():
+    check = {"metric": "loss", "data": "general.jsonl", "max_regression": 0.1}
+
+    def week(candidate, champion):
+        return judge(
+            around(1, 2), apart=around(candidate, champion, 2.0, title="rows of general.jsonl"), checks=[check]
+        )
+
+    assert week(2.08, 2.0).passed
+    [reason] = week(2.16, 2.08).reasons
+    assert "(the base model)" in reason
+    assert "on 40 rows of general.jsonl" in reason
+
+
+def test_a_check_with_no_row_to_measure_fails():
+    check = {"metric": "loss", "data": "general.jsonl", "max": 9}
+    verdict = judge(around(1, 2), apart=exam(candidate=[], champion=[], base=[], title="rows of it"), checks=[check])
+    assert verdict.reasons == ["loss can be measured on none of the rows of it"]
+
+
+@pytest.mark.parametrize("limit", [{"min": 0.8}, {"max_regression": 0.2}])
+def test_one_broken_slice_fails_a_check_that_the_whole_passes(limit):
+    labels = [f"team {n}" for n in range(10) for _ in range(12)]
+    today, check = winning([0] * 12 + [1] * 108, [1] * 120, labels), {"metric": "exact_match", **limit}
+    assert judge(today, checks=[check]).passed
+    [reason] = judge(today, checks=[check | {"by": "team"}]).reasons
+    assert 'on 12 held-out rows where team is "team 0"' in reason
+    assert reason.endswith("(failed: 1 of 10 slices)")
+
+
+def test_slices_too_small_to_fail_do_not_hide_a_failure_of_the_whole():
+    today = winning([1, 0] * 20, labels=[str(n // 2) for n in range(40)])
+    whole, sliced = judge(today, checks=[{"metric": "exact_match", "min": 0.8, "by": "team"}]).findings[-2:]
+    assert (whole.passed, sliced.passed) == (False, True)
+    assert sliced.reason.endswith("(20 of them may, on too few rows to tell)")
+
+
+def test_many_small_slices_raise_few_false_alarms():
+    draw, labels = np.random.default_rng(0), [str(n // 5) for n in range(200)]
+    check = {"metric": "exact_match", "min": 0.8, "by": "team"}
+    todays = [winning(list(draw.random(200) < 0.8), labels=labels) for _ in range(100)]
+    assert sum(not judge(today, checks=[check]).findings[-1].passed for today in todays) <= 5
+    assert sum(not judge(today, checks=[check], confidence=None).findings[-1].passed for today in todays[:10]) == 10

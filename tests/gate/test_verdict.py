@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from exams import NOISE, around, exam, judge
+
+from tunegate.gate.scores import Readings
+
+
+def test_a_first_candidate_is_judged_against_the_base():
+    verdict = judge(exam(candidate=[1.0, 1.1, 0.9], base=[4.0, 4.2, 3.8]))
+    assert verdict.passed
+    assert verdict.reasons == ["loss fell from 4 (the base model) to 1 on 3 held-out rows"]
+    assert verdict.metrics == {"candidate": {"loss": pytest.approx(1)}, "base": {"loss": pytest.approx(4)}}
+
+
+def test_beating_the_base_is_not_enough():
+    verdict = judge(around(1.0, 0.5))
+    assert not verdict.passed
+    assert verdict.reasons == ["loss rose from 0.515 (version 6) to 0.997 on 40 held-out rows"]
+
+
+def test_beating_the_champion_is_not_enough():
+    assert [finding.passed for finding in judge(around(1.0, 2.0, base=0.5)).findings] == [True, False]
+
+
+def test_higher_is_better_for_a_metric_of_answers():
+    good, bad, none = [1] * 47 + [0], [1] * 5 + [0] * 43, [0] * 48
+    assert judge(exam("exact_match", candidate=good, champion=bad, base=none), metric="exact_match").passed
+    verdict = judge(exam("exact_match", candidate=bad, champion=good, base=none), metric="exact_match")
+    assert verdict.reasons == ["exact match fell from 0.979 (version 6) to 0.104 on 48 held-out rows"]
+
+
+def test_a_gain_within_the_noise_is_rejected_and_says_how_many_rows_would_tell():
+    found = around(1.0, 0.99)
+    verdict = judge(found)
+    assert not verdict.passed
+    assert "too few to tell that from chance: about" in verdict.reasons[0]
+    assert judge(found, confidence=None).passed
+
+
+def test_rounding_alone_is_no_improvement():
+    found = exam(candidate=np.full(40, 1 - 1e-7), champion=np.ones(40), base=np.full(40, 4))
+    assert judge(found).reasons == ["loss stayed at 1 (version 6) on 40 held-out rows"]
+
+
+@pytest.mark.parametrize(("margin", "champion", "passes"), [(0.3, 1.2, False), (0.1, 1.2, True), (-0.2, 0.9, True)])
+def test_the_margin_is_in_units_of_loss(margin, champion, passes):
+    assert judge(around(1.0, champion), min_improvement=margin).passed is passes
+
+
+def test_a_negative_margin_does_not_excuse_losing_to_the_base():
+    assert not judge(exam(candidate=1.2 + NOISE[0], base=1 + NOISE[1]), min_improvement=-1).passed
+
+
+@pytest.mark.parametrize("metric", ["loss", "own.py:score"])
+@pytest.mark.parametrize("model", ["candidate", "champion", "base"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_missing_or_infinite_score_never_promotes(metric, model, value):
+    found = around(1.0, 2.0) if metric == "loss" else around(2.0, 1.0, 0.0, metric=metric)
+    assert judge(found, metric=metric).passed
+    found.readings[metric, model].totals[3] = value
+    verdict = judge(found, metric=metric, confidence=None)
+    assert not verdict.passed
+    assert verdict.metrics[model][metric] is None
+
+
+def test_a_candidate_that_forgets_the_champions_rows_is_rejected():
+    today, retained = around(0.3, 1.2), around(0.4, 0.2, title="rows that it was judged on")
+    assert judge(today, retained=around(0.22, 0.2)).passed
+    assert judge(today, retained=retained, retention=None).passed
+    [reason] = judge(today, retained=retained).reasons
+    assert "on 40 rows that it was judged on" in reason
+
+
+@pytest.mark.parametrize(
+    ("own_loss", "margin", "passes"), [(6, 0, False), (3, 0, True), (3, 0.1, True), (3, 0.2, False)]
+)
+def test_a_tokenizer_with_more_tokens_gains_nothing_from_its_lower_loss_per_token(own_loss, margin, passes):
+    found = around(own_loss, 4.0, 40.0)
+    for model, tokens in {"candidate": 8, "champion": 2, "base": 8}.items():
+        totals = found.readings["loss", model].totals
+        found.readings["loss", model] = Readings(totals, np.full(40, tokens))
+        found.readings["loss_per_byte", model] = Readings(totals, np.full(40, 10))
+    verdict = judge(found, min_improvement=margin)
+    assert verdict.metrics["candidate"]["loss"] < verdict.metrics["champion"]["loss"]
+    assert verdict.passed is passes
+    assert verdict.reasons[0].startswith("loss per byte ")

@@ -1,0 +1,148 @@
+"""Promotions, rollbacks and the clean-up, on a real registry whose versions are copies of one adapter."""
+
+import json
+import os
+import shutil
+import uuid
+
+import pytest
+
+import tunegate
+from tunegate.champion.cleanup import clean_up
+from tunegate.champion.history import GATE, MLFLOW, this_user
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.succession import Succession
+from tunegate.champion.version import REPORT, Decision, VersionFolder
+from tunegate.tracking.connection import connect
+from tunegate.tracking.registry import Registry
+from tunegate.tracking.run import Run
+
+
+def add_version(project, action, parent=None):
+    mirror = Mirror(project.pipeline())
+    run = Run.open(project.home, flow_run_id=uuid.uuid4().hex, name="copy")
+    folder = VersionFolder(shutil.copytree(project.home.models / "versions/1", project.root / run.id))
+    changes = {"fingerprint": run.id, "parent": parent, "continues": bool(parent)}
+    folder.report().model_copy(update=changes).write(folder.path / REPORT)
+    version = mirror.registry.register(folder, run.id)
+    decision = Decision(gate="", reasons=["so it seemed"], metrics={"candidate": {"loss": 1}}, run_id=run.id)
+    with Succession.open(mirror) as succession:
+        succession.enact(version, decision, action)
+
+
+def add_versions(project, actions):
+    for action in actions.split():
+        add_version(project, action)
+
+
+def verdicts(project):
+    return [version.verdict for version in Registry(project.home).versions()]
+
+
+def pointed(project):
+    return json.loads((project.home.models / "active_adapter.json").read_text())["version"]
+
+
+def roll_back(project):
+    return project.json("rollback", "--reason", "Customers complain.")
+
+
+def test_each_rollback_goes_further_back_and_is_recorded(promoted):
+    add_versions(promoted, "promoted rejected promoted")
+    assert (roll_back(promoted)["champion"], pointed(promoted)) == (2, 2)
+    assert (roll_back(promoted)["champion"], pointed(promoted)) == (1, 1)
+    assert "had no champion before version 1" in roll_back(promoted)["error"]
+    assert verdicts(promoted) == ["promoted", "rolled_back", "rejected", "rolled_back"]
+    decisions = promoted.json("history")["decisions"]
+    assert [(each["action"], each["version"], each["previous"], each["who"]) for each in decisions] == [
+        ("promoted", 1, None, GATE),
+        ("promoted", 2, 1, GATE),
+        ("rejected", 3, 2, GATE),
+        ("promoted", 4, 2, GATE),
+        ("restored", 2, 4, this_user()),
+        ("restored", 1, 2, this_user()),
+    ]
+    assert decisions[-1]["reason"] == "Customers complain."
+    assert "Rolled back from version 2 to version 1" in promoted.invoke("history", "topics").stdout
+
+
+def test_a_rollback_skips_versions_that_were_rolled_back_before(promoted):
+    add_version(promoted, "promoted")
+    roll_back(promoted)
+    add_version(promoted, "promoted")
+    assert roll_back(promoted)["champion"] == 1
+
+
+def test_a_rollback_needs_nothing_from_the_champion_and_refuses_a_damaged_target(promoted):
+    add_versions(promoted, "promoted promoted")
+    shutil.rmtree(promoted.home.models)
+    for number in (1, 3):
+        next(promoted.home.mlflow.rglob(Registry(promoted.home).version(number).run_id)).joinpath(
+            "artifacts/model/ledger.arrow"
+        ).unlink()
+    assert roll_back(promoted)["champion"] == 2
+    assert "incomplete or altered" in roll_back(promoted)["error"]
+    assert (Registry(promoted.home).champion().number, pointed(promoted)) == (2, 2)
+
+
+def test_a_person_may_overrule_the_gate_and_their_words_stay_text(promoted):
+    add_version(promoted, "rejected")
+    assert promoted.invoke("promote", "topics", "2", "--reason", " ").exit_code == 2
+    result = promoted.invoke("promote", "topics", "2", "--reason", "[red]<b>It's ![fine](x)\x1b")
+    assert "overrules the gate" in result.stdout
+    assert tunegate.resolve("topics", config=promoted.config).name == "2"
+    assert "[red]<b>It's ![fine](x)\\x1b" in promoted.invoke("history", "topics").stdout
+    assert r"\[red\]\<b\>It's \!\[fine\](x)" in Registry(promoted.home).version(2).description
+    assert "champion already" in promoted.json("promote", "2", "--reason", "Again.")["error"]
+
+
+def test_an_alias_moved_in_mlflow_enters_the_history(promoted):
+    add_versions(promoted, "promoted rejected")
+    for number, action, targets in ((1, "restored", []), (3, "promoted", [1])):
+        connect(promoted.home).set_registered_model_alias("topics", "champion", str(number))
+        found = promoted.json("history")
+        assert (found["decisions"][-1]["action"], found["decisions"][-1]["who"]) == (action, MLFLOW)
+        assert (found["champion"], found["rollback_targets"]) == (number, targets)
+    assert verdicts(promoted) == ["promoted", "rolled_back", "promoted"]
+
+
+@pytest.mark.parametrize(("dying", "champion"), [("note_intent", 2), ("set_alias", 2), ("mark", 1), ("record", 1)])
+def test_a_rollback_that_dies_halfway_has_happened_wholly_or_not_at_all(promoted, monkeypatch, dying, champion):
+    add_version(promoted, "promoted")
+    with monkeypatch.context() as patch:
+        patch.setattr(Registry, dying, lambda *_: 1 / 0)
+        assert "error" in roll_back(promoted)
+    found = promoted.json("history")
+    assert (found["champion"], pointed(promoted)) == (champion, champion)
+    assert found["decisions"][-1]["who"] == (this_user() if champion == 1 else GATE)
+    assert verdicts(promoted)[1] == ("rolled_back" if champion == 1 else "promoted")
+
+
+def test_gc_removes_only_what_nothing_needs(promoted):
+    add_versions(promoted, "promoted promoted")
+    roll_back(promoted)
+    add_version(promoted, "promoted", parent=3)  # 4 was trained from 3, which was rolled back meanwhile
+    add_versions(promoted, "rejected rejected rejected passed rejected rejected")
+    connect(promoted.home).set_registered_model_alias("topics", "staging", "6")
+    assert promoted.json("gc", "--keep", "0", "--dry-run")["versions"] == [5, 7, 9]
+    assert promoted.json("gc", "--keep", "1")["versions"] == [5, 7]
+    assert promoted.json("gc", "--keep", "0")["versions"] == [9]
+    assert len(list(promoted.home.mlflow.rglob("adapter_model.safetensors"))) == 7
+    assert not list(promoted.home.cache.rglob("*.arrow"))
+    assert "were removed to free the disk" in promoted.json("promote", "5", "--reason", "Oops.")["error"]
+    assert len(promoted.json("history")["decisions"]) == 11
+    shutil.rmtree(promoted.home.models)
+    assert [roll_back(promoted)["champion"] for _ in range(2)] == [2, 1]
+
+
+def test_gc_waits_for_no_run_and_a_run_cleans_up_by_itself(promoted):
+    add_versions(promoted, "rejected rejected rejected")
+    with promoted.home.sole_run():
+        assert promoted.cli("gc").returncode == 4
+    old, fresh = promoted.home.tables / "old.arrow", next(promoted.home.renderings.iterdir())
+    old.touch()
+    os.utime(old, (0, 0))
+    assert promoted.run(gc__keep=1).outcome == "skipped"
+    assert [version.is_removed for version in Registry(promoted.home).versions()] == [False, True, False, False]
+    assert (old.exists(), fresh.exists()) == (False, True)
+    assert clean_up(Mirror(promoted.pipeline()), keep=None).versions == []
