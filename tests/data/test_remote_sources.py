@@ -93,7 +93,7 @@ def test_a_wrong_hub_source_is_refused_with_the_choices(project, hub, source, me
 
 def test_a_hub_model_is_pinned_to_its_commit_without_downloading_weights(project, hub):
     main, v2, pasted = (
-        Identity.of(project.pipeline(model=model), "data")
+        Identity.of(project.pipeline(model=model), project.ingest())
         for model in ("acme/tiny", {"id": "acme/tiny", "revision": "v2"}, "https://huggingface.co/acme/tiny/tree/v2")
     )
     assert main.training != v2.training == pasted.training
@@ -106,7 +106,7 @@ def test_a_hub_model_is_pinned_to_its_commit_without_downloading_weights(project
 )
 def test_a_wrong_hub_model_is_bad_input(project, hub, model, message):
     with pytest.raises(InputError, match=message):
-        Identity.of(project.pipeline(model=model), "data")
+        Identity.of(project.pipeline(model=model), project.ingest())
 
 
 def test_a_file_on_a_web_server_is_read_and_its_signature_not_kept(project):

@@ -64,7 +64,7 @@ def _grow(model: Model, row: Row, prompts: Sequence[Prompt], stops: list[int]) -
             position_ids=depths_Q[None],
             attention_mask=attention_mask(model, ancestor_QN, depths_N),
             logits_to_keep=tips_B,
-            past_key_values=cache,
+            cache=cache,
             use_cache=True,
         ).logits[0]
         chosen_B, length = logits_BV.argmax(-1), length + 1

@@ -11,10 +11,18 @@ from tunegate.templates.template import RejectedError
 _SKIPPED = r"(?:<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>"
 _PROMPT_END = re.compile(rf"(?:{_SKIPPED}|(?P<open><think>\s*))\Z")
 _TURN_START = re.compile(rf"\A\s*(?:{_SKIPPED})")
-_THOUGHT = re.compile(
-    r"\A.*(?:</(?:\w+:)?think>|\[/THINK\]|<channel\|>|<\|END_THINKING\|>"
-    r"|<\|channel\|>final<\|message\|>|<\|end\|><\|start\|>assistant)",
-    re.DOTALL,
+# What ends the reasoning, or opens the part of a turn that is meant for the user, in one family or another.
+_ANSWER_STARTS = (
+    "</think>",
+    "</seed:think>",
+    "[/THINK]",
+    "<channel|>",
+    "<|END_THINKING|>",
+    "<|channel|>final<|message|>",
+    "<|end|><|start|>assistant",
+    " to=user<|message|>",
+    "<|content_text|>",
+    "<|turn>model",
 )
 _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
@@ -41,7 +49,7 @@ def bridge(prompt: str, whole: str, reasoning: str) -> str:
 
 
 def after_thought(answer: str) -> str:
-    return _THOUGHT.sub("", answer)
+    return min((answer.rpartition(start)[2] for start in _ANSWER_STARTS), key=len)
 
 
 def has_all_of(answer: str, message: Message) -> bool:
