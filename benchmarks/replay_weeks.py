@@ -31,12 +31,12 @@ class Replay:
 
 
 def replay(banking77: Path, folder: Path) -> int:
-    rows, draw, weeks = workloads.intents(banking77).rows, random.Random(0), Replay(folder)
-    first = rows[:300]  # six intents of the eight
+    rows, draw, weeks = workloads.intents(banking77).rows[:300], random.Random(0), Replay(folder)
+    first = rows[:200]  # four intents of the six
     print("| Week | Outcome | Champion | Why |\n|---|---|--:|---|")
 
     workloads.write_pairs(weeks.export, first)
-    weeks.week("First data: 6 intents", {"promoted"}, 1)
+    weeks.week("First data: 4 intents", {"promoted"}, 1)
 
     workloads.write_pairs(weeks.export, draw.sample(first, len(first)))
     weeks.week("The same rows, reordered", {"skipped"}, 1)
@@ -54,7 +54,7 @@ def replay(banking77: Path, folder: Path) -> int:
     whole = weeks.export.read_bytes()
     weeks.export.write_bytes(whole[: whole.index(b"\n", len(whole) // 2) + 12])
     weeks.week("Export cut inside a row", {"refused"}, 2)
-    workloads.write_pairs(weeks.export, rows[:200])
+    workloads.write_pairs(weeks.export, rows[:150])
     weeks.week("Export cut at the end of a row", {"refused"}, 2)
 
     weeks.call("rollback", "--reason", "The new intents are not live yet.")
