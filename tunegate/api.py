@@ -37,7 +37,8 @@ def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str |
 def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple["PeftModel", "PreTrainedTokenizerBase"]:
     """The champion on its base model, ready to generate, and its tokenizer."""
     pipeline = Config(config).pipeline(name)
-    from tunegate.champion.serving import as_served, resolve_folder
+    from tunegate.champion.bases import as_served
+    from tunegate.champion.serving import resolve_folder
     from tunegate.models.assistant import Assistant
 
     assistant = Assistant.load(as_served(pipeline, resolve_folder(pipeline)))

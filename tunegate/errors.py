@@ -1,5 +1,7 @@
 """Errors written for the person who runs tunegate."""
 
+from tunegate.wording import redacted
+
 
 class TunegateError(Exception):
     """A failure whose message says what happened and what to do next."""
@@ -26,4 +28,4 @@ class AlreadyRunningError(TunegateError):
 def brief(error: BaseException) -> str:
     """The gist of a library's exception, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return redacted(lines[0])[:300] if lines else type(error).__name__

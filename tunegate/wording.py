@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def redacted(text: str) -> str:
+    """Without the user, password and query of any URL in it, which is where secrets are."""
+    return re.sub(r"(?<=://)(?:[^\s/]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*=[^\s'\"]*)?", r"\1", text)
+
+
 def fenced(text: str) -> str:
     """A Markdown code block that nothing in `text` can close."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))

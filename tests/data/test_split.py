@@ -92,3 +92,13 @@ def test_rows_that_all_share_one_prompt_are_refused(project):
     name = project.write("rows.jsonl", [{"prompt": "Tell me a joke.", "completion": f"{n}"} for n in range(30)])
     with pytest.raises(InputError, match=r"(?s)Nothing is left to train on.*split\.group_by"):
         project.prepare(name)
+
+
+def test_the_ledger_knows_trained_prompts_when_rows_are_grouped_by_a_column(project):
+    rows = [row | {"customer": n % 40} for n, row in enumerate(tiny.pairs(160))]
+    sides = project.prepare(project.write("rows.jsonl", rows), split__group_by="customer").sides
+    again = project.ingest(project.write("again.jsonl", [row | {"prompt": f"{row['prompt']}?"} for row in rows]))
+    table = tables.read(again.table)
+    assert (
+        Ledger.read(sides.ledger).saw(tables.keys(table, "id"), tables.keys(table, "group")).sum() == sides.train_rows
+    )

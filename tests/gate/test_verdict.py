@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from exams import NOISE, around, exam, judge
 
+from tunegate.config.schema import Gate
 from tunegate.gate.scores import Readings
+from tunegate.gate.verdict import Evidence, decide
 
 
 def test_a_first_candidate_is_judged_against_the_base():
@@ -84,3 +86,16 @@ def test_a_tokenizer_with_more_tokens_gains_nothing_from_its_lower_loss_per_toke
     assert verdict.metrics["candidate"]["loss"] < verdict.metrics["champion"]["loss"]
     assert verdict.passed is passes
     assert verdict.reasons[0].startswith("loss per byte ")
+
+
+def test_losses_on_different_text_are_not_compared():
+    found = around(1.0, 9.0, 40.0)
+    for model, size in {"candidate": 5, "champion": 90, "base": 5}.items():  # the champion's template has reasoning
+        for metric in ("loss", "loss_per_byte"):
+            found.readings[metric, model] = Readings(found.readings["loss", model].totals, np.full(40, size))
+    assert judge(found).reasons[0].startswith("the losses cannot be compared")
+
+
+def test_a_candidate_that_continues_a_rolled_back_version_is_rejected():
+    verdict = decide(Gate(), Evidence(around(1.0, 2.0), champion=1, rolled_back_parent=2))
+    assert (verdict.passed, "version 2, which has been rolled back" in verdict.reasons[0]) == (False, True)

@@ -292,3 +292,14 @@ def test_early_stopping_survives_a_crash_after_the_best_step(project, overfittin
     assert broken.train().training.resumed_from > unbroken.training.best_step
     assert torch.equal(broken.weights(), unbroken.weights())
     assert broken.curves() == unbroken.curves()
+
+
+@pytest.mark.parametrize(
+    ("template", "size"),
+    [(tiny.CHATML, 6), (tiny.CHATML.replace("{{ m.content }}", "[{{ m.reasoning_content }}] {{ m.content }}"), 9)],
+)
+def test_a_loss_counts_the_bytes_of_the_rows_own_text_that_the_template_trains(project, template, size):
+    rows = [row | {"completion": "fruit", "reasoning": "why"} for row in tiny.pairs(30)]
+    settings = {"model__chat_template": project.write("own.jinja", template), "train__max_steps": 1}
+    trial = Trial(project, source=project.write("rows.jsonl", rows), **settings).train()
+    assert {row["bytes"] for row in trial.scores().values()} == {size}

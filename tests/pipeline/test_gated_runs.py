@@ -115,3 +115,21 @@ def test_evaluate_scores_held_out_rows_or_a_file_and_never_a_trained_row(promote
     low, high = found["bounds"]["candidate"]["exact_match"]
     assert 0.4 < low < found["metrics"]["candidate"]["exact_match"] <= today["rows"] / found["rows"] < high
     assert len(promoted.json("history")["decisions"]) == 1
+
+
+def test_a_champion_whose_base_folder_has_changed_is_not_scored_on_the_new_weights(promoted, tiny_model):
+    promoted.write(tiny_model / "changed.json", "{}")
+    try:
+        with pytest.raises(InputError, match="is gone, or has changed"):
+            promoted.run()
+    finally:
+        (tiny_model / "changed.json").unlink()
+
+
+def test_a_broken_export_is_rejected_although_it_trains_on_the_rows_that_the_champion_was_judged_on(promoted):
+    broken = [row | {"completion": "user"} for row in tiny.pairs(200)]
+    files = {"data__source": promoted.write("all.jsonl", broken[:160])}
+    files["data__validation_source"] = promoted.write("this-week.jsonl", broken[160:])
+    outcome = promoted.run(**files, train__epochs=2)
+    assert outcome.metrics["candidate"]["loss"] < outcome.metrics["champion"]["loss"]
+    assert (outcome.outcome, "rows that it was judged on" in outcome.reasons[0]) == ("rejected", True)

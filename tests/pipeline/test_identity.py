@@ -3,6 +3,7 @@ import shutil
 import pytest
 import tiny
 
+from tunegate.data.ingest import ingest
 from tunegate.identity import Identity
 
 
@@ -58,3 +59,18 @@ def test_a_scorers_code_and_a_checks_data_are_part_of_the_gates_fingerprint(proj
     rows = tiny.pairs(5, seed=9)
     assert gate(1, rows) == gate(1, rows[::-1])
     assert len({gate(1, rows), gate(0, rows), gate(1, rows[1:])}) == 3
+
+
+def test_the_values_that_a_check_slices_by_are_part_of_the_gates_fingerprint(project):
+    def gate(teams, order=1):
+        name = project.write("rows.jsonl", [row | {"team": n % teams} for n, row in enumerate(tiny.pairs(30))][::order])
+        pipeline = project.pipeline(data__source=name, gate__checks=[{"metric": "loss", "max": 1, "by": "team"}])
+        return Identity.of(pipeline, ingest(pipeline)).syllabus.fingerprint
+
+    assert gate(2) == gate(2, -1) != gate(3)
+
+
+def test_the_settings_that_are_recorded_have_no_secret_from_a_url(project):
+    url = "https://me:hunter2@files.invalid/rows.csv?token=hunter2"
+    settings = project.pipeline(data__source=url, gate__checks=[{"metric": "loss", "max": 1, "data": url}]).settings()
+    assert settings["data"]["source"] == settings["gate"]["checks"][0]["data"] == ["https://files.invalid/rows.csv"]

@@ -76,11 +76,11 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
 
         monkeypatch.setattr(Registry, name, write)
 
-    for name in ("register", "set_alias", "record"):
+    for name in ("register", "set_alias", "mark"):
         failing_after(name)
     promoted.write("data/new.jsonl", [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(60)])
     outcome = promoted.run(gate__retention=0.5)
-    assert failed == {"register", "set_alias", "record"}
+    assert failed == {"register", "set_alias", "mark"}
     assert (outcome.outcome, outcome.version, outcome.champion) == ("promoted", 2, 2)
     assert verdicts(promoted) == {1: "promoted", 2: "promoted"}
     assert [(each["version"], each["who"]) for each in promoted.json("history")["decisions"]] == [(1, GATE), (2, GATE)]

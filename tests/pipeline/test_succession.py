@@ -11,18 +11,20 @@ import tunegate
 from tunegate.champion.cleanup import clean_up
 from tunegate.champion.history import GATE, MLFLOW, this_user
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.succession import Succession
+from tunegate.champion.succession import OvertakenError, Succession
 from tunegate.champion.version import REPORT, Decision, VersionFolder
+from tunegate.identity import Identity
 from tunegate.tracking.connection import connect
+from tunegate.tracking.journal import Journal
 from tunegate.tracking.registry import Registry
 from tunegate.tracking.run import Run
 
 
-def add_version(project, action, parent=None):
+def add_version(project, action, parent=None, fingerprint=None):
     mirror = Mirror(project.pipeline())
     run = Run.open(project.home, flow_run_id=uuid.uuid4().hex, name="copy")
     folder = VersionFolder(shutil.copytree(project.home.models / "versions/1", project.root / run.id))
-    changes = {"fingerprint": run.id, "parent": parent, "continues": bool(parent)}
+    changes = {"fingerprint": fingerprint or run.id, "parent": parent, "continues": bool(parent)}
     folder.report().model_copy(update=changes).write(folder.path / REPORT)
     version = mirror.registry.register(folder, run.id)
     decision = Decision(gate="", reasons=["so it seemed"], metrics={"candidate": {"loss": 1}}, run_id=run.id)
@@ -106,16 +108,76 @@ def test_an_alias_moved_in_mlflow_enters_the_history(promoted):
     assert verdicts(promoted) == ["promoted", "rolled_back", "promoted"]
 
 
-@pytest.mark.parametrize(("dying", "champion"), [("note_intent", 2), ("set_alias", 2), ("mark", 1), ("record", 1)])
-def test_a_rollback_that_dies_halfway_has_happened_wholly_or_not_at_all(promoted, monkeypatch, dying, champion):
+@pytest.mark.parametrize(
+    "dying", [(Journal, "append"), (Registry, "set_alias"), (Registry, "mark"), (Journal, "note_carried_out")]
+)
+def test_a_rollback_that_dies_halfway_has_happened_wholly_or_not_at_all(promoted, monkeypatch, dying):
     add_version(promoted, "promoted")
     with monkeypatch.context() as patch:
-        patch.setattr(Registry, dying, lambda *_: 1 / 0)
+        patch.setattr(*dying, lambda *_: 1 / 0)
         assert "error" in roll_back(promoted)
     found = promoted.json("history")
-    assert (found["champion"], pointed(promoted)) == (champion, champion)
-    assert found["decisions"][-1]["who"] == (this_user() if champion == 1 else GATE)
-    assert verdicts(promoted)[1] == ("rolled_back" if champion == 1 else "promoted")
+    expected = (2, GATE, "promoted") if dying[1] == "append" else (1, this_user(), "rolled_back")
+    assert (found["champion"], found["decisions"][-1]["who"], verdicts(promoted)[1]) == expected
+    assert pointed(promoted) == found["champion"]
+
+
+def test_of_two_machines_that_decide_at_once_one_is_overtaken(promoted):
+    add_versions(promoted, "rejected rejected")
+    one, other = (Succession(Mirror(promoted.pipeline())) for _ in range(2))  # no lock is shared between machines
+    one.promote(2, "Mine.")
+    with pytest.raises(OvertakenError):
+        other.promote(3, "No, mine.")
+    assert (promoted.json("history")["champion"], verdicts(promoted)) == (2, ["promoted", "promoted", "rejected"])
+
+
+def test_a_machine_that_stalls_before_moving_the_alias_does_not_undo_later_decisions(promoted, monkeypatch):
+    add_versions(promoted, "rejected rejected")
+    set_alias = Registry.set_alias
+
+    def stalling(*arguments):
+        monkeypatch.undo()
+        assert promoted.json("promote", "3", "--reason", "Later.")["previous"] == 2
+        set_alias(*arguments)
+
+    monkeypatch.setattr(Registry, "set_alias", stalling)
+    promoted.json("promote", "2", "--reason", "Earlier.")
+    found = promoted.json("history")
+    assert (found["champion"], found["decisions"][-1]["reason"]) == (3, "Later.")
+
+
+@pytest.mark.parametrize("going_back", [("rollback",), ("promote", "1")])
+def test_a_deposed_version_is_not_trained_again_whatever_has_happened_since(promoted, going_back):
+    fingerprint = Identity.of(promoted.pipeline(train__seed=7), promoted.ingest()).training
+    add_version(promoted, "promoted", fingerprint=fingerprint)
+    add_version(promoted, "rejected", fingerprint=fingerprint)
+    add_version(promoted, "rejected")
+    promoted.json(*going_back, "--reason", "Worse in production.")
+    connect(promoted.home).delete_model_version("topics", "2")
+    outcome = promoted.run(train__seed=7)
+    assert (outcome.reasons, outcome.champion) == (["nothing has changed since version 2 was rolled back"], 1)
+    assert len(promoted.json("history")["decisions"]) == 5
+
+
+def test_a_challenger_that_continues_a_rolled_back_version_loses_its_alias(promoted):
+    add_version(promoted, "promoted")
+    add_version(promoted, "passed", parent=2)
+    roll_back(promoted)
+    assert promoted.json("status")["challenger"] is None
+
+
+def test_an_alias_that_was_served_or_removed_enters_the_history_and_gc_follows_it(promoted):
+    add_versions(promoted, "promoted rejected")
+    client = connect(promoted.home)
+    client.set_registered_model_alias("topics", "champion", "1")
+    tunegate.resolve("topics", config=promoted.config)
+    client.set_registered_model_alias("topics", "champion", "2")
+    promoted.json("status")
+    client.set_registered_model_alias("topics", "champion", "1")
+    assert (promoted.json("gc", "--keep", "0")["versions"], pointed(promoted)) == ([2], 1)
+    client.delete_registered_model_alias("topics", "champion")
+    actions = [each["action"] for each in promoted.json("history")["decisions"]]
+    assert actions[3:] == ["restored", "promoted", "restored", "withdrawn"]
 
 
 def test_gc_removes_only_what_nothing_needs(promoted):

@@ -22,6 +22,7 @@ class Freed(BaseModel):
 
 def clean_up(mirror: Mirror, *, keep: int | None, whole_cache: bool = False, dry_run: bool = False) -> Freed:
     with mirror.home.sole_run(), Succession.open(mirror) as succession:
+        mirror.champion(repair=True)  # the pointer must have left a version before that is removed
         doomed = [] if keep is None else [succession.versions[number] for number in _unneeded(succession)[keep:]]
         gone = doomed + [version for version in succession.versions.values() if version.is_removed]
         paths = [*map(mirror.path, gone), *_stale(mirror.home, whole_cache)]

@@ -11,35 +11,47 @@ from pydantic import Field
 
 from tunegate.store.files import Stored
 
-Action = Literal["promoted", "rejected", "passed", "restored"]
+Action = Literal["promoted", "rejected", "passed", "restored", "withdrawn"]
 GATE, MLFLOW = "the gate", "someone in MLflow"
 
 
 class Event(Stored):
     sequence: int
-    """Orders the events, since clocks may differ between machines."""
     action: Action
-    """`passed` awaits a person's approval. `restored` is a rollback to `version`."""
+    """`passed` awaits approval, `restored` is a rollback to `version`, and `withdrawn` leaves no champion."""
     version: int
+    fingerprint: str
+    """Of the version, whose entry may be deleted."""
     previous: int | None
     """The champion before it."""
     who: str
     at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     reason: str
+    metrics: dict[str, dict[str, float | None]] | None = None
     mlflow_run_id: str | None = None
 
+    @property
+    def crowns(self) -> bool:
+        return self.action in ("promoted", "restored")
+
     def headline(self) -> str:
-        words = {"restored": f"Rolled back from version {self.previous} to", "passed": "Awaiting approval of"}
+        words = {
+            "restored": f"Rolled back from version {self.previous} to",
+            "passed": "Passed, for a person to approve,",
+            "withdrawn": "Withdrew",
+        }
         return f"{words.get(self.action, self.action.capitalize())} version {self.version}"
 
 
 class History:
     def __init__(self, events: Iterable[Event]) -> None:
-        self.events = sorted(events, key=lambda event: (event.sequence, event.at))
+        self.events = sorted(events, key=lambda event: event.sequence)
         self.line: list[int] = []
         """The champion, preceded by the versions that rollbacks would restore."""
+        self.deposed: set[int] = set()
+        """Champions that a person has gone back from, and not returned to."""
         for event in self.events:
-            self.line = self.line_after(event)
+            self._follow(event)
 
     @property
     def head(self) -> int | None:
@@ -49,13 +61,21 @@ class History:
     def next_sequence(self) -> int:
         return self.events[-1].sequence + 1 if self.events else 1
 
-    def line_after(self, event: Event) -> list[int]:
-        if event.action == "restored" and event.version in self.line:
-            return self.line[: self.line.index(event.version) + 1]
-        if event.action in ("promoted", "restored"):
-            earlier = self.line if event.previous else []  # a champion whose alias was removed is not restored
-            return [*(number for number in earlier if number != event.version), event.version]
-        return self.line
+    def deposed_with(self, fingerprint: str) -> Event | None:
+        """The last decision about a deposed version that has this fingerprint."""
+        found = (event for event in reversed(self.events) if event.version in self.deposed)
+        return next((event for event in found if event.fingerprint == fingerprint), None)
+
+    def _follow(self, event: Event) -> None:
+        version = event.version
+        if event.action == "withdrawn":
+            self.line, self.deposed = [], self.deposed | {version}
+        elif event.action == "restored" and version in self.line:
+            end = self.line.index(version) + 1
+            self.line, self.deposed = self.line[:end], self.deposed.union(self.line[end:]) - {version}
+        elif event.crowns:
+            self.deposed = self.deposed.union(number for number in self.line if number > version) - {version}
+            self.line = [*(number for number in self.line if number != version), version]
 
 
 def this_user() -> str:

@@ -19,7 +19,7 @@ class Mirror:
     """A local file that is absent is fetched. One that was altered is refused, or with `repair` replaced."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.home = Home.of(pipeline)
+        self.pipeline, self.home = pipeline, Home.of(pipeline)
         self.registry = Registry(self.home)
         self.lock = self.home.lock(f"mirror-{pipeline.name}")
 

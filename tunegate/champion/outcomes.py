@@ -2,9 +2,10 @@
 
 from pydantic import BaseModel
 
+from tunegate.champion.bases import as_served
 from tunegate.champion.history import Action
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.succession import Succession
+from tunegate.champion.succession import OvertakenError, Succession
 from tunegate.champion.version import Decision, Version
 from tunegate.config.schema import Pipeline
 from tunegate.gate.verdict import Verdict
@@ -23,28 +24,32 @@ class Precedent(BaseModel):
 
 def find_precedent(mirror: Mirror, identity: Identity, *, force: bool) -> Precedent:
     with Succession.open(mirror) as succession:
-        champion, versions = mirror.champion(repair=True), succession.versions
-        equals = [] if force else [version for version in versions.values() if version.fingerprint == identity.training]
+        champion = mirror.champion(repair=True)
+        precedent = Precedent(champion=champion) if force else _precedent(mirror, succession, identity, champion)
+        if champion and not precedent.skip:  # one that cannot be scored stops the run before it trains
+            as_served(mirror.pipeline, mirror.folder(champion), identity.base)
+        return precedent
 
-        def skip(version: Version, since: str) -> Precedent:
-            reason = f"nothing has changed since version {version.number}{since}"
-            return Precedent(champion=champion, skip=_skipped(mirror, version, champion, reason))
 
-        if champion in equals:
-            return skip(champion, ", the champion")
-        if not equals:
-            return Precedent(champion=champion)
-        last = equals[-1]
-        if last.verdict == "rolled_back":  # a person's decision stands, whatever has happened since
-            return skip(last, " was rolled back")
-        if last.number != max(versions) or last.is_removed:
-            return Precedent(champion=champion)
-        same_gate = last.decision and last.decision.gate == identity.syllabus.fingerprint
-        if last.verdict == "promoted" or (last.verdict == "rejected" and same_gate):
-            return skip(last, f" was {last.verdict}")
-        if last.verdict == "passed" and same_gate:
-            return skip(last, ", which awaits approval")
-        return Precedent(champion=champion, candidate=last)
+def _precedent(mirror: Mirror, succession: Succession, identity: Identity, champion: Version | None) -> Precedent:
+    def skip(number: int, since: str) -> Precedent:
+        reason = f"nothing has changed since version {number}{since}"
+        return Precedent(champion=champion, skip=_skipped(mirror, succession, number, reason))
+
+    if champion and champion.fingerprint == identity.training:
+        return skip(champion.number, ", the champion")
+    if event := succession.history.deposed_with(identity.training):  # a person's decision stands
+        return skip(event.version, " was rolled back")
+    last = succession.versions.get(max(succession.versions, default=0))
+    if last is None or last.fingerprint != identity.training:
+        return Precedent(champion=champion)
+    same_gate = last.decision and last.decision.gate == identity.syllabus.fingerprint
+    if last.verdict == "promoted" or (last.verdict == "rejected" and same_gate):
+        return skip(last.number, f" was {last.verdict}")
+    if last.verdict == "passed" and same_gate:
+        return skip(last.number, ", which awaits approval")
+    is_usable = not last.is_removed and not succession.continues_deposed(last)
+    return Precedent(champion=champion, candidate=last if is_usable else None)
 
 
 def conclude(
@@ -63,12 +68,15 @@ def conclude(
         if succession.event_of(run_id):
             mirror.champion(repair=True)
         elif succession.champion == candidate.number:
-            action, reasons = "promoted", ["a person promoted it while it was being judged"]
+            action, reasons = "promoted", ["it was made the champion while this run was judging it"]
             mirror.registry.note_decision(candidate, decision)
         elif succession.champion != verdict.rival:
             return None
         else:
-            succession.enact(candidate, decision, action)
+            try:
+                succession.enact(candidate, decision, action)
+            except OvertakenError:
+                return None
     folder = mirror.folder(candidate)
     return Outcome.model_validate(
         {
@@ -84,15 +92,16 @@ def conclude(
     )
 
 
-def _skipped(mirror: Mirror, version: Version, champion: Version | None, reason: str) -> Outcome:
-    decision = version.decision
+def _skipped(mirror: Mirror, succession: Succession, number: int, reason: str) -> Outcome:
+    version = succession.versions.get(number)
+    judged = [event for event in succession.history.events if event.version == number and event.mlflow_run_id]
     return Outcome(
         outcome="skipped",
-        version=version.number,
-        champion=champion.number if champion else None,
-        path=None if version.is_removed else mirror.folder(version, repair=True).path,
+        version=number,
+        champion=succession.champion,
+        path=mirror.folder(version, repair=True).path if version and not version.is_removed else None,
         reasons=[reason],
-        metrics=decision.metrics if decision else {},
+        metrics=(judged[-1].metrics if judged else None) or {},
         training=None,
-        mlflow_run_id=decision.run_id if decision else version.run_id,
+        mlflow_run_id=(judged[-1].mlflow_run_id if judged else version and version.run_id) or "",
     )

@@ -1,26 +1,39 @@
 """Changes the champion, and records who did so, when and why.
 
-MLflow has no transactions. So a change is first noted as an intent, then the alias moves, and the event is recorded
-last. Whoever next finds the alias ahead of the history completes the change.
+A decision is made by appending it to the journal, and carried out afterwards. Whoever finds the last one not carried
+out completes it, so a crash at any point leaves the old champion or the new one.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Self
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
+from tunegate.champion.bases import as_served
 from tunegate.champion.history import GATE, MLFLOW, Action, Event, History, this_user
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.version import Decision, Standing, Version
-from tunegate.errors import InputError
+from tunegate.errors import InputError, TunegateError
 from tunegate.tracking.registry import CHALLENGER, CHAMPION
 from tunegate.wording import escaped
 
-_REASON_CHARACTERS = 2000
+_REASON_CHARACTERS = 800
+_STANDINGS: dict[Action, Standing] = {
+    "promoted": "promoted",
+    "restored": "promoted",
+    "rejected": "rejected",
+    "passed": "passed",
+    "withdrawn": "rolled_back",
+}
+
+
+class OvertakenError(TunegateError):
+    def __init__(self) -> None:
+        super().__init__("Another decision was made at the same moment. Read the history, and try again.")
 
 
 class Succession:
     def __init__(self, mirror: Mirror) -> None:
-        self._mirror, self._registry = mirror, mirror.registry
+        self._mirror, self._registry, self._journal = mirror, mirror.registry, mirror.registry.journal
         self._read()
 
     @classmethod
@@ -33,86 +46,104 @@ class Succession:
             yield succession
 
     def enact(self, candidate: Version, decision: Decision, action: Action) -> None:
-        """Act on the gate's verdict. A run does so once, however often this is called."""
-        if self.event_of(decision.run_id):
-            return
+        """Act on the gate's verdict."""
         self._registry.mark(candidate, "pending")  # so that a new decision never stands beside an old verdict
         self._registry.note_decision(candidate, decision)
-        event = self._event(action, candidate, GATE, decision.reasons[0], decision.run_id)
-        if action == "promoted":
-            self._crown(event)
-            return
-        if action == "passed":
-            self._registry.set_alias(CHALLENGER, candidate)
-        elif self.challenger == candidate.number:
-            self._registry.remove_alias(CHALLENGER)
-        self._record(event)
+        self._decide(
+            action, candidate, GATE, decision.reasons[0], metrics=decision.metrics, mlflow_run_id=decision.run_id
+        )
 
-    def promote(self, number: int, reason: str) -> Event:
-        version = self._registry.version(number)
+    def promote(self, number: int, reason: str, who: str | None = None) -> Event:
         if number == self.champion:
             raise InputError(f"Version {number} is the champion already.")
-        return self._crown(self._event("promoted", version, this_user(), _checked(reason)))
+        return self._decide("promoted", self._registry.version(number), who or this_user(), _checked(reason))
 
-    def roll_back(self, reason: str) -> Event:
-        if self.champion is None or len(self.history.line) < 2:
+    def roll_back(self, reason: str, who: str | None = None) -> Event:
+        if not (targets := self.rollback_targets()):
             state = "has no champion" if self.champion is None else f"had no champion before version {self.champion}"
             raise InputError(f"There is nothing to roll back to: {self._mirror.home.name} {state}.")
-        return self._crown(self._event("restored", self.versions[self.history.line[-2]], this_user(), _checked(reason)))
+        return self._decide("restored", self.versions[targets[0]], who or this_user(), _checked(reason))
+
+    def rollback_targets(self) -> list[int]:
+        return [number for number in self.history.line[-2::-1] if number in self.versions]
 
     def event_of(self, run_id: str) -> Event | None:
         return next((event for event in self.history.events if event.mlflow_run_id == run_id), None)
 
+    def continues_deposed(self, version: Version) -> bool:
+        return version.continues and version.parent in self.history.deposed
+
     def _read(self) -> None:
-        self.aliases = self._registry.aliases()
+        """The alias counts only if the journal has not grown while it was read."""
+        while True:
+            before = self._journal.read()
+            self.aliases = self._registry.aliases()
+            if self._journal.read() == before:
+                break
+        self.history, self._is_carried_out = History(before[0]), before[1]
         self.champion, self.challenger = self.aliases.get(CHAMPION), self.aliases.get(CHALLENGER)
         self.versions = {version.number: version for version in self._registry.versions()}
-        self.history = History(event for version in self.versions.values() for event in version.events)
 
     def _catch_up(self) -> None:
-        if self.champion is not None and self.champion != self.history.head:
-            version = self._registry.version(self.champion)
-            event = version.intent
-            if event is None or event.sequence != self.history.next_sequence:
-                action: Action = "restored" if version.number in self.history.line else "promoted"
-                event = self._event(action, version, MLFLOW, "the alias was moved, and this is when tunegate saw it")
-                event.previous = self.history.head
-            self._complete(event)
+        while not self._is_carried_out or self.champion != self.history.head:
+            if self._is_carried_out:
+                self._journal.append(self._move())
+                self._read()
+            else:
+                self._carry_out(self.history.events[-1])
 
-    def _event(self, action: Action, version: Version, who: str, reason: str, run_id: str | None = None) -> Event:
-        return Event(
-            sequence=self.history.next_sequence,
-            action=action,
-            version=version.number,
-            previous=self.champion,
-            who=who,
-            reason=reason,
-            mlflow_run_id=run_id,
+    def _move(self) -> Event:
+        """What someone has done to the alias outside tunegate."""
+        head, reason = self.history.head, "the alias was changed, and this is when tunegate saw it"
+        if self.champion is None:
+            crowning = next(event for event in reversed(self.history.events) if event.version == head)
+            return self._event("withdrawn", crowning.version, crowning.fingerprint, MLFLOW, reason)
+        action: Action = "restored" if self.champion in self.history.line else "promoted"
+        return self._event(action, self.champion, self._registry.version(self.champion).fingerprint, MLFLOW, reason)
+
+    def _event(self, action: Action, number: int, fingerprint: str, who: str, reason: str, **more: Any) -> Event:
+        about = {"action": action, "version": number, "fingerprint": fingerprint, "previous": self.history.head}
+        return Event.model_validate(
+            about | more | {"sequence": self.history.next_sequence, "who": who, "reason": reason}
         )
 
-    def _crown(self, event: Event) -> Event:
-        version = self.versions[event.version]
-        self._mirror.folder(version, repair=True)  # a version whose files are not whole never gets the alias
-        self._registry.note_intent(version, event)
-        self._registry.set_alias(CHAMPION, version)
+    def _decide(self, action: Action, version: Version, who: str, reason: str, **more: Any) -> Event:
+        event = self._event(action, version.number, version.fingerprint, who, reason, **more)
+        if event.crowns:  # a version that cannot be loaded never gets the alias
+            as_served(self._mirror.pipeline, self._mirror.folder(version, repair=True))
+        if not self._journal.append(event):
+            raise OvertakenError
+        self._read()
+        self._catch_up()
         self._mirror.champion(repair=True)
-        self._complete(event)
         return event
 
-    def _complete(self, event: Event) -> None:
-        if event.action == "restored":
-            for number in set(self.history.line) - set(self.history.line_after(event)):
-                self._registry.mark(self.versions[number], "rolled_back", _sentence(event))
-        if self.challenger is not None and self.challenger <= event.version:
-            self._registry.remove_alias(CHALLENGER)
-        self._record(event)
-
-    def _record(self, event: Event) -> None:
-        version = self.versions[event.version]
-        standing: Standing = "promoted" if event.action == "restored" else event.action
-        self._registry.mark(version, standing, _sentence(event))
-        self._registry.record(version, event)
+    def _carry_out(self, event: Event) -> None:
+        registry, sentence = self._registry, _sentence(event)
+        if version := self.versions.get(event.version):
+            if event.crowns and event.who != MLFLOW and self.champion == event.previous:
+                registry.set_alias(CHAMPION, version)
+                self._yield_to_later_events(event)
+            if event.action == "passed":
+                registry.set_alias(CHALLENGER, version)
+            registry.mark(version, _STANDINGS[event.action], sentence)
+        for number in self.history.deposed - History(self.history.events[:-1]).deposed - {event.version}:
+            if number in self.versions:
+                registry.mark(self.versions[number], "rolled_back", sentence)
+        if (challenger := self.versions.get(self.challenger or 0)) and event.action != "passed":
+            is_settled = challenger.number == event.version or (event.crowns and challenger.number < event.version)
+            if is_settled or self.continues_deposed(challenger):
+                registry.remove_alias(CHALLENGER)
+        with suppress(TunegateError):  # damaged files must not block the rollback that gets rid of them
+            self._mirror.champion(repair=True)
+        self._journal.note_carried_out(event)
         self._read()
+
+    def _yield_to_later_events(self, event: Event) -> None:
+        """If this process stalled, others have carried the event out and gone on, and it has just undone their work."""
+        now = History(self._journal.read()[0])
+        if now.head is not None and now.head != event.version:
+            self._registry.set_alias(CHAMPION, self._registry.version(now.head))
 
 
 def _sentence(event: Event) -> str:
@@ -121,5 +152,5 @@ def _sentence(event: Event) -> str:
 
 def _checked(reason: str) -> str:
     if not reason.strip() or len(reason) > _REASON_CHARACTERS:
-        raise InputError(f"--reason takes a few words for the history, at most {_REASON_CHARACTERS:,} characters.")
+        raise InputError(f"The reason takes a few words for the history, at most {_REASON_CHARACTERS} characters.")
     return reason.strip().encode(errors="backslashreplace").decode()

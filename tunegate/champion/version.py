@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tunegate.champion.history import Event
 from tunegate.data.accounting import Rows
 from tunegate.data.inventory import Inventory
 from tunegate.data.sides import Ledger
@@ -39,9 +38,6 @@ class Version(BaseModel):
     continues: bool
     verdict: Standing
     decision: Decision | None
-    events: list[Event]
-    intent: Event | None
-    """A change of champion that was begun, and perhaps not finished."""
 
 
 class Report(Stored):

@@ -30,7 +30,8 @@ def chat(
         pipeline = Config(config).pipeline(name)
         if message is not None and not message.strip():
             raise InputError("The message is empty.")
-        from tunegate.champion.serving import as_served, resolve_folder
+        from tunegate.champion.bases import as_served
+        from tunegate.champion.serving import resolve_folder
 
         served = as_served(pipeline, resolve_folder(pipeline, version))
         from tunegate.data.records import Message

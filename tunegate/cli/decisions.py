@@ -17,24 +17,16 @@ if TYPE_CHECKING:
     from tunegate.champion.succession import Succession
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
-_COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan"}
+_COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan", "withdrawn": "cyan"}
 
 
 def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Show every decision, oldest first: who made it, when and why."""
     with _opened(name, config, as_json) as succession:
-        events, line = succession.history.events, succession.history.line
-        targets = line[-2::-1] if succession.champion else []
+        events, targets = succession.history.events, succession.rollback_targets()
     if as_json:
-        judged = {
-            version.decision.run_id: version.decision for version in succession.versions.values() if version.decision
-        }
-        decisions = [
-            _as_json(event) | {"metrics": judged[run].metrics if (run := event.mlflow_run_id) in judged else None}
-            for event in events
-        ]
         standing = {"champion": succession.champion, "challenger": succession.challenger, "rollback_targets": targets}
-        print_json(standing | {"decisions": decisions})
+        print_json(standing | {"decisions": list(map(_as_json, events))})
         return
     for event in events:
         when = f"{event.at.astimezone():%Y-%m-%d %H:%M %Z}  "
@@ -98,4 +90,4 @@ def _headline(event: "Event") -> Text:
 
 
 def _as_json(event: "Event") -> dict[str, object]:
-    return event.model_dump(mode="json", exclude={"format", "sequence"})
+    return event.model_dump(mode="json", exclude={"format", "sequence", "fingerprint"})

@@ -70,7 +70,9 @@ def _print_table(found: "Assessment") -> None:
         if (mean := found.metrics[model][metric]) is None:
             return Text("none")
         low, high = found.bounds[model][metric]
-        return Text.assemble(f"{mean:.3g}", (f" ({low:.3g} to {high:.3g})", "dim"))
+        return Text.assemble(
+            f"{mean:.3g}", ("" if low is None or high is None else f" ({low:.3g} to {high:.3g})", "dim")
+        )
 
     for metric in found.metrics["candidate"]:
         table.add_row(Text(printable(spoken(metric))), *(cell(model, metric) for model in found.metrics))

@@ -26,12 +26,13 @@ def status(
 
 def _status(pipeline: Pipeline) -> tuple[dict[str, Any], list[str]]:
     from tunegate.champion.mirror import Mirror
+    from tunegate.champion.serving import reigning
     from tunegate.cli.live import describe
     from tunegate.store import progress
     from tunegate.tracking.registry import CHALLENGER
 
     mirror = Mirror(pipeline)
-    champion = mirror.champion()
+    champion = reigning(mirror)
     path = str(mirror.folder(champion).path) if champion else None
     now = progress.current(mirror.home)
     lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]

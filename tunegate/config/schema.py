@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from tunegate.wording import redacted
+
 SHARES = ("exact_match", "token_f1", "rouge_l", "json_valid", "tool_call_match", "stop_rate")
 METRICS = ("loss", *SHARES)
 
@@ -216,4 +218,11 @@ class Pipeline(Settings):
     home: Path = Field(description="The folder that holds the state.")
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=set(Settings.model_fields))
+        """For the record, and so without the secrets that a source's URL may hold."""
+        settings = self.model_dump(mode="json", include=set(Settings.model_fields))
+        for section in (settings["data"], *settings["gate"]["checks"]):
+            for key in section.keys() & {"source", "validation_source", "data"}:
+                section[key] = section[key] and [
+                    redacted(each) if isinstance(each, str) else each for each in section[key]
+                ]
+        return settings

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from tunegate.config.schema import Settings
 from tunegate.data.inventory import Inventory
-from tunegate.data.records import RECORDS, serialize
+from tunegate.data.records import RECORDS, key, opening, serialize
 from tunegate.data.render import RENDERED, Examples
 from tunegate.data.sides import Ledger, hold_out, set_aside
 from tunegate.store import tables
@@ -46,6 +46,10 @@ def split(examples: Examples, past: Ledger, settings: Settings) -> Sides:
     held, ledger = hold_out(ids[kept], groups[kept], past, share=share, given=None if given is None else given[kept])
 
     held_ids, other_ids = ids[kept][held], ids[kept][~held]
+    if not examples.records.grouped_by_prompt:  # a check's own data may lack the column, and is grouped by prompt then
+        rows = tables.rows(records.select(["record"]), np.isin(ids, other_ids))
+        prompts = np.fromiter((key(opening(json.loads(row["record"]))) for row in rows), np.int64)
+        ledger = Ledger(np.union1d(ledger.trained, prompts), ledger.held)
     watched = np.isin(rendered_ids, other_ids[set_aside(groups[kept][~held], stopping.share)] if stopping else [])
     training = np.isin(rendered_ids, other_ids) & ~watched
     cut_rows = tables.rows(rendered.select(["id", "cut_at"]), np.isin(rendered_ids, held_ids))

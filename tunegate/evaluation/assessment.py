@@ -1,9 +1,12 @@
 """Scores a version without training, and without any effect on the registry."""
 
+import math
+
 from pydantic import BaseModel
 
+from tunegate.champion.bases import as_served
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.serving import as_served, find_version
+from tunegate.champion.serving import find_version, reigning
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import ingest_apart
 from tunegate.errors import InputError
@@ -25,14 +28,15 @@ class Assessment(BaseModel):
     """Rows that a model was trained on, or cannot read."""
     metrics: dict[str, dict[str, float | None]]
     """For the version as `candidate`, its `base`, and the `champion` if that is another version."""
-    bounds: dict[str, dict[str, tuple[float, float]]]
+    bounds: dict[str, dict[str, tuple[float | None, float | None]]]
+    """None where there are too few rows for a bound."""
     confidence: float
 
 
 def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: list[str]) -> Assessment:
     """On `source`, or else on today's held-out rows."""
     mirror = Mirror(pipeline)
-    version, champion = find_version(mirror, number), mirror.champion()
+    version, champion = find_version(mirror, number), reigning(mirror)
     folders = {CANDIDATE: mirror.folder(version)}
     if champion and champion.number != version.number:
         folders[CHAMPION] = mirror.folder(champion)
@@ -58,9 +62,10 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
 
     means, confidence = exam.means(), pipeline.gate.confidence or 0.95
 
-    def bounds(metric: str, model: str) -> tuple[float, float]:
+    def bounds(metric: str, model: str) -> tuple[float | None, float | None]:
         found = measure(exam.scores(metric, model), (1 + confidence) / 2, model)
-        return found.at_least, found.at_most
+        low, high = (bound if math.isfinite(bound) else None for bound in (found.at_least, found.at_most))
+        return low, high
 
     return Assessment(
         version=version.number,

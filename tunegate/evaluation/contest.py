@@ -2,9 +2,12 @@
 
 from pydantic import BaseModel
 
+from tunegate.champion.bases import as_served
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.version import Version
+from tunegate.champion.succession import Succession
+from tunegate.champion.version import Version, VersionFolder
 from tunegate.config.schema import Gate, Pipeline
+from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Marked, Paper
 from tunegate.evaluation.showcase import Showcase, pick_showcase
@@ -14,6 +17,8 @@ from tunegate.gate.verdict import Evidence
 from tunegate.identity import Identity
 from tunegate.methods.jobs import Contender
 
+_FEWEST_RETAINED = 5
+
 
 class Contest(BaseModel):
     candidate: Version
@@ -22,6 +27,8 @@ class Contest(BaseModel):
     retained: Marked | None
     apart: dict[int, Marked]
     showcase: Showcase
+    is_tainted: bool
+    """Whether the candidate continues the weights of a version that has been rolled back."""
 
     def evidence(self) -> Evidence:
         return Evidence(
@@ -29,18 +36,20 @@ class Contest(BaseModel):
             champion=self.champion.number if self.champion else None,
             retained=self.retained.exam() if self.retained else None,
             apart={place: marked.exam() for place, marked in self.apart.items()},
+            rolled_back_parent=self.candidate.parent if self.is_tainted else None,
         )
 
 
 def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> Contest:
     """The champion is looked up now, since it may have changed while the candidate trained."""
     mirror, policy, syllabus = Mirror(pipeline), pipeline.gate, identity.syllabus
-    champion = mirror.champion(repair=True)
+    with Succession.open(mirror) as succession:
+        champion, is_tainted = mirror.champion(repair=True), succession.continues_deposed(candidate)
     folders = {CANDIDATE: mirror.folder(candidate, repair=True)} | (
         {CHAMPION: mirror.folder(champion)} if champion else {}
     )
     ledgers = [folder.ledger() for folder in folders.values()]
-    contenders = {name: folder.contender(identity.base) for name, folder in folders.items()}
+    contenders = {name: as_served(pipeline, folder, identity.base) for name, folder in folders.items()}
     whole = identity.rendering.model_copy(update={"max_length": contenders[CANDIDATE].rendering.max_length})
     contenders[BASE] = Contender(base=identity.base, rendering=whole, adapter=None)
 
@@ -48,8 +57,7 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
     held_out = folders[CANDIDATE].held_out
     papers = {"today": Paper.of("held-out rows", held_out, wanted, unseen_by=ledgers, labels_from=syllabus.records)}
     if champion and policy.retention is not None:
-        own = folders[CHAMPION].held_out
-        papers["retained"] = Paper.of("rows that it was judged on", own, {m: [] for m in folders}, unseen_by=ledgers)
+        papers["retained"] = _retention_paper(folders[CHAMPION], ledgers)
     for place, records in syllabus.apart.items():
         check = policy.checks[place]
         wanted = {m: [check.metric] * (m == CANDIDATE or check.max_regression is not None) for m in contenders}
@@ -66,7 +74,19 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
         retained=marked.get("retained"),
         apart={place: marked[str(place)] for place in syllabus.apart},
         showcase=showcase,
+        is_tainted=is_tainted,
     )
+
+
+def _retention_paper(champion: VersionFolder, ledgers: list[Ledger]) -> Paper:
+    """If data.validation_source moves on, the candidate trains on these rows. They flatter it then, but retention can
+    only reject, so they still catch a broken export where leaving them out would catch nothing.
+    """
+    title, wanted = "rows that it was judged on", {CANDIDATE: list[str](), CHAMPION: []}
+    unseen = Paper.of(title, champion.held_out, wanted, unseen_by=ledgers)
+    if len(unseen.rows) >= _FEWEST_RETAINED:
+        return unseen
+    return Paper.of(title, champion.held_out, wanted, unseen_by=[champion.ledger()])
 
 
 def _asked_of_base(policy: Gate) -> list[str]:

@@ -44,7 +44,7 @@ class Paper(BaseModel):
         ids, groups = tables.keys(table, "id"), tables.keys(table, "group")
         seen = np.any([ledger.saw(ids, groups) for ledger in unseen_by], axis=0)
         if seen.any():
-            logger.warning("%d of the %s were trained on, so they are not scored.", seen.sum(), title)
+            logger.warning("%d of the %s have been trained on.", seen.sum(), title)
         rows, columns = list(tables.rows(table, ~seen)), labels_from.labels if labels_from else []
         if labels_from and columns:  # a version's own rows were stored before today's checks were written
             source = tables.read(labels_from.table).select(["id", "labels"])

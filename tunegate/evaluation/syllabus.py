@@ -1,5 +1,6 @@
 """What the gate will measure, read and checked before any training."""
 
+import json
 from collections.abc import Iterable
 from typing import Self
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline, Source
 from tunegate.data.ingest import Records, ingest_apart
+from tunegate.data.records import key
 from tunegate.errors import InputError
 from tunegate.evaluation.papers import record_of
 from tunegate.gate.scorer import load_metric, scorer_file
@@ -14,7 +16,7 @@ from tunegate.gate.scores import LOSS
 from tunegate.gate.tool_calls import calls_in
 from tunegate.store import tables
 from tunegate.store.files import digest, digest_file
-from tunegate.wording import excerpt
+from tunegate.wording import excerpt, redacted
 
 
 class Syllabus(BaseModel):
@@ -22,7 +24,7 @@ class Syllabus(BaseModel):
     apart: dict[int, Records]
     """The data of each check that has its own, by its place in `gate.checks`."""
     fingerprint: str
-    """Of the gate's settings, that data and the scorers' code."""
+    """Of the gate's settings, that data, the values that rows are sliced by, and the scorers' code."""
 
     @classmethod
     def of(cls, pipeline: Pipeline, records: Records) -> Self:
@@ -37,9 +39,15 @@ class Syllabus(BaseModel):
         parts = [
             policy.model_dump(mode="json", exclude_none=True),
             [own.fingerprint for own in apart.values()],
+            [_digest_of_labels(own) for own in (records, *apart.values()) if own.labels],
             scorers,
         ]
         return cls(records=records, apart=apart, fingerprint=digest(parts))
+
+
+def _digest_of_labels(records: Records) -> int:
+    """A sum, which the order of the rows has no part in."""
+    return sum(key(json.dumps(row)) for row in tables.rows(tables.read(records.table).select(["id", "labels"])))
 
 
 def insist_on_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Records) -> None:
@@ -62,4 +70,4 @@ def insist_on_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Re
 
 def title_of(sources: list[Source]) -> str:
     names = (source if isinstance(source, str) else getattr(source, "hub", "a query") for source in sources)
-    return f"rows of {excerpt(', '.join(name.partition('?')[0] for name in names))}"
+    return f"rows of {excerpt(', '.join(map(redacted, names)))}"

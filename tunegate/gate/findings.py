@@ -4,7 +4,7 @@ import math
 
 from pydantic import BaseModel
 
-from tunegate.gate.scores import CANDIDATE, Scores
+from tunegate.gate.scores import Scores
 from tunegate.gate.statistics import Estimate
 
 ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
@@ -45,13 +45,19 @@ def change(found: Estimate, rival: str, title: str) -> str:
 
 
 def unscored(name: str, scores: Scores, title: str) -> Finding | None:
-    """A failure, if there is no row or any score is missing or not finite."""
+    """A failure, if there is no row, if any score is missing or not finite, or if like is not compared with like."""
     if not len(scores):
         return Finding(
             name=name, passed=False, reason=f"{spoken(scores.metric)} can be measured on none of the {title}"
         )
-    for model in (CANDIDATE, *scores.totals):
+    for model in scores.totals:
         if not math.isfinite(scores.mean(model)):
             reason = f"the {model} has a missing or non-finite {spoken(scores.metric)} on the {title}"
             return Finding(name=name, passed=False, reason=reason)
+    if not scores.is_same_text:
+        reason = (
+            "the losses cannot be compared, because one model's template leaves out text that the other's trains, such "
+            "as reasoning. For one run, judge by a metric of the answers and set gate.retention: null"
+        )
+        return Finding(name=name, passed=False, reason=reason)
     return None

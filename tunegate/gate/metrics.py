@@ -21,6 +21,7 @@ class Loss(TypedDict):
     total: float
     tokens: int
     bytes: int
+    """Of the record's own text among the trained tokens, without what the template adds."""
 
 
 class Answer(TypedDict):

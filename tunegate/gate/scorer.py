@@ -52,6 +52,8 @@ def _run(path: Path) -> ModuleType:
     module = ModuleType(f"tunegate_scorer_{digest(str(path))}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that it finds its neighbours and they shadow no library
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:

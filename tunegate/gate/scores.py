@@ -31,6 +31,7 @@ class Scores:
     totals: dict[str, Values]
     per_token: float = 1.0
     """What a margin of 1 comes to in this metric. Margins on a loss are stated per token."""
+    is_same_text: bool = True
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -58,14 +59,16 @@ class Exam:
     def scores(self, metric: str, *models: str) -> Scores:
         """Models that cut the same text into different tokens have their losses compared per byte."""
         scale = self.readings[metric, models[0]].weights
-        per_token = 1.0
+        per_token, is_same_text = 1.0, True
         if metric == LOSS and self.tokens_differ(*models):
             tokens, metric = scale.sum(), LOSS_PER_BYTE
             scale = self.readings[metric, models[0]].weights
             per_token = tokens / scale.sum()
+            apart = (np.abs(self.readings[metric, model].weights - scale).sum() for model in models)
+            is_same_text = max(apart) <= 0.01 * scale.sum()
         rows = scale != 0
         totals = {model: self.readings[metric, model].totals[rows] for model in models}
-        return Scores(metric, self.groups[rows], scale[rows], totals, per_token)
+        return Scores(metric, self.groups[rows], scale[rows], totals, per_token, bool(is_same_text))
 
     def tokens_differ(self, *models: str) -> bool:
         counts = np.array([self.readings[LOSS, model].weights for model in models])

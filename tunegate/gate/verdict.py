@@ -20,6 +20,7 @@ class Evidence:
     """The rows that the champion was judged on."""
     apart: dict[int, Exam] = field(default_factory=dict)
     """The rows of each check that has its own, by its place in `gate.checks`."""
+    rolled_back_parent: int | None = None
 
     def rivals(self) -> dict[str, str]:
         """What to call each, the one to beat first."""
@@ -47,8 +48,12 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
 
 def _findings(policy: Gate, evidence: Evidence) -> Iterator[Finding]:
     today, rivals = evidence.today, evidence.rivals()
-    for metric in (LOSS, policy.metric):
-        if problem := unscored("scores", today.scores(metric, CANDIDATE, *rivals), today.title):
+    if parent := evidence.rolled_back_parent:
+        reason = f"it continues the weights of version {parent}, which has been rolled back. Train again with --force"
+        yield Finding(name="parent", passed=False, reason=reason)
+    needed = [today.scores(LOSS, model) for model in (CANDIDATE, *rivals)]
+    for scores in (*needed, today.scores(policy.metric, CANDIDATE, *rivals)):
+        if problem := unscored("scores", scores, today.title):
             yield problem
             return
     yield _improves(policy, today, *next(iter(rivals.items())))
@@ -80,9 +85,6 @@ def _beats_base(policy: Gate, exam: Exam, name: str) -> Finding:
 
 
 def _retains(policy: Gate, allowance: float, exam: Exam, name: str) -> Finding:
-    if not len(exam.groups):
-        reason = f"retention was not checked: none of the rows that {name} was judged on is still held out"
-        return Finding(name="retention", passed=True, reason=reason)
     scores = exam.scores(LOSS, CANDIDATE, CHAMPION)
     if problem := unscored("retention", scores, exam.title):
         return problem

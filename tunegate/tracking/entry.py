@@ -4,12 +4,11 @@ import re
 
 from mlflow.entities.model_registry import ModelVersion
 
-from tunegate.champion.history import Event
 from tunegate.champion.version import Decision, Report, Version
 from tunegate.errors import TunegateError
 from tunegate.wording import counted, duration, escaped
 
-FILES, EVENT, INTENT = "files", "tunegate.event.", "tunegate.intent"
+FILES = "files"
 ABOUT_THE_MODEL = (
     "Trained and judged by tunegate. The version with the alias `champion` is in production, "
     "and one with the alias `challenger` has passed the gate and awaits approval."
@@ -78,6 +77,4 @@ def read(found: ModelVersion) -> Version:
         continues=own["start_from"] == "champion",
         verdict=own["verdict"],
         decision=Decision.model_validate_json(own[_DECISION]) if _DECISION in own else None,
-        events=[Event.model_validate_json(own[key]) for key in sorted(own) if key.startswith(EVENT)],
-        intent=Event.model_validate_json(own[INTENT]) if INTENT in own else None,
     )

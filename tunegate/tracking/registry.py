@@ -7,12 +7,11 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from tunegate.champion.history import Event
 from tunegate.champion.version import Decision, Standing, Version, VersionFolder
 from tunegate.errors import InputError, TunegateError
 from tunegate.store.files import digest_files, remove, scratch
 from tunegate.store.home import Home
-from tunegate.tracking import entry, flavor
+from tunegate.tracking import entry, flavor, journal
 from tunegate.tracking.connection import connect, is_missing
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -22,6 +21,7 @@ _ARTIFACT = "model"
 class Registry:
     def __init__(self, home: Home) -> None:
         self._client, self._name, self._temporary = connect(home), home.name, home.tables
+        self.journal = journal.Journal(self._client, self._name)
 
     def aliases(self) -> dict[str, int]:
         # Asking by alias would not tell "no such alias" from other faults, which share its error code.
@@ -56,11 +56,8 @@ class Registry:
         """A run has one version, however often this is called."""
         if found := self.made_by(run_id):
             return found
-        try:
-            self._client.create_registered_model(self._name, description=entry.ABOUT_THE_MODEL)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
+        if not self._client.search_registered_models(f"name = '{self._name}'"):
+            self._create()
         report = folder.report()
         self._client.log_artifacts(run_id, str(folder.path), _ARTIFACT)
         with scratch(self._temporary) as wrapping:
@@ -78,13 +75,6 @@ class Registry:
 
     def note_decision(self, version: Version, decision: Decision) -> None:
         self._tag(version, entry.decision_tags(decision))
-
-    def note_intent(self, version: Version, event: Event) -> None:
-        self._tag(version, {entry.INTENT: event.model_dump_json()})
-
-    def record(self, version: Version, event: Event) -> None:
-        self._tag(version, {f"{entry.EVENT}{event.sequence}": event.model_dump_json()})
-        self._client.delete_model_version_tag(self._name, str(version.number), entry.INTENT)
 
     def set_alias(self, alias: str, version: Version) -> None:
         self._client.set_registered_model_alias(self._name, alias, str(version.number))
@@ -115,6 +105,15 @@ class Registry:
             uri = self._client.get_run(version.run_id).info.artifact_uri
             get_artifact_repository(uri, tracking_uri=self._client.tracking_uri).delete_artifacts(_ARTIFACT)
         self._tag(version, {entry.FILES: "removed"})
+
+    def _create(self) -> None:
+        try:
+            self._client.create_registered_model(
+                self._name, {journal.TAG: self.journal.create()}, entry.ABOUT_THE_MODEL
+            )
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
 
     def _tag(self, version: Version, tags: dict[str, str]) -> None:
         for key, value in tags.items():

@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from tunegate.data.formats.read import reader_for
 from tunegate.errors import InputError, brief
 from tunegate.store.files import scratch
+from tunegate.wording import redacted
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|changelog|dataset_infos?", re.IGNORECASE)
 
@@ -45,7 +46,7 @@ def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Ite
         raise InputError(f"data.source: cannot open {scheme}:// URLs: {brief(error)}") from error
 
     def shown(file: str) -> str:
-        return file.partition("?")[0] if "://" in file else f"{scheme}://{file}"
+        return redacted(file).partition("?")[0] if "://" in file else f"{scheme}://{file}"
 
     try:
         if scheme in ("http", "https"):  # a web page's links are not a folder's files
@@ -61,12 +62,14 @@ def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Ite
                 system.get_file(file, str(copy))
                 yield shown(file), copy
     except FileNotFoundError as error:
-        raise InputError(f"data.source: there is no data file at {url}.") from error
+        raise InputError(f"data.source: there is no data file at {redacted(url)}.") from error
     except Exception as error:
         # Each file system has its own exceptions. Those that are not a refusal may pass, and are retried.
         refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
         if refused or "Credentials" in type(error).__name__:
-            raise InputError(f"data.source: no access to {url}: {brief(error)}\nCheck the credentials.") from error
+            raise InputError(
+                f"data.source: no access to {redacted(url)}: {brief(error)}\nCheck the credentials."
+            ) from error
         raise
 
 

@@ -1,6 +1,7 @@
 """Has models read records, for the loss of each trained token, or answer them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from peft import PeftModel
 
 from tunegate.data.examples import Example, Rendered
+from tunegate.data.records import Record
 from tunegate.fastpath.choice import choose_generation, choose_losses
 from tunegate.fastpath.generation import Generation, Prompt
 from tunegate.fastpath.losses import Losses, Model
@@ -82,7 +84,7 @@ class _Paper:
             for id_, result in zip(self.ids, self._renderer.render(records), strict=True)
             if isinstance(result, Rendered) and result.cut_at is None
         }
-        self._plain_text = {id_ for id_, record in zip(self.ids, records, strict=True) if "text" in record}
+        self._records = dict(zip(self.ids, records, strict=True))
 
     def longest(self) -> int:
         lengths = [len(example.tokens) for examples in self._examples.values() for example in examples]
@@ -94,10 +96,8 @@ class _Paper:
         found = iter(example_losses(model, losses, [each for own in self._examples.values() for each in own]))
         for id_, examples in self._examples.items():
             spans = [each.tokens[start:end] for each in examples for trained, start, end in each.spans() if trained]
-            # An end-of-turn token counts as one byte, however it is spelt.
-            texts = (self._renderer.chat.control_token.sub(" ", self._renderer.decode(span)) for span in spans)
-            total = sum(islice(found, len(examples)))
-            yield id_, Loss(total=total, tokens=sum(map(len, spans)), bytes=sum(len(text.encode()) for text in texts))
+            size = _own_bytes(self._records[id_], "".join(map(self._renderer.decode, spans)))
+            yield id_, Loss(total=sum(islice(found, len(examples))), tokens=sum(map(len, spans)), bytes=size)
 
     def answers(self, model: Model, generation: Generation) -> Iterator[tuple[int, Any]]:
         """Each trained turn is answered after the record's own earlier turns."""
@@ -117,10 +117,23 @@ class _Paper:
 
     def _turns(self, id_: int) -> list[_Turn]:
         turns = []
-        for example in [] if id_ in self._plain_text else self._examples[id_]:
+        for example in [] if "text" in self._records[id_] else self._examples[id_]:
             for trained, start, end in example.spans():
                 if trained:
                     wanted = self._max_new_tokens or 2 * (end - start) + _SPARE_TOKENS
                     limit = min(wanted, self.assignment.contender.rendering.max_length - start)
                     turns.append(_Turn(Prompt(example.tokens[:start], limit), example.tokens[start:end]))
         return turns
+
+
+def _own_bytes(record: Record, trained: str) -> int:
+    """The end of each turn counts as one byte, and a tool call as its JSON, however the template spells them."""
+    if "text" in record:
+        return len(record["text"].encode()) + 1
+    size = 0
+    for message in record["messages"]:
+        if message["role"] == "assistant" and "weight" not in message:
+            parts = map(str.strip, [message.get("reasoning_content", ""), *re.split("</?think>", message["content"])])
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+            size += 1 + len("".join([*(part for part in parts if part in trained), *calls]).encode())
+    return size
