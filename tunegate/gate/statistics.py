@@ -4,6 +4,8 @@ Rows of one split group are alike, so a group is one observation. docs/gate.md h
 """
 
 import math
+from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 from pydantic import BaseModel
@@ -13,7 +15,7 @@ from tunegate.gate.scores import CANDIDATE, Scores, Values, is_loss
 
 _POWER = 0.8
 _SUBSETS = 9999
-_CELLS_AT_ONCE = 2**22
+_CELLS_AT_ONCE = 2**23
 Bounds = tuple[float, float]
 
 
@@ -113,16 +115,28 @@ def _t_bounds(mean: float, error: float, count: int, confidence: float) -> Bound
 
 
 def _sign_flip_bounds(gains: Values, weights: Values, confidence: float) -> Bounds:
-    """The exact paired permutation test, turned into bounds: they are quantiles of the means of subsets of groups."""
+    """The paired permutation test, turned into bounds: they are quantiles of the means of subsets of groups."""
     count, wanted = len(gains), max(_SUBSETS, math.ceil(20 / (1 - confidence)))
     both = np.stack([gains, weights], axis=1)
-    if count <= math.log2(wanted + 1):
-        sums = (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1) @ both
-    else:
-        draw, size = np.random.default_rng(0), max(1, _CELLS_AT_ONCE // count)
-        blocks = (draw.integers(2, size=(min(size, wanted - at), count), dtype=bool) for at in range(0, wanted, size))
-        sums = np.concatenate([block @ both for block in blocks])
+    subsets = _kept_subsets(count, wanted) if count * wanted <= _CELLS_AT_ONCE else _subsets(count, wanted)
+    sums = np.concatenate([block @ both for block in subsets])
     sums = sums[sums[:, 1] > 0]
     means = np.sort(sums[:, 0] / sums[:, 1])
     rank = math.floor(round((1 - confidence) * (len(means) + 1), 9))
     return (float(means[rank - 1]), float(means[-rank])) if rank else (-math.inf, math.inf)
+
+
+def _subsets(count: int, wanted: int) -> Iterator[Values]:
+    """Blocks of rows of 0 and 1: all subsets if there are at most `wanted`, and otherwise that many at random."""
+    if count <= math.log2(wanted + 1):
+        yield (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1).astype(float)
+        return
+    draw, size = np.random.default_rng(0), max(1, _CELLS_AT_ONCE // count)
+    for at in range(0, wanted, size):
+        yield draw.integers(2, size=(min(size, wanted - at), count), dtype=bool).astype(float)
+
+
+@lru_cache(maxsize=2)
+def _kept_subsets(count: int, wanted: int) -> list[Values]:
+    """A verdict compares the same groups several times."""
+    return list(_subsets(count, wanted))
