@@ -51,10 +51,12 @@ def score_pool(banking77: Path, folder: Path) -> Exam:
         return examiner.mark([paper])[0].exam()
 
 
-def promoted_shares(pool: Exam, metric: str, candidate: str, champion: str, rows: int, trials: int) -> list[float]:
+def promoted_shares(
+    pool: Exam, metric: str, candidate: str, champion: str, rows: int, trials: int, equal: bool
+) -> list[float]:
     """By the gate, and by the better mean alone. The base is made hopeless, so that only the champion stops one."""
     draw, promoted = np.random.default_rng(rows), np.zeros(2)
-    chances = equalising_chances(pool, metric, candidate, champion) if "twin" in (candidate, champion) else None
+    chances = equalising_chances(pool, metric, candidate, champion) if equal else None
     for _ in range(trials):
         drawn, readings = draw.choice(len(pool.groups), rows, p=chances), {}
         for name in METRICS:
@@ -68,7 +70,7 @@ def promoted_shares(pool: Exam, metric: str, candidate: str, champion: str, rows
 
 
 def equalising_chances(pool: Exam, metric: str, first: str, second: str) -> np.ndarray:
-    """Two seeds are nearly equal. The rows that the better one wins are drawn less often, until they are exactly so."""
+    """The rows that the better model wins are drawn less often, until the two are exactly equal."""
     difference = pool.readings[metric, first].totals - pool.readings[metric, second].totals
     chances = np.where(difference > 0, -difference[difference < 0].sum() / difference[difference > 0].sum(), 1)
     return chances / chances.sum()
@@ -87,15 +89,17 @@ def main() -> None:
     print(f"The pool has {len(pool.groups)} rows: {pool.means()}\n")
     print("| Metric | Candidate | True mean, champion → candidate | 10 rows | 50 rows | 500 rows |")
     print("|---" * 6 + "|")
-    pairs = [("equal", "twin", "full"), ("equal", "full", "twin")]
+    pairs = [("equal", "twin", "full"), ("equal", "full", "twin"), ("equal", "full", "short")]
     pairs += [("worse", other, "full") for other in ("short", "shorter")]
     pairs += [("better", "full", other) for other in ("short", "shorter")]
     for metric in METRICS:
         for kind, *pair in pairs:
             after, before = (pool.means()[model][metric] for model in pair)
-            shares = (promoted_shares(pool, metric, *pair, rows, options.trials) for rows in (10, 50, 500))
+            shares = (
+                promoted_shares(pool, metric, *pair, rows, options.trials, kind == "equal") for rows in (10, 50, 500)
+            )
             cells = " | ".join(f"{gate:.1%} ({naive:.0%})" for gate, naive in shares)
-            truth = "the same" if kind == "equal" else f"{before:.3f} → {after:.3f}"
+            truth = f"the same ({pair[1]} → {pair[0]})" if kind == "equal" else f"{before:.3f} → {after:.3f}"
             print(f"| {metric} | {kind} | {truth} | {cells} |", flush=True)
 
 

@@ -17,7 +17,7 @@ def test_the_bound_on_a_loss_is_never_bolder_than_the_paired_t_bound_and_close_t
     scores = around(1.0, 1.1).scores("loss", "candidate", "champion")
     expected = stats.ttest_rel(scores.totals["champion"], scores.totals["candidate"], alternative="greater")
     low = expected.confidence_interval(0.95).low
-    assert low - 0.002 < compare(scores, "champion", 0.95).at_least <= low + 1e-12
+    assert low - 0.015 < compare(scores, "champion", 0.95).at_least <= low + 1e-12
 
 
 def test_the_mean_is_weighted_by_tokens():
@@ -69,3 +69,11 @@ def test_an_equal_candidate_is_promoted_no_more_often_than_the_confidence_allows
         )
         promoted += judge(exam(metric, weights=weights, candidate=candidate, base=base), metric=metric).passed
     assert promoted <= 26
+
+
+def test_many_small_gains_and_a_rare_large_loss_do_not_pass_for_an_improvement():
+    draw, promoted = np.random.default_rng(0), 0
+    for _ in range(300):
+        gains = draw.lognormal(0, 1.5, 50) - draw.lognormal(-0.875, 2, 50)  # both means are e ** 1.125
+        promoted += judge(exam(candidate=1e4 - gains, base=np.full(50, 1e4))).passed
+    assert promoted <= 30

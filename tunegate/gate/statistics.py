@@ -14,6 +14,7 @@ from scipy.special import betaincinv, ndtri, stdtrit
 from tunegate.gate.scores import CANDIDATE, Scores, Values, is_loss
 
 _POWER = 0.8
+_UNSEEN_LOSS = 2 / 3  # with less, equal candidates passed more often than the confidence allows
 _SUBSETS = 9999
 _CELLS_AT_ONCE = 2**23
 Bounds = tuple[float, float]
@@ -55,6 +56,8 @@ def compare(scores: Scores, rival: str, confidence: float | None) -> Estimate:
         if _is_share(scores):
             unseen = 1 - (1 - confidence) ** (1 / len(gains))  # a fault this common may not be in the sample at all
             bounds.append((mean - unseen, mean + unseen))
+        elif math.isfinite(exact[0]):
+            bounds.append((_bound_after_a_bad_group(gains, weights, confidence), mean))
     return _estimate(scores, rival, mean, error, len(gains), bounds)
 
 
@@ -112,6 +115,16 @@ def _mean_and_error(totals: Values, weights: Values) -> tuple[float, float]:
 def _t_bounds(mean: float, error: float, count: int, confidence: float) -> Bounds:
     reach = float(stdtrit(count - 1, confidence)) * error if count > 1 else math.inf
     return mean - reach, mean + reach
+
+
+def _bound_after_a_bad_group(gains: Values, weights: Values, confidence: float) -> float:
+    """A model may be a little better on most rows and much worse on a few, which a small sample misses.
+
+    So the t bound has to hold with one more group, which loses nearly as much as the largest difference in the sample.
+    """
+    largest = np.abs(gains).argmax()
+    padded = np.append(gains, -_UNSEEN_LOSS * abs(gains[largest])), np.append(weights, weights[largest])
+    return _t_bounds(*_mean_and_error(*padded), len(gains) + 1, confidence)[0]
 
 
 def _sign_flip_bounds(gains: Values, weights: Values, confidence: float) -> Bounds:
