@@ -1,4 +1,4 @@
-"""The held-out rows that got most better and most worse, with both models' answers."""
+"""The held-out rows that improved and worsened most, with both models' answers."""
 
 import numpy as np
 from pydantic import BaseModel

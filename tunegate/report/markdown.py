@@ -27,7 +27,7 @@ def _blocks(story: Story) -> Iterator[str]:
         yield changes.sentence()
         if changes.settings:
             yield _table(["Setting", "Before", "Now"], ([key, *values] for key, values in changes.settings.items()))
-    for title, cases in (("Most better", story.showcase.better), ("Most worse", story.showcase.worse)):
+    for title, cases in (("Improved most", story.showcase.better), ("Worsened most", story.showcase.worse)):
         if cases:
             yield f"### {title}"
             texts = ([case.prompt, case.expected, case.rival_answer, case.candidate_answer] for case in cases[:_CASES])
