@@ -32,13 +32,13 @@ def peak_bytes() -> int:
 
 def tunegate(job: dict[str, Any], folder: Path) -> None:
     from tunegate.methods import method
+    from tunegate.methods.adapter.trainer import Pacing
     from tunegate.methods.jobs import Step, TrainJob
-    from tunegate.training.pacing import Pacer
 
     def report(step: Step) -> None:
         answer(seconds=job["tokens"][step.step - 1] / step.tokens_per_second, loss=step.loss, peak=peak_bytes())
 
-    Pacer.on_train_begin = lambda *_, **__: answer()
+    Pacing.on_train_begin = lambda *_, **__: answer()
     own = TrainJob.model_validate(job["own"] | {"checkpoints": folder / "checkpoints", "output": folder / "adapter"})
     method(job["method"]).train(own, report)
 

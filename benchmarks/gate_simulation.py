@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import workloads
 
-from tunegate.config.schema import Data, Gate, Model, Pipeline, Train
+from tunegate.config.models import Model
+from tunegate.config.schema import Data, Gate, Pipeline
+from tunegate.config.training import Train
 from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Paper
@@ -43,9 +45,9 @@ def score_pool(banking77: Path, folder: Path) -> Exam:
     model = {"base": pin(pipeline.model, folder, rendering.tokenizer), "rendering": rendering}
     for name, settings in ADAPTERS.items():
         if not (folder / name).exists():
-            paths = {"examples": sides.train, "checkpoints": folder / f"{name}-checkpoints", "output": folder / name}
-            sft.train(TrainJob(**model, **paths, settings=settings, longest=sides.longest), lambda step: None)
-    contenders = {name: Contender(**model, adapter=folder / name) for name in ADAPTERS}
+            job = TrainJob.of(pipeline, model["base"], rendering, sides, folder / f"{name}-checkpoints", folder / name)
+            sft.train(job.model_copy(update={"settings": settings}), lambda step: None)
+    contenders = {name: Contender(**model, weights=folder / name) for name in ADAPTERS}
     paper = Paper.of("rows", sides.validation, dict.fromkeys(ADAPTERS, METRICS), unseen_by=[Ledger()])
     with Examiner.start(pipeline, contenders) as examiner:
         return examiner.mark([paper])[0].exam()

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import workloads
 
-from tunegate.config.schema import Data, Model, Pipeline, Train
+from tunegate.config.models import Model
+from tunegate.config.schema import Data, Pipeline
+from tunegate.config.training import Train
 from tunegate.data.sides import Ledger
 from tunegate.methods import sft
 from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
@@ -32,17 +34,10 @@ def trial(workload: workloads.Workload, model: str, multiples: list[float], fold
     print(f"{model}: {sides.train_rows} training rows, {sides.validation_rows} unseen")
     for multiple in multiples:
         adapter = folder / f"adapter-{multiple}"
-        job = TrainJob(
-            base=base,
-            rendering=rendering,
-            settings=Train(epochs=1, learning_rate=auto * multiple),
-            examples=sides.train,
-            longest=sides.longest,
-            checkpoints=folder / f"checkpoints-{multiple}",
-            output=adapter,
-        )
+        job = TrainJob.of(pipeline, base, rendering, sides, folder / f"checkpoints-{multiple}", adapter)
+        job.settings = Train(epochs=1, learning_rate=auto * multiple)
         sft.train(job, lambda step: None)
-        contender, results = Contender(base=base, rendering=rendering, adapter=adapter), adapter / "results"
+        contender, results = Contender(base=base, rendering=rendering, weights=adapter), adapter / "results"
         assignment = Assignment(contender=contender, kind="loss", records=sides.validation, output=results)
         sft.score(ScoreJob(assignments=[assignment]))
         found = [json.loads(row["result"]) for row in tables.rows(tables.read(*tables.parts(results)))]

@@ -20,7 +20,7 @@ import workloads
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tunegate.config.loading import Config
-from tunegate.config.schema import Precision
+from tunegate.config.training import Precision
 from tunegate.data.examples import Example, examples_of
 from tunegate.data.sides import Ledger
 from tunegate.fastpath.packing import pack
@@ -46,20 +46,14 @@ def make_job(name: str, model: str, options: argparse.Namespace, folder: Path, d
     pipeline = Config(workloads.write_config(folder, name, **settings)).pipeline(name)
     prepared, train = prepare(pipeline, Ledger()), pipeline.train
     sides, base = prepared.sides, pin(pipeline.model, folder, prepared.rendering.tokenizer)
-    own = TrainJob(
-        base=base,
-        rendering=prepared.rendering,
-        settings=train,
-        examples=sides.train,
-        longest=sides.longest,
-        checkpoints=folder,
-        output=folder,
-    )
+    own = TrainJob.of(pipeline, base, prepared.rendering, sides, folder, folder)
     records = sorted(tables.rows(tables.read(sides.train)), key=lambda row: row["id"])
     order = torch.randperm(len(records), generator=torch.Generator().manual_seed(train.seed))  # as the trainer draws it
     steps = [[examples_of(records[at]) for at in step] for step in order.split(train.batch_size)[: train.max_steps]]
     tokenizer, size = AutoTokenizer.from_pretrained(model), Size.of(load_config(base))
-    schedule = Schedule.of(train, rows=len(records), width=size.width, rate_factor=0.1 if train.beta else 1)
+    schedule = Schedule.of(
+        train, epoch_steps=-(-len(records) // train.batch_size), width=size.width, rate_factor=0.1 if train.beta else 1
+    )
 
     def as_text(examples: list[Example]) -> dict[str, str]:
         _, start, _ = examples[0].spans()[1]

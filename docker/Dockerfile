@@ -11,7 +11,7 @@ FROM base AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 RUN pip install torch
 COPY . /source
-RUN pip install '/source[postgres,s3]'
+RUN pip install '/source[diffusion,postgres,s3]'
 USER 1000
 WORKDIR /project
 CMD ["tunegate", "doctor"]
@@ -19,7 +19,7 @@ CMD ["tunegate", "doctor"]
 FROM base AS cpu
 RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 COPY . /source
-RUN pip install '/source[postgres,s3]'
+RUN pip install '/source[diffusion,postgres,s3]'
 USER 1000
 WORKDIR /project
 CMD ["tunegate", "doctor"]

@@ -3,6 +3,7 @@ from tunegate.evaluation.contest import Contest
 from tunegate.gate.verdict import Verdict, decide
 from tunegate.store.home import Home
 from tunegate.tasks.step import step
+from tunegate.tracking.board import board
 from tunegate.tracking.entry import metric_key
 from tunegate.tracking.run import Run
 
@@ -15,6 +16,9 @@ def gate(pipeline: Pipeline, contest: Contest, run_id: str) -> Verdict:
         f"{model}/{metric_key(name)}": value
         for model, found in verdict.metrics.items()
         for name, value in found.items()
+        if value is not None
     }
-    Run(Home.of(pipeline), run_id).log_metrics({name: value for name, value in scores.items() if value is not None})
+    Run(Home.of(pipeline), run_id).log_metrics(scores)
+    with board(pipeline, run_id) as mirror:
+        mirror(0, scores)
     return verdict

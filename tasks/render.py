@@ -9,7 +9,7 @@ from tunegate.tasks.step import step
 
 @step
 def render(pipeline: Pipeline, records: Records, identity: Identity) -> data.Examples:
-    """Turn records into tokens with the model's chat template."""
+    """Turn records into examples, as with the model's chat template."""
     with publishing_refusal(pipeline):
         examples = data.render(pipeline, records, identity.rendering, method(pipeline.method).renderer)
     publish_dropped(pipeline, examples.account)

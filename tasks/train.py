@@ -12,6 +12,7 @@ from tunegate.store import progress
 from tunegate.store.files import remove
 from tunegate.tasks.artifacts import ProgressBar
 from tunegate.tasks.step import step
+from tunegate.tracking.board import board
 from tunegate.tracking.run import Run
 from tunegate.wording import counted, duration
 
@@ -30,12 +31,15 @@ def train(
     if version is None:
         progress.post(home, "training")
         bar = ProgressBar(pipeline)
-        with run.curves() as log_step:
+        with run.curves() as log_step, board(pipeline, run_id) as mirror_step:
 
             def report(done: Step) -> None:
                 bar.show(progress.post(home, "training", **done.model_dump()))
                 curves = done.model_dump(include=_CURVES, exclude_none=True)
-                log_step(done.step, {f"train/{name}": value for name, value in curves.items()})
+                for log in (log_step, mirror_step):
+                    log(done.step, {f"train/{name}": value for name, value in curves.items()})
+                if done.picture:
+                    run.log_picture(done.picture)
 
             folder = train_candidate(pipeline, identity, sides, rows, parent, report)
         training = folder.report().training

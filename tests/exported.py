@@ -41,7 +41,7 @@ class Tuned:
         self.tokenizer.save_pretrained(self.adapter)
         GenerationConfig(eos_token_id=self.chat.stop_ids).save_pretrained(self.adapter)
         rendering = Rendering(tokenizer=self.adapter, system_prompt=SYSTEM_PROMPT, max_length=256)
-        self.served = Contender(base=base, rendering=rendering, adapter=self.adapter)
+        self.served = Contender(base=base, rendering=rendering, weights=self.adapter)
 
     def export(self, **settings):
         turns = (zip(("user", "assistant"), row.values(), strict=True) for row in tiny.pairs(4))

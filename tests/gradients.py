@@ -6,7 +6,7 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.data.examples import Example
 from tunegate.methods.adapter.objective import Tokenized
 from tunegate.methods.sft.objective import Likelihood

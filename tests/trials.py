@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 from tunegate.methods import method
 from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
-from tunegate.models.base import pin
 from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.worker.parent import Worker
@@ -17,16 +16,8 @@ class Trial:
     def __init__(self, project, name="adapter", source="data", **overrides):
         pipeline, self.prepared = project.pipeline(**overrides), project.prepare(source, **overrides)
         self.pipeline, self.method, self.steps = pipeline, method(pipeline.method), []
-        self.job = TrainJob(
-            base=pin(pipeline.model, project.root, self.prepared.rendering.tokenizer),
-            rendering=self.prepared.rendering,
-            settings=pipeline.train,
-            examples=self.prepared.sides.train,
-            watched=self.prepared.sides.watched,
-            longest=self.prepared.sides.longest,
-            checkpoints=project.root / f"{name}-checkpoints",
-            output=project.root / name,
-        )
+        rendering, paths = self.prepared.rendering, (project.root / f"{name}-checkpoints", project.root / name)
+        self.job = TrainJob.of(pipeline, self.method.pin(pipeline, rendering), rendering, self.prepared.sides, *paths)
 
     def train(self, report=None):
         self.training = self.method.train(self.job, report or self.steps.append)
@@ -38,21 +29,22 @@ class Trial:
         return self
 
     def weights(self):
-        tensors = load_file(self.job.output / "adapter_model.safetensors")
+        [path] = [*self.job.output.glob("*.safetensors"), *self.job.output.glob("transformer/*.safetensors")]
+        tensors = load_file(path)
         return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
     def served(self):
         rendering = self.job.rendering.model_copy(update={"tokenizer": self.job.output, "template": None})
-        return Contender(base=self.job.base, rendering=rendering, adapter=self.job.output)
+        return Contender(base=self.job.base, rendering=rendering, weights=self.job.output)
 
     def scores(self, kind="loss"):
         models = {
             "tuned": self.served(),
-            "base": Contender(base=self.job.base, rendering=self.job.rendering, adapter=None),
+            "base": self.served().model_copy(update={"weights": None}),
         }
         records, folder = self.prepared.sides.validation, self.job.checkpoints / kind
         assignments = [Assignment(contender=models[m], kind=kind, records=records, output=folder / m) for m in models]
-        self.method.score(ScoreJob(assignments=assignments))
+        self.method.score(ScoreJob(assignments=assignments, attachments=self.job.attachments))
         found = {model: tables.rows(tables.read(*tables.parts(folder / model))) for model in models}
         return {(model, row["id"]): json.loads(row["result"]) for model, rows in found.items() for row in rows}
 

@@ -9,7 +9,6 @@ from tunegate.config.loading import Config
 from tunegate.outcome import Outcome
 
 if TYPE_CHECKING:
-    from peft import PeftModel
     from transformers import PreTrainedTokenizerBase
 
 ConfigPath = str | os.PathLike[str]
@@ -34,12 +33,12 @@ def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str |
     return resolve_folder(pipeline, expected_base=expected_base).path
 
 
-def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple["PeftModel", "PreTrainedTokenizerBase"]:
-    """The champion on its base model, ready to generate, and its tokenizer."""
+def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrainedTokenizerBase"]:
+    """The champion, ready to generate, as a model or a diffusers pipeline, and its tokenizer."""
     pipeline = Config(config).pipeline(name)
     from tunegate.champion.bases import as_served
     from tunegate.champion.serving import resolve_folder
-    from tunegate.models.assistant import Assistant
+    from tunegate.methods import method
 
-    assistant = Assistant.load(as_served(pipeline, resolve_folder(pipeline)))
-    return assistant.model, assistant.tokenizer
+    folder = resolve_folder(pipeline)
+    return method(folder.report().method).load(as_served(pipeline, folder))

@@ -11,6 +11,7 @@ from tunegate.data.render import Examples, Renderer, render
 from tunegate.data.sides import Ledger
 from tunegate.data.split import Sides, split
 from tunegate.data.summary import Summary, summarise
+from tunegate.errors import InputError
 from tunegate.methods import method
 from tunegate.store.home import Home
 from tunegate.templates.spec import Rendering
@@ -18,6 +19,8 @@ from tunegate.templates.spec import Rendering
 
 @dataclass(frozen=True)
 class Prepared:
+    pipeline: Pipeline
+    """With its model named, if that is another pipeline's champion."""
     rendering: Rendering
     examples: Examples
     sides: Sides
@@ -29,10 +32,22 @@ class Prepared:
 
 def prepare(pipeline: Pipeline, past: Ledger, origin: Ledger | None = None) -> Prepared:
     records = ingest(pipeline)
-    rendering = Rendering.of(pipeline)
+    pipeline = _with_its_model(pipeline)
+    rendering = method(pipeline.method).describe(pipeline)
     make_renderer = cache(method(pipeline.method).renderer)
     examples = render(pipeline, records, rendering, make_renderer)
-    return Prepared(rendering, examples, split(examples, past, pipeline, origin), make_renderer)
+    return Prepared(pipeline, rendering, examples, split(examples, past, pipeline, origin), make_renderer)
+
+
+def _with_its_model(pipeline: Pipeline) -> Pipeline:
+    maker = next((each for each in reversed(pipeline.chain()[:-1]) if each.traits.is_whole), None)
+    if maker is None:
+        return pipeline
+    if champion := mirrored_champion(Home.of(maker)):
+        return pipeline.standing_on(champion.path)
+    raise InputError(
+        f"The model is the champion of {maker.name}, and there is none here. Try: tunegate run {maker.name}"
+    )
 
 
 def prepare_as_next_run(pipeline: Pipeline) -> Prepared:

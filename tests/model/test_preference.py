@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from trials import Trial
 from trl import DPOConfig, DPOTrainer
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Packed, Plain
 from tunegate.methods import dpo

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from trials import Trial
 
 from tunegate import InputError, TunegateError
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.data.sides import Ledger
 from tunegate.models import memory
 from tunegate.models.assistant import Assistant
@@ -172,11 +172,11 @@ def test_the_optimizer_gets_the_scheduled_rate_and_a_clipped_gradient(project, m
     [({}, 26), ({"epochs": 0.5}, 7), ({"max_steps": 5}, 5), ({"max_steps": 99}, 26), ({"batch_size": 500}, 2)],
 )
 def test_epochs_and_the_cap_set_the_steps(settings, steps):
-    assert Schedule.of(Train(**settings), rows=100, width=576).steps == steps
+    assert Schedule.of(Train(**settings), epoch_steps=-(-100 // Train(**settings).batch_size), width=576).steps == steps
 
 
 def test_the_automatic_rate_falls_with_the_width():
-    narrow, wide = (Schedule.of(Train(), rows=100, width=width).peak for width in (576, 4096))
+    narrow, wide = (Schedule.of(Train(), epoch_steps=13, width=width).peak for width in (576, 4096))
     assert 2e-4 <= wide < 1e-3 <= narrow <= 3e-3
 
 

@@ -22,7 +22,7 @@ def scored(monkeypatch):
     asked, score = [], Worker.score
 
     def watched(worker, job):
-        asked.extend((each.contender.adapter and each.contender.adapter.name, each.kind) for each in job.assignments)
+        asked.extend((each.contender.weights and each.contender.weights.name, each.kind) for each in job.assignments)
         score(worker, job)
 
     monkeypatch.setattr(Worker, "score", watched)

@@ -4,10 +4,9 @@ import logging
 import shutil
 from collections.abc import Callable
 
-from tunegate.champion import chain
 from tunegate.champion.heritage import starting_point
-from tunegate.champion.mirror import Mirror
-from tunegate.champion.version import HELD_OUT, INVENTORY, LEDGER, REPORT, Report, Version, VersionFolder
+from tunegate.champion.mirror import Mirror, folder_of
+from tunegate.champion.version import ATTACHMENTS, HELD_OUT, INVENTORY, LEDGER, REPORT, Report, Version, VersionFolder
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.split import Sides
@@ -33,7 +32,8 @@ def train_candidate(
 ) -> VersionFolder:
     home = Home.of(pipeline)
     origin, own = identity.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
-    start = starting_point(pipeline, identity.base, chain.folder_of(pipeline, origin) if origin else own)
+    earlier = own if origin is None else None if origin == identity.foundation else folder_of(pipeline, origin)
+    start = starting_point(pipeline, identity.base, earlier)
     # The ledger names the rows on each side, so a checkpoint is never resumed on other rows.
     work = home.work / digest([identity.training, sides.ledger.name, parent and parent.number])
     for stale in {*home.work.glob("*"), *work.glob(".partial-*")} - {work}:
@@ -43,29 +43,26 @@ def train_candidate(
         return VersionFolder(folder)
     with atomic(folder) as partial:
         partial.mkdir()
-        for name, table in {LEDGER: sides.ledger, HELD_OUT: sides.validation, INVENTORY: sides.inventory}.items():
-            shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
-        job = TrainJob(
-            base=identity.base,
-            rendering=identity.rendering,
-            settings=pipeline.train,
-            examples=sides.train,
-            watched=sides.watched,
-            start=start,
-            longest=sides.longest,
-            checkpoints=work / "checkpoints",
-            output=partial,
-        )
-        training = train_within_memory(pipeline, job, report)
+        own_tables = {LEDGER: sides.ledger, HELD_OUT: sides.validation, INVENTORY: sides.inventory}
+        for name, table in (own_tables | {ATTACHMENTS: sides.attachments}).items():
+            if table:
+                shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
+        job = TrainJob.of(pipeline, identity.base, identity.rendering, sides, work / "checkpoints", partial)
+        training = train_within_memory(pipeline, job.model_copy(update={"start": start}), report)
         Report(
             pipeline=pipeline.name,
             method=pipeline.method,
             parent=parent.number if parent else None,
             continues=start is not None and origin is None,
             origin=origin,
+            foundation=identity.foundation,
+            is_whole=pipeline.traits.is_whole,
             base=identity.base,
-            context_length=context_length(identity.rendering.tokenizer),
+            context_length=identity.rendering.max_length
+            if pipeline.traits.is_whole
+            else context_length(identity.rendering.tokenizer),
             system_prompt=identity.rendering.system_prompt,
+            own=identity.rendering.own,
             fingerprint=identity.training,
             data_fingerprint=identity.data,
             rows=rows,
@@ -91,5 +88,5 @@ def train_within_memory(pipeline: Pipeline, job: TrainJob, report: Callable[[Ste
             last = brief(error)
     raise TunegateError(
         f"Training runs out of memory even with one example at a time. {last}\n"
-        "Free some memory, choose a smaller model, or lower data.max_length."
+        "Free some memory, choose a smaller model, or shorten the examples."
     )

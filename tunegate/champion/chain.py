@@ -1,6 +1,6 @@
 """A pipeline that starts from the champion of another."""
 
-from tunegate.champion.mirror import Mirror
+from tunegate.champion.mirror import Mirror, folder_of, mirror_of
 from tunegate.champion.succession import Succession
 from tunegate.champion.version import Origin, VersionFolder
 from tunegate.config.schema import Pipeline
@@ -17,13 +17,16 @@ def current_origin(pipeline: Pipeline) -> Origin | None:
     return Origin(pipeline=name, version=champion.number, files=champion.files)
 
 
-def folder_of(pipeline: Pipeline, origin: Origin) -> VersionFolder:
-    mirror = _mirror(pipeline, origin)
-    return mirror.folder(mirror.registry.version(origin.version), repair=True)
+def foundation_of(pipeline: Pipeline, origin: Origin | None) -> Origin | None:
+    """The whole model that a run from this origin stands on, if a pipeline has made that."""
+    if origin is None:
+        return None
+    report = folder_of(pipeline, origin).report()
+    return origin if report.is_whole else report.foundation
 
 
 def is_deposed(pipeline: Pipeline, origin: Origin) -> bool:
-    with Succession.open(_mirror(pipeline, origin)) as succession:
+    with Succession.open(mirror_of(pipeline, origin)) as succession:
         return origin.version in succession.history.deposed
 
 
@@ -35,8 +38,3 @@ def staleness(pipeline: Pipeline, champion: VersionFolder) -> str | None:
     if now is None or (origin and origin.files == now.files):
         return None
     return f"it was trained from {origin or 'another model'}, and the champion of {name} is now version {now.number}"
-
-
-def _mirror(pipeline: Pipeline, origin: Origin) -> Mirror:
-    """By its name alone, since pipelines.yaml may no longer have it."""
-    return Mirror(pipeline.model_copy(update={"name": origin.pipeline}))

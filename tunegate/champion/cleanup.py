@@ -39,6 +39,8 @@ def _unneeded(succession: Succession) -> list[int]:
     """Newest first. The latest version is needed to judge it again, and an alias of any name protects its version."""
     versions = succession.versions
     needed = {*succession.history.line, *succession.aliases.values(), max(versions, default=0)}
+    if succession.pipeline.traits.is_whole:  # any that has been the champion may be another pipeline's base
+        needed |= succession.history.deposed
     numbers = sorted(versions, reverse=True)
     for version in map(versions.__getitem__, numbers):
         if version.number in needed and version.continues and version.parent:

@@ -24,15 +24,25 @@ def shrinkage(pipeline: Pipeline, rows: Rows, inventory: Path, champion: Version
     )
 
 
+def insist_on_comparable(base: Base, champion: VersionFolder) -> None:
+    theirs = champion.report().base.scale
+    if theirs != base.scale:
+        raise InputError(
+            f"The champion's loss is measured on {theirs or 'answers'}, and the candidate's on "
+            f"{base.scale or 'answers'}, so they cannot be compared.\n"
+            "Change the settings back, give this model a pipeline of its own, or remove the champion alias in MLflow."
+        )
+
+
 def starting_point(pipeline: Pipeline, base: Base, champion: VersionFolder | None) -> Path | None:
-    """The adapter to continue, if any. `champion` is that of the pipeline in `start_from`, or else its own."""
+    """The version to continue, if any. `champion` is that of the pipeline in `start_from`, or else its own."""
     if pipeline.start_from == "base" or champion is None:
         return None
     report, lora = champion.report(), pipeline.train.lora
-    own = report.settings["train"]["lora"]
+    own = report.settings["train"].get("lora")
     if report.base.revision != base.revision:
         problem = f"was trained on another base model ({report.base.id} at {report.base.revision[:12]})"
-    elif (own["rank"], own["alpha"]) != (lora.rank, lora.alpha):
+    elif own and (own["rank"], own["alpha"]) != (lora.rank, lora.alpha):
         problem = f"has the LoRA rank {own['rank']} and alpha {own['alpha']}, not {lora.rank} and {lora.alpha}"
     else:
         return champion.path

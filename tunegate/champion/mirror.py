@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from tunegate.champion.pointer import Pointer, insist_inside, pointer_path, read_pointer
-from tunegate.champion.version import Version, VersionFolder
+from tunegate.champion.version import Origin, Version, VersionFolder
 from tunegate.config.schema import Pipeline
 from tunegate.errors import TunegateError
 from tunegate.store.files import atomic, digest_files, remove
@@ -93,9 +93,20 @@ class Mirror:
             base_model=report.base.id,
             base_revision=report.base.revision,
             adapter_path=folder.path.relative_to(self.home.models).as_posix(),
+            is_whole_model=report.is_whole,
             training_mode=report.method,
             system_prompt=report.system_prompt,
             dataset_fingerprint=report.data_fingerprint,
             validation_loss=version.decision.metrics["candidate"]["loss"] if version.decision else None,
             activated_at=activated_at,
         )
+
+
+def mirror_of(pipeline: Pipeline, origin: Origin) -> Mirror:
+    """By its name alone, since pipelines.yaml may no longer have it."""
+    return Mirror(pipeline.model_copy(update={"name": origin.pipeline}))
+
+
+def folder_of(pipeline: Pipeline, origin: Origin) -> VersionFolder:
+    mirror = mirror_of(pipeline, origin)
+    return mirror.folder(mirror.registry.version(origin.version), repair=True)

@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from tunegate.champion import chain
 from tunegate.champion.bases import as_served
+from tunegate.champion.heritage import insist_on_comparable
 from tunegate.champion.history import Action
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.succession import OvertakenError, Succession
@@ -28,6 +29,7 @@ def find_precedent(mirror: Mirror, identity: Identity, *, force: bool) -> Preced
         champion = mirror.champion(repair=True)
         precedent = Precedent(champion=champion) if force else _precedent(mirror, succession, identity, champion)
         if champion and not precedent.skip:  # one that cannot be scored stops the run before it trains
+            insist_on_comparable(identity.base, mirror.folder(champion))
             as_served(mirror.pipeline, mirror.folder(champion), identity.base)
         return precedent
 

@@ -13,6 +13,7 @@ class Pointer(Stored):
     base_model: str
     base_revision: str
     adapter_path: str
+    is_whole_model: bool
     training_mode: str
     system_prompt: str | None
     dataset_fingerprint: str

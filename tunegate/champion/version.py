@@ -10,11 +10,12 @@ from tunegate.data.accounting import Rows
 from tunegate.data.inventory import Inventory
 from tunegate.data.sides import Ledger
 from tunegate.methods.jobs import CURVES, Contender, Curves, Training
-from tunegate.models.base import Base
+from tunegate.models.base import SCRATCH, Base
 from tunegate.store.files import Stored
 from tunegate.templates.spec import Rendering
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
+ATTACHMENTS = "held_out_attachments.arrow"
 Standing = Literal["pending", "promoted", "rejected", "passed", "rolled_back"]
 
 
@@ -63,9 +64,14 @@ class Report(Stored):
     continues: bool
     """Whether training began from the parent's weights."""
     origin: Origin | None = None
+    foundation: Origin | None = None
+    """The version of another pipeline that is its base model."""
+    is_whole: bool
     base: Base
     context_length: int | None
     system_prompt: str | None
+    own: dict[str, Any]
+    """That of its rendering."""
     fingerprint: str
     data_fingerprint: str
     rows: Rows
@@ -73,6 +79,11 @@ class Report(Stored):
     settings: dict[str, Any]
     training: Training
     libraries: dict[str, str]
+
+    @property
+    def base_name(self) -> str:
+        """What a sentence calls the model that it is held against besides the champion."""
+        return str(self.origin or ("the untrained model" if self.base.id == SCRATCH else "the base model"))
 
     @property
     def start(self) -> str | None:
@@ -87,6 +98,10 @@ class VersionFolder:
     @property
     def held_out(self) -> Path:
         return self.path / HELD_OUT
+
+    @property
+    def attachments(self) -> list[Path]:
+        return list(self.path.glob(ATTACHMENTS))
 
     def report(self) -> Report:
         return Report.read(self.path / REPORT)
@@ -109,5 +124,6 @@ class VersionFolder:
             system_prompt=report.system_prompt,
             max_length=report.context_length or 2**31 - 1,
             trust_remote_code=base.trust_remote_code,
+            own=report.own,
         )
-        return Contender(base=base, rendering=rendering, adapter=self.path)
+        return Contender(base=base, rendering=rendering, weights=self.path)

@@ -33,7 +33,10 @@ def chat(
         from tunegate.champion.bases import as_served
         from tunegate.champion.serving import resolve_folder
 
-        served = as_served(pipeline, resolve_folder(pipeline, version))
+        folder = resolve_folder(pipeline, version)
+        if folder.report().is_whole:
+            raise InputError(f"{name} was not trained to answer messages. Try it with: tunegate sample {name} PROMPT")
+        served = as_served(pipeline, folder)
         from tunegate.data.records import Message
         from tunegate.models.assistant import Assistant
 

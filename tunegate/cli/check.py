@@ -27,7 +27,7 @@ def check(
         home = Home.of(pipeline)
         champion, prepared = mirrored_champion(home), prepare_as_next_run(pipeline)
         Syllabus.of(pipeline, prepared.examples.records)  # refuses scorers and checks' data as a run would
-        insist_on_publishable(pipeline, prepared.rendering)
+        insist_on_publishable(prepared.pipeline, prepared.rendering)
         summary = prepared.summary(show)
         summary.notes += gguf_note(pipeline, prepared.rendering)
         if problem := shrinkage(pipeline, summary.rows, prepared.sides.inventory, champion):

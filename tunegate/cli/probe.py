@@ -24,8 +24,8 @@ def probe(
         from tunegate.preparation import prepare_as_next_run
 
         prepared = prepare_as_next_run(pipeline)
-        err.print("Training on the longest rows, and then on ordinary ones.")
-        found = probing.probe(pipeline, prepared, steps)
+        err.print("Training on the heaviest examples, and then on ordinary ones.")
+        found = probing.probe(prepared, steps)
     if as_json:
         print_json(found.model_dump(mode="json"))
     else:

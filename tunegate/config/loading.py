@@ -8,7 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tunegate.config.coherence import problems
 from tunegate.config.document import Document, Key
+from tunegate.config.methods import METHODS
+from tunegate.config.places import insist_apart
 from tunegate.config.problems import did_you_mean, explain
 from tunegate.config.schema import OWN_STARTS, Pipeline, Settings
 from tunegate.errors import InputError
@@ -65,15 +68,24 @@ class Config:
         upstream = self._upstream(name, values.get("start_from"), where(("start_from",)))
         try:
             settings = Settings.model_validate({"data": {}} | values)
+            settings = Settings.model_validate(_merge(settings.traits.defaults(settings), values))
         except ValidationError as error:
             raise InputError(explain(error, where)) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
-        return Pipeline(name=name, root=root, home=home, upstream=upstream, **dict(settings))
+        pipeline = Pipeline(name=name, root=root, home=home, upstream=upstream, **dict(settings))
+        if lines := [f"{where(tuple(key.split('.')))}: {problem}." for key, problem in problems(pipeline)]:
+            raise InputError("\n".join(lines))
+        insist_apart(pipeline, home, "Move them into a folder of their own, or set TUNEGATE_HOME to one outside.")
+        return pipeline
 
     def written(self, name: str) -> dict[str, Any]:
         """A pipeline's own keys, over those that it inherits up its chain, over the defaults. Not yet validated."""
         values = _merge({}, self._defaults)
         for other in reversed(self.chain(name)[1:]):
+            traits = METHODS.get(str((self._defaults | self._own(other)).get("method")))
+            if traits and traits.is_whole:  # its champion is the model
+                values.pop("model", None)
+                continue
             for key in _INHERITED:
                 if (value := _find(self._own(other), key)) is not None:
                     values = _override(values, key, value)

@@ -1,28 +1,103 @@
 """What the settings, the data steps and the gate have to know of each method."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-LIKELIHOODS = ("loss", "preference_accuracy", "chosen_loss")
-"""The metrics that come from reading an answer. All others come from writing one."""
+if TYPE_CHECKING:
+    from tunegate.config.schema import Settings
+
+LIKELIHOODS = ("loss", "bits_per_byte", "preference_accuracy", "chosen_loss")
+"""The metrics that come from reading a record. All others come from writing an answer."""
+Reads = Literal["chats", "pairs", "documents", "pictures"]
 
 
 @dataclass(frozen=True)
 class Traits:
+    reads: Reads
+    """The kind of record. A pair's scores are relative to where training began."""
     readings: tuple[str, ...]
     """What is read off every model for every row."""
-    pairs: bool = False
-    """Whether a record has a rejected answer too. A pair's scores are relative to where training began."""
-    own_keys: Mapping[str, float] = field(default_factory=dict)
-    """Keys that apply to this method alone, and their defaults."""
+    keys: frozenset[str]
+    """The keys that apply to it, of those that do not apply to every method."""
+    follows: tuple[str, ...]
+    """The methods whose champion it can start from."""
+    defaults: Callable[["Settings"], dict[str, Any]] = lambda settings: {}
+    is_whole: bool = False
+    """Whether a version is a whole model, and not an adapter."""
+
+    @property
+    def pairs(self) -> bool:
+        return self.reads == "pairs"
+
+    @property
+    def foreign_keys(self) -> list[str]:
+        return sorted({key for other in METHODS.values() for key in other.keys} - self.keys)
 
     def insist_on_metrics(self, metrics: Iterable[str]) -> None:
+        gives_answers = "gate.max_new_tokens" in self.keys
         for metric in metrics:
-            if metric in LIKELIHOODS and metric not in self.readings:
+            if metric not in self.readings and (metric in LIKELIHOODS or not gives_answers):
                 raise ValueError(f"{metric} is a metric of another method")
 
 
+def _keys(**sections: str) -> frozenset[str]:
+    return frozenset(f"{section}.{key}" for section, keys in sections.items() for key in keys.split())
+
+
+def _pretraining_defaults(settings: "Settings") -> dict[str, Any]:
+    knows_text = not settings.data.vocab_size or settings.model.tokenizer or not settings.model.design
+    watching = {"share": 0.03, "patience": None}
+    return {
+        "split": {"max_groups": 1000},
+        "train": {"batch_size": 32, "final_rate": 0.1, "weight_decay": 0.1, "early_stopping": watching},
+        "gate": {"metric": "bits_per_byte" if knows_text else "loss"},
+    }
+
+
+_ADAPTER = _keys(
+    model="quantization chat_template trust_remote_code",
+    data="system_prompt max_length",
+    train="lora fsdp",
+    gate="max_new_tokens",
+    publish="gguf converter tolerance",
+)
+_WHOLE = _keys(
+    model="preset width layers heads context", train="gradients saved_precision micro_batch activation_checkpointing"
+)
+_LANGUAGE = ("sft", "dpo", "pretrain")
+
 METHODS = {
-    "sft": Traits(("loss", "loss_per_byte")),
-    "dpo": Traits(LIKELIHOODS, pairs=True, own_keys={"train.beta": 0.1, "gate.likelihood_drop": 0.5}),
+    "sft": Traits("chats", ("loss", "loss_per_byte"), _ADAPTER, follows=_LANGUAGE),
+    "dpo": Traits(
+        "pairs",
+        ("loss", "preference_accuracy", "chosen_loss"),
+        _ADAPTER | _keys(train="beta", gate="likelihood_drop"),
+        follows=_LANGUAGE,
+        defaults=lambda settings: {"train": {"beta": 0.1}, "gate": {"likelihood_drop": 0.5}},
+    ),
+    "pretrain": Traits(
+        "documents",
+        ("bits_per_byte", "loss", "loss_per_byte"),
+        _WHOLE
+        | _keys(model="kv_heads dropout vocab_size tokenizer", data="vocab_size token_type")
+        | _keys(publish="gguf converter tolerance"),
+        follows=("pretrain",),
+        defaults=_pretraining_defaults,
+        is_whole=True,
+    ),
+    "diffusion": Traits(
+        "pictures",
+        ("loss",),
+        _WHOLE
+        | _keys(model="patch text_encoder vae", data="resolution min_size max_size")
+        | _keys(train="noise caption_dropout word_dropout samples"),
+        follows=("diffusion",),
+        defaults=lambda settings: {
+            "split": {"max_groups": 1000},
+            "train": {"batch_size": 32, "final_rate": 0.1},
+            "gate": {"retention": 0.01},
+        },
+        is_whole=True,
+    ),
 }

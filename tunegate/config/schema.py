@@ -9,32 +9,23 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    ValidationInfo,
     WrapSerializer,
     field_validator,
     model_validator,
 )
 
 from tunegate.config.methods import LIKELIHOODS, METHODS, Traits
+from tunegate.config.models import Model
 from tunegate.config.publishing import Publish
+from tunegate.config.training import WITHOUT_EFFECT_ON_WEIGHTS, Train
 from tunegate.config.unattended import Notify, Schedule
-from tunegate.config.values import Count, Number, Positive, Section, Text, listed, switch
+from tunegate.config.values import Count, Number, Section, Text, listed, switch
 from tunegate.wording import redacted
 
 _OF_ANSWERS = ("exact_match", "token_f1", "rouge_l", "json_valid", "tool_call_match", "stop_rate")
 SHARES = (*_OF_ANSWERS, "preference_accuracy")
 METRICS = tuple(dict.fromkeys(["loss", *_OF_ANSWERS, *LIKELIHOODS]))
 OWN_STARTS = ("base", "champion")
-Quantization = Literal["auto", "none", "nf4"]
-Precision = Literal["auto", "fp32", "bf16"]
-
-
-class Model(Section):
-    id: Text = Field(description="Hub id, Hub URL or folder of the base model.")
-    revision: Text | None = Field(None, description="Branch, tag or commit on the Hub.")
-    quantization: Quantization = Field("auto", description="`auto` is nf4 on CUDA and none on CPU.")
-    chat_template: Path | None = Field(None, description="A Jinja file to use instead of the model's template.")
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
 
 class Columns(Section):
@@ -111,6 +102,11 @@ class Data(Section):
     max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
     max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")
     forbid: Annotated[list[Text], BeforeValidator(listed)] = Field([], description="Drop rows with these strings.")
+    vocab_size: Count | None = Field(None, le=2**31, description="Says that the sources are files of ids below it.")
+    token_type: Literal["uint16", "uint32"] | None = Field(None, description="Default: the smaller that holds the ids.")
+    resolution: Count | None = Field(None, description="Larger pictures are scaled down to about this many squared.")
+    min_size: Count | None = Field(None, description="Leave out pictures with a side of fewer pixels.")
+    max_size: Count | None = Field(None, description="Leave out pictures with a side of more pixels.")
 
     @field_validator("encoding")
     @classmethod
@@ -125,51 +121,7 @@ class Data(Section):
 class Split(Section):
     validation: Number = Field(0.1, gt=0, lt=1, description="Share of groups held out for the gate.")
     group_by: Text | None = Field(None, description="Rows with one value in this column stay on one side.")
-
-
-class Lora(Section):
-    rank: Count = Field(16, description="Rank of each layer's update.")
-    alpha: Count = Field(32, description="The update is scaled by alpha / rank.")
-    dropout: Number = Field(0.0, ge=0, lt=1, description="Above 0, examples are trained one by one.")
-
-
-class EarlyStopping(Section):
-    share: Number = Field(0.1, gt=0, lt=1, description="Share of the training groups that is watched, not trained.")
-    every_steps: Count | None = Field(None, description="Default: a tenth of the run, and at most an epoch.")
-    patience: Count | None = Field(3, description="Looks without a new best before it stops. `null` never stops.")
-
-
-class Train(Section):
-    epochs: Positive = Field(2.0, description="Passes over the training rows.")
-    max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
-    max_seconds: Positive | None = Field(None, description="Budget for optimizer steps. The rate anneals to meet it.")
-    batch_size: Count = Field(8, description="Rows per optimizer step.")
-    learning_rate: Positive | Literal["auto"] = Field("auto", description="`auto` follows from the model's width.")
-    beta: Positive | None = Field(None, description="For dpo: how tightly the model is held to its reference.")
-    lora: Lora = Lora()
-    early_stopping: Annotated[EarlyStopping | None, BeforeValidator(switch)] = Field(
-        None, description="Keep the step with the lowest loss on rows set aside, and stop when that no longer falls."
-    )
-    checkpoint_steps: Count | None = Field(None, description="Steps between checkpoints. Default: every 5 minutes.")
-    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the adapter's weights and the order of rows.")
-    precision: Precision = Field("auto", description="Of the frozen model. `auto` follows from the hardware.")
-    optimizer: Literal["adamw", "adamw_8bit"] = Field("adamw", description="The second keeps its moments in 8 bits.")
-    compile: bool = Field(False, description="Have torch.compile fuse the element-wise steps.")
-    workers: Count = Field(1, description="Processes that share each step, with a GPU each if there are any.")
-    launcher: Literal["torchrun", "ray"] = Field("torchrun", description="Where the workers run: here, or on Ray.")
-    fsdp: bool = Field(False, description="Each worker holds only a part of the frozen model.")
-
-    @model_validator(mode="after")
-    def _has_workers_to_shard_over(self) -> Self:
-        if self.fsdp and self.workers == 1:
-            raise ValueError("fsdp needs 2 or more workers")
-        return self
-
-    def what_shapes_the_weights(self) -> dict[str, Any]:
-        """Without the keys that are unset, a release can add one and retrain nothing."""
-        return self.model_dump(
-            exclude={"checkpoint_steps", "compile", "workers", "launcher", "fsdp"}, exclude_none=True
-        )
+    max_groups: Count | None = Field(None, ge=2, description="Cap on the groups that one run chooses to hold out.")
 
 
 def known_metric(name: str) -> str:
@@ -209,7 +161,7 @@ class Gate(Section):
     confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")
     retention: Number | None = Field(0.05, ge=0, description="Loss it may give up on the champion's held-out rows.")
     likelihood_drop: Number | None = Field(
-        None, ge=0, description="For dpo: how far the chosen answers' loss may rise above the reference's."
+        None, ge=0, description="How far the chosen answers' loss may rise above the reference's."
     )
     checks: Annotated[list[Check], BeforeValidator(listed)] = Field([], description="What must also hold.")
     max_new_tokens: Count | None = Field(None, description="Cap on an answer. Default: twice the expected, plus 32.")
@@ -228,12 +180,12 @@ class Settings(Section):
     """What stands under a pipeline's name in pipelines.yaml."""
 
     method: Text = Field("sft", description="How to train.")
-    model: Model
-    start_from: Text = Field("base", description="`champion`, or another pipeline, whose adapter is continued.")
+    model: Model = Model()
+    start_from: Text = Field("base", description="`champion`, or another pipeline, whose weights are continued.")
     data: Data
     split: Split = Split()
-    train: Train = Field(Train(), validate_default=True)
-    gate: Gate = Field(Gate(), validate_default=True)
+    train: Train = Train()
+    gate: Gate = Gate()
     publish: Publish | None = None
     gc: Gc = Gc()
     schedule: Schedule | None = None
@@ -250,34 +202,6 @@ class Settings(Section):
             raise ValueError(f"should be one of {', '.join(METHODS)}")
         return name
 
-    @field_validator("train", "gate")
-    @classmethod
-    def _suits_the_method(cls, section: Train | Gate, info: ValidationInfo) -> Train | Gate:
-        """Fills in the method's own defaults, and refuses what belongs to another."""
-        if (method := info.data.get("method")) is None:
-            return section
-        traits = METHODS[method]
-        for dotted in {key for other in METHODS.values() for key in other.own_keys}:
-            above, _, key = dotted.partition(".")
-            if above != info.field_name:
-                continue
-            if dotted not in traits.own_keys and getattr(section, key) is not None:
-                raise ValueError(f"{key} has no effect on the method {method}")
-            if dotted in traits.own_keys and key not in section.model_fields_set:
-                section = section.model_copy(update={key: traits.own_keys[dotted]})
-        if isinstance(section, Gate):
-            traits.insist_on_metrics([section.metric, *(check.metric for check in section.checks)])
-        elif traits.pairs and section.beta is None:
-            raise ValueError("beta should be a number")
-        return section
-
-    @field_validator("train")
-    @classmethod
-    def _shards_are_not_quantized(cls, train: Train, info: ValidationInfo) -> Train:
-        if train.fsdp and "model" in info.data and info.data["model"].quantization != "none":
-            raise ValueError("fsdp cannot shard 4-bit weights, so it needs model.quantization: none")
-        return train
-
 
 class Pipeline(Settings):
     """A pipeline's settings, with its name and where it lives."""
@@ -291,6 +215,17 @@ class Pipeline(Settings):
         """In the order of their runs, which ends with this one."""
         return [*(self.upstream.chain() if self.upstream else []), self]
 
+    def standing_on(self, folder: Path) -> Self:
+        """With another pipeline's version as its model."""
+        return self.model_copy(update={"model": self.model.model_copy(update={"id": str(folder)})})
+
     def settings(self) -> dict[str, Any]:
-        """For the record, and so without the secrets that a source's URL may hold."""
-        return self.model_dump(mode="json", include=set(Settings.model_fields))
+        """For the record, and so without other methods' keys or the secrets that a source's URL may hold."""
+        own = self.model_dump(mode="json", include=set(Settings.model_fields))
+        for section, key in (dotted.split(".") for dotted in self.traits.foreign_keys):
+            (own[section] or {}).pop(key, None)
+        return own
+
+    def what_shapes_the_weights(self) -> dict[str, Any]:
+        """Without the keys that are at their defaults, so that a release can add one and retrain nothing."""
+        return self.train.model_dump(exclude=WITHOUT_EFFECT_ON_WEIGHTS, exclude_defaults=True)

@@ -45,5 +45,6 @@ def _seconds(value: Any) -> int:
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, lt=1)]
 Seconds = Annotated[int, BeforeValidator(_seconds)]
 Text = Annotated[str, Field(min_length=1)]

@@ -16,8 +16,8 @@ from tunegate.store.files import atomic
 DROPS = tables.schema(source=pa.string(), line=pa.int64(), reason=pa.string(), detail=pa.string())
 MIN_ROWS = 20
 DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP = "duplicate", "not_sampled", "overlaps_validation"
-IDENTICAL_PAIR = "identical_pair"
-_NOT_FAULTS = {DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR}
+IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
+_NOT_FAULTS = {DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE}
 _QUOTED_DROPS = 5
 
 
@@ -114,5 +114,6 @@ class UnusableDataError(InputError):
         self.account = account
 
 
-def place(source: str, line: int) -> str:
-    return f"{source}:{line}"
+def place(source: str, line: int | str) -> str:
+    """A row that is a whole file has the line 0, or its name in the folder `source`."""
+    return f"{source}/{line}" if isinstance(line, str) else f"{source}:{line}" if line else source

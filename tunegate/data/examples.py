@@ -31,6 +31,16 @@ class Rendered:
     """How many messages were kept, if trailing turns had to go."""
     remarks: tuple[str, ...] = ()
     """What the user should know was done to this record."""
+    length: int = 0
+    """For a method that makes its examples only when it trains, from the records themselves."""
+
+    @property
+    def longest(self) -> int:
+        return max((len(example.tokens) for example in self.examples), default=self.length)
+
+
+Shown = tuple[str, list[tuple[int, int]]]
+"""An example as text, and the spans of that which get a loss."""
 
 
 def examples_of(row: dict[str, Any]) -> list[Example]:

@@ -13,11 +13,15 @@ from pydantic import BaseModel
 from tunegate.config.schema import Columns, Data, Pipeline, Source
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError
+from tunegate.data.kinds import kind_of
+from tunegate.data.kinds.conversations import CHATS, PAIRS
+from tunegate.data.kinds.kind import Kind
 from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.data.shapes.convert import ColumnError, Converter
 from tunegate.data.sources import open_sheets
 from tunegate.errors import InputError
 from tunegate.store import tables
+from tunegate.store.attachments import Collector, collecting
 from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
 from tunegate.wording import printable
@@ -33,6 +37,8 @@ class SheetSummary(BaseModel):
 
 class Records(BaseModel):
     table: Path
+    attachments: list[Path]
+    """Tables with all that the records refer to."""
     fingerprint: str
     """Of the records and their groups. Order, file format and file names have no part in it."""
     account: Account
@@ -40,6 +46,7 @@ class Records(BaseModel):
     """How many records, at the start of the table, come from `data.validation_source`."""
     grouped_by_prompt: bool
     are_pairs: bool
+    unit: str
     labels: list[str]
     """The columns whose values the table has as labels."""
     sheets: list[SheetSummary]
@@ -52,8 +59,9 @@ class Records(BaseModel):
 def ingest(pipeline: Pipeline) -> Records:
     home = Home.of(pipeline)
     labels = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
+    kind = kind_of(pipeline.traits.reads, pipeline.data)
     reading = _Reading(
-        pipeline.data, pipeline.split.group_by, labels, pipeline.traits.pairs, pipeline.root, home.tables
+        kind.arrange(pipeline.data, pipeline.root), pipeline.split.group_by, labels, kind, pipeline.root, home
     )
     return _collect(reading, home.dropped, accounting.MIN_ROWS)
 
@@ -66,10 +74,12 @@ def ingest_apart(pipeline: Pipeline, sources: list[Source], columns: Columns | N
     home, own = Home.of(pipeline), pipeline.data
     likely = columns or own.columns
     layouts = dict.fromkeys([(likely, pipeline.split.group_by), (likely, None), (columns, None)])
-    for pairs, (tried, group_by) in product(dict.fromkeys([pipeline.traits.pairs, False]), layouts):
-        data = Data(source=sources, columns=tried, encoding=own.encoding, max_dropped=own.max_dropped)
+    kinds = [kind_of(pipeline.traits.reads, own), *[CHATS] * pipeline.traits.pairs]
+    shared = own.model_dump(include={"encoding", "max_dropped", "vocab_size", "token_type"})
+    for kind, (tried, group_by) in product(kinds, layouts):
+        data = Data(source=sources, columns=tried, **shared)
         try:
-            reading = _Reading(data, group_by, labels, pairs, pipeline.root, home.tables)
+            reading = _Reading(data, group_by, labels, kind, pipeline.root, home)
             return _collect(reading, home.dropped.with_suffix(".scored.jsonl"), 1)
         except ColumnError as error:
             problem = error
@@ -77,10 +87,11 @@ def ingest_apart(pipeline: Pipeline, sources: list[Source], columns: Columns | N
 
 
 def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
-    data, folder = reading.data, reading.folder
+    data, folder = reading.data, reading.home.tables
     with scratch(folder) as first, scratch(folder) as second:
-        for path, sources in ((first, data.validation_source or []), (second, data.source)):
-            tables.write(path, RECORDS, tables.batches(RECORDS, reading.records(sources)))
+        with collecting(reading.home.attachments) as attachments:
+            for path, sources in ((first, data.validation_source or []), (second, data.source)):
+                tables.write(path, RECORDS, tables.batches(RECORDS, reading.records(sources, attachments)))
         found = tables.read(first, second)
         ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
         given = np.arange(len(ids)) < len(tables.read(first))
@@ -103,11 +114,13 @@ def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
         meaning = np.stack([ids, groups, given], axis=1)[keep][ids[keep].argsort()]
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
+            attachments=tables.parts(reading.home.attachments),
             fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
             account=account,
             given=int((given & keep).sum()) if data.validation_source else None,
             grouped_by_prompt=reading.group_by is None,
-            are_pairs=reading.pairs,
+            are_pairs=reading.kind is PAIRS,
+            unit=reading.kind.unit,
             labels=reading.labels,
             sheets=reading.sheets,
             notes=reading.notes,
@@ -121,20 +134,24 @@ class _Reading:
     data: Data
     group_by: str | None
     labels: list[str]
-    pairs: bool
+    kind: Kind
     root: Path
-    folder: Path
+    home: Home
     drops: list[dict[str, Any]] = field(default_factory=list)
     sheets: list[SheetSummary] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def records(self, sources: list[Source]) -> Iterator[dict[str, Any]]:
-        for sheet in open_sheets(sources, self.data, root=self.root, temporary=self.folder, note=self.notes.append):
-            converter = Converter(sheet, self.data.columns, self.group_by, self.labels, pairs=self.pairs)
+    def records(self, sources: list[Source], attachments: Collector) -> Iterator[dict[str, Any]]:
+        data, kind = self.data, self.kind
+        for sheet in open_sheets(
+            sources, data, kind.readers, root=self.root, temporary=self.home.tables, note=self.notes.append
+        ):
+            converter = Converter(sheet, kind, attachments, data.columns, self.group_by, self.labels)
             name, count = printable(sheet.name), 0
             for line, converted in converter:
                 count += 1
-                place = {"source": name, "line": line}
+                is_file = isinstance(line, str)
+                place = {"source": printable(f"{name}/{line}") if is_file else name, "line": 0 if is_file else line}
                 outcome = converted if isinstance(converted, RowError) else self._stored(*converted)
                 if isinstance(outcome, RowError):
                     self.drops.append(place | {"reason": outcome.reason, "detail": printable(outcome.detail)})

@@ -10,6 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict, final
 import pyarrow as pa
 
 from tunegate.data.examples import shared_length
+from tunegate.data.formats.blocks import OPENING
 from tunegate.store import tables
 
 RECORDS = tables.schema(
@@ -48,9 +49,29 @@ class Chat(TypedDict):
 class Text(TypedDict):
     text: str
     rejected: NotRequired[str]
+    continues: NotRequired[bool]
+    """Marks a block of a long file. All but the first continue the row before them."""
 
 
-Record = Chat | Text
+@final
+class TokenIds(TypedDict):
+    attachment: int
+    tokens: int
+    opening: int
+    continues: bool
+
+
+@final
+class Picture(TypedDict):
+    caption: str
+    attachment: int
+    width: int
+    height: int
+    latents: NotRequired[list[int]]
+    """Their shape, if the attachment holds latents and not an image file."""
+
+
+Record = Chat | Text | TokenIds | Picture
 
 
 def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -76,9 +97,14 @@ def opening(record: Record) -> str:
     """The normalised prompt: what the user says first, and also next while that is as short as a greeting.
 
     Later turns are left out, so that a conversation shares its group with a longer export of itself.
+    So does a block of a file that has grown. A picture's group is the picture, whatever its caption.
     """
+    if "caption" in record:
+        return f"picture {record['attachment']}"
+    if "tokens" in record:
+        return f"tokens {record['opening']}"
     if "text" in record:
-        text = record["text"]
+        text = record["text"][: OPENING if "continues" in record else None]
         return normalise(text[: shared_length(text, record["rejected"])] if "rejected" in record else text)
     said = ""
     for message in record["messages"]:
@@ -89,14 +115,25 @@ def opening(record: Record) -> str:
 
 def strings(value: Any) -> Iterator[str]:
     """Every piece of the user's text in a record, the keys of tool schemas and arguments included."""
-    if "text" in value:
-        yield from value.values()
+    if "messages" not in value:
+        yield from (part for part in value.values() if isinstance(part, str))
         return
     yield from _leaves(value.get("tools", []))
     for message in value["messages"] + value.get("rejected", []):
         yield from (message[part] for part in ("content", "reasoning_content", "name") if part in message)
         for call in message.get("tool_calls", ()):
             yield from _leaves(list(call["function"].values()))
+
+
+def gist(record: Record) -> tuple[str, str]:
+    """What a report shows of a record: its last prompt and answer, or what stands for them."""
+    if "caption" in record:
+        return record["caption"], f"a picture of {record['width']} × {record['height']}"
+    if "tokens" in record:
+        return f"{record['tokens']:,} token ids", ""
+    if "text" in record:
+        return record["text"], ""
+    return record["messages"][-2]["content"], record["messages"][-1]["content"]
 
 
 def _leaves(value: Any) -> Iterator[str]:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import DROPS, Account, RowError, place
-from tunegate.data.examples import Rendered
+from tunegate.data.examples import Example, Rendered, Shown
 from tunegate.data.ingest import Records
 from tunegate.data.records import Record
 from tunegate.errors import InputError
@@ -40,7 +40,7 @@ _CHUNK_ROWS = 256
 class Renderer(Protocol):
     def render(self, records: list[Record]) -> list[Rendered | RowError]: ...
 
-    def decode(self, tokens: list[int]) -> str: ...
+    def show(self, record: Record, examples: list[Example]) -> list[Shown]: ...
 
 
 class Examples(BaseModel):
@@ -113,7 +113,7 @@ def _rendered_rows(rows: Iterator[dict[str, Any]], renderer: Renderer) -> Iterat
                     "id": row["id"],
                     "tokens": [example.tokens for example in result.examples],
                     "trained": [example.trained for example in result.examples],
-                    "longest": max(len(example.tokens) for example in result.examples),
+                    "longest": result.longest,
                     "cut_at": result.cut_at,
                     "remarks": result.remarks,
                 }

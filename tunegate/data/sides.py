@@ -47,13 +47,16 @@ class Ledger:
         return cls(keys[trained], keys[~trained])
 
 
-def hold_out(ids: Keys, groups: Keys, past: Ledger, *, share: float, given: Mask | None = None) -> tuple[Mask, Ledger]:
+def hold_out(
+    ids: Keys, groups: Keys, past: Ledger, *, share: float, most: int | None = None, given: Mask | None = None
+) -> tuple[Mask, Ledger]:
     """Which rows are held out, and the ledger that follows. `given` marks rows that the user holds out."""
     seen = past.saw(ids, groups)
     if given is not None:
         held = given
     else:
-        held = ~seen & ((groups < share * 2**63) | np.isin(groups, past.held))
+        chosen = np.unique(groups[groups < share * 2**63])[:most]
+        held = ~seen & np.isin(groups, np.union1d(chosen, past.held))
         shortfall = max(0, MIN_HELD_OUT_GROUPS - len(np.unique(groups[held])))
         held |= np.isin(groups, np.unique(groups[~held & ~seen])[:shortfall])
     if held.all():
@@ -70,10 +73,10 @@ def hold_out(ids: Keys, groups: Keys, past: Ledger, *, share: float, given: Mask
     return held, Ledger(trained, np.union1d(past.held, groups[held]))
 
 
-def set_aside(groups: Keys, share: float) -> Mask:
+def set_aside(groups: Keys, share: float, most: int | None) -> Mask:
     """The training rows that early stopping watches. They come from the end of the hashes that is never held out."""
     distinct = np.unique(groups)
     if len(distinct) <= MIN_HELD_OUT_GROUPS or distinct[0] >= (1 - share) * 2**63:
         raise InputError("train.early_stopping would leave nothing to train on. Lower its share, or add rows.")
-    watched: Mask = (groups >= (1 - share) * 2**63) | (groups >= distinct[-MIN_HELD_OUT_GROUPS])
-    return watched
+    count = min(int((distinct >= (1 - share) * 2**63).sum()), most or len(distinct))
+    return np.isin(groups, distinct[-max(count, MIN_HELD_OUT_GROUPS) :])

@@ -10,11 +10,13 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from tunegate.config.schema import Settings
+from tunegate.data.ingest import Records
 from tunegate.data.inventory import Inventory
 from tunegate.data.records import RECORDS, key, opening, serialize
 from tunegate.data.render import RENDERED, Examples
 from tunegate.data.sides import Ledger, hold_out, set_aside
 from tunegate.store import tables
+from tunegate.store.attachments import Attachments
 
 
 class Sides(BaseModel):
@@ -22,15 +24,18 @@ class Sides(BaseModel):
     """Examples."""
     validation: Path
     """Records, since each model that is scored renders them in its own way."""
+    attachments: Path | None
+    """What those records refer to."""
     watched: Path | None
     """Examples for early stopping. The ledger has them as trained, so the gate never scores them."""
+    records: Records
     ledger: Path
     inventory: Path
     train_rows: int
     watched_rows: int
     validation_rows: int
     longest: int
-    """Tokens in the longest training example."""
+    """The length of the longest training example."""
 
     def counts(self) -> dict[str, int]:
         watched = {"early_stopping": self.watched_rows} if self.watched else {}
@@ -48,20 +53,27 @@ def split(examples: Examples, past: Ledger, settings: Settings, origin: Ledger |
             past = past.with_trained(ids[np.isin(_prompts(records), origin.trained)])
     given = examples.records.given_held_out()
     share, stopping = settings.split.validation, settings.train.early_stopping
-    held, ledger = hold_out(ids[kept], groups[kept], past, share=share, given=None if given is None else given[kept])
+    most, given = settings.split.max_groups, None if given is None else given[kept]
+    held, ledger = hold_out(ids[kept], groups[kept], past, share=share, most=most, given=given)
 
     held_ids, other_ids = ids[kept][held], ids[kept][~held]
     if not examples.records.grouped_by_prompt:  # a check's own data may lack the column, and is grouped by prompt then
         ledger = ledger.with_trained(_prompts(records)[np.isin(ids, other_ids)])
-    watched = np.isin(rendered_ids, other_ids[set_aside(groups[kept][~held], stopping.share)] if stopping else [])
+    fewer = most and -(-most // 10)  # since early stopping looks many times
+    watched = np.isin(
+        rendered_ids, other_ids[set_aside(groups[kept][~held], stopping.share, fewer)] if stopping else []
+    )
     training = np.isin(rendered_ids, other_ids) & ~watched
     cut_rows = tables.rows(rendered.select(["id", "cut_at"]), np.isin(rendered_ids, held_ids))
     cuts = {row["id"]: row["cut_at"] for row in cut_rows}
     folder = examples.records.table.parent
+    validation = tables.store_rows(folder, RECORDS, _cut(records, np.isin(ids, held_ids), cuts))
     return Sides(
         train=tables.store(folder, RENDERED, tables.select(rendered, training)),
-        validation=tables.store_rows(folder, RECORDS, _cut(records, np.isin(ids, held_ids), cuts)),
+        validation=validation,
+        attachments=_attachments(validation, examples.records),
         watched=tables.store(folder, RENDERED, tables.select(rendered, watched)) if stopping else None,
+        records=examples.records,
         ledger=ledger.store(folder),
         inventory=Inventory(ids[kept], groups[kept]).store(folder),
         train_rows=int(training.sum()),
@@ -69,6 +81,12 @@ def split(examples: Examples, past: Ledger, settings: Settings, origin: Ledger |
         validation_rows=len(held_ids),
         longest=int(tables.keys(rendered, "longest")[training | watched].max()),
     )
+
+
+def _attachments(validation: Path, records: Records) -> Path | None:
+    held = (json.loads(row["record"]) for row in tables.rows(tables.read(validation)))
+    keys = [record["attachment"] for record in held if "attachment" in record]
+    return Attachments(records.attachments).store(validation.parent, keys) if keys else None
 
 
 def _prompts(records: pa.Table) -> tables.Keys:

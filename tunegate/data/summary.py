@@ -49,6 +49,7 @@ class Summary(BaseModel):
     faults: list[Drop]
     """The first few."""
     notes: list[str]
+    unit: str
     lengths: list[Bin]
     conflicting_prompts: int
     conflicts: list[Conflict]
@@ -67,6 +68,7 @@ def summarise(examples: Examples, sides: Sides, renderer: Renderer, *, show: int
         sources=records.sheets,
         faults=list(examples.account.faults(_LISTED)),
         notes=records.notes + remarks,
+        unit=records.unit,
         lengths=_histogram(tables.keys(examples.table(), "longest")[examples.usable()]),
         conflicting_prompts=conflicting,
         conflicts=conflicts,
@@ -84,19 +86,14 @@ def _histogram(lengths: tables.Keys) -> list[Bin]:
 
 def _samples(examples: Examples, sides: Sides, renderer: Renderer, count: int) -> list[Sample]:
     """The rows with the lowest hashes, training rows first, so that each run shows the same ones."""
-    table = examples.table()
+    table, records = examples.table(), tables.read(examples.records.table)
     ids, usable = tables.keys(table, "id"), np.flatnonzero(examples.usable())
     held = np.isin(ids, tables.keys(tables.read(sides.validation), "id"))
     samples = []
     for at in usable[np.lexsort((ids[usable], held[usable]))][:count]:
-        for number, example in enumerate(examples_of(table.slice(at, 1).to_pylist()[0])):
-            text = renderer.decode(example.tokens)
-            # Decoded from the start each time, since a token's text can depend on what precedes it.
-            spans = [
-                [len(renderer.decode(example.tokens[:edge])) for edge in edges]
-                for trained, *edges in example.spans()
-                if trained
-            ]
+        [row] = tables.rows(records, tables.keys(records, "id") == ids[at])
+        shown = renderer.show(json.loads(row["record"]), examples_of(table.slice(at, 1).to_pylist()[0]))
+        for number, (text, spans) in enumerate(shown):
             samples.append(
                 Sample(
                     split="validation" if held[at] else "train",
@@ -130,7 +127,7 @@ def _conflicts(examples: Examples) -> tuple[int, list[Conflict]]:
 
 def _exchange_keys(row: dict[str, Any]) -> tuple[int, int]:
     record = json.loads(row["record"])
-    if "text" in record:
+    if "messages" not in record:
         return -1, -1
     *before, answer = record["messages"]
     return key(json.dumps([[normalise(m["content"]) for m in before], record.get("tools")])), key(json.dumps(answer))

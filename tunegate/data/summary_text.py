@@ -8,6 +8,7 @@ from tunegate.data.summary import Sample, Summary
 from tunegate.wording import counted, excerpt, fenced, printable
 
 _BAR = 30
+_SOURCES = 30
 _SIDES = {"train": "to train on", "validation": "held out", "early_stopping": "for early stopping"}
 
 
@@ -17,7 +18,7 @@ def as_text(summary: Summary) -> Text:
         "Sources": _sources(summary),
         "Dropped": map(str, summary.faults),
         "Notes": iter(summary.notes),
-        "Tokens in a row": _lengths(summary),
+        f"{summary.unit} in a row": _lengths(summary),
         f"{counted(summary.conflicting_prompts, 'prompt')} with conflicting answers": _conflicts(summary),
     }
     blocks = [
@@ -41,11 +42,13 @@ def _rows(summary: Summary) -> Iterator[str]:
 
 
 def _sources(summary: Summary) -> Iterator[str]:
-    for source in summary.sources:
+    for source in summary.sources[:_SOURCES]:
         parts = [counted(source.rows, "row")]
         parts += [part if part == column else f'{part} from "{column}"' for part, column in source.columns.items()]
         unused = f" (not read: {', '.join(source.unused)})" if source.unused else ""
         yield f"{source.name}: {', '.join(parts)}{unused}"
+    if more := summary.sources[_SOURCES:]:
+        yield f"… and {len(more):,} more, with {counted(sum(source.rows for source in more), 'row')}"
 
 
 def _lengths(summary: Summary) -> Iterator[str]:
@@ -64,7 +67,8 @@ def _conflicts(summary: Summary) -> Iterator[str]:
 def _sample(sample: Sample) -> Text:
     side = "training" if sample.split == "train" else "held-out"
     title = f"The {sample.side} side of a {side} pair" if sample.side else f"A {side} example"
-    text, end = Text.assemble((title, "bold"), " (the loss falls on ", ("⟦this⟧", "green"), ")\n"), 0
+    legend = Text.assemble(" (the loss falls on ", ("⟦this⟧", "green"), ")") if sample.trained else ""
+    text, end = Text.assemble((title, "bold"), legend, "\n"), 0
     for start, span in zip(sample.trained_at, sample.trained, strict=True):
         text.append(printable(sample.text[end:start]), "dim")
         text.append(f"⟦{printable(span)}⟧", "green")

@@ -4,8 +4,7 @@ import math
 
 from pydantic import BaseModel
 
-from tunegate.champion import chain
-from tunegate.champion.bases import as_served
+from tunegate.champion.bases import as_it_began, as_served
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.serving import find_version, reigning
 from tunegate.config.methods import LIKELIHOODS
@@ -42,7 +41,10 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     mirror = Mirror(pipeline)
     version, champion = find_version(mirror, number), reigning(mirror)
     folders = {CANDIDATE: mirror.folder(version)}
-    if champion and champion.number != version.number:
+    own = folders[CANDIDATE].report()
+    if own.method != pipeline.method and (own.is_whole or pipeline.traits.is_whole):
+        raise InputError(f"Version {version.number} was made by the method {own.method}, so set that to score it.")
+    if champion and champion.number != version.number and mirror.folder(champion).report().base.scale == own.base.scale:
         folders[CHAMPION] = mirror.folder(champion)
     ledgers = [folder.ledger() for folder in folders.values()]
     if source:
@@ -57,13 +59,11 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     insist_on_measurable(pipeline, metrics, records)
 
     contenders = {name: as_served(pipeline, folder) for name, folder in folders.items()}
-    origin = folders[CANDIDATE].report().origin
-    start = chain.folder_of(pipeline, origin).path if origin else None
-    contenders[BASE] = contenders[CANDIDATE].model_copy(update={"adapter": start})
+    contenders[BASE] = as_it_began(pipeline, folders[CANDIDATE])
     paper = Paper.of(title, rows, dict.fromkeys(contenders, metrics), unseen_by=ledgers)
     if not paper.rows:
         raise InputError(f"All the {title} were trained on, so a score on them would mislead. Give other rows.")
-    with Examiner.start(pipeline, contenders) as examiner:
+    with Examiner.start(pipeline, contenders, records.attachments) as examiner:
         exam = examiner.mark([paper])[0].exam()
     if not len(exam.groups):
         raise InputError(f"The model can read none of the {title}: they are too long, or hold control tokens.")
@@ -78,7 +78,7 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     return Assessment(
         version=version.number,
         champion=champion.number if champion else None,
-        origin=str(origin) if origin else None,
+        origin=str(own.origin) if own.origin else None,
         data=title,
         rows=len(exam.groups),
         left_out=len(tables.read(rows)) - len(exam.groups),

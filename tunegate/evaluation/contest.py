@@ -3,11 +3,13 @@
 from pydantic import BaseModel
 
 from tunegate.champion import chain
-from tunegate.champion.bases import as_served
+from tunegate.champion.bases import as_it_began, as_served
+from tunegate.champion.heritage import insist_on_comparable
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.succession import Succession
 from tunegate.champion.version import Version, VersionFolder
 from tunegate.config.schema import Gate, Pipeline
+from tunegate.data.ingest import Records
 from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Marked, Paper
@@ -16,7 +18,7 @@ from tunegate.evaluation.syllabus import title_of
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Evidence
 from tunegate.identity import Identity
-from tunegate.methods.jobs import Contender
+from tunegate.methods import method
 
 _FEWEST_RETAINED = 5
 
@@ -28,7 +30,7 @@ class Contest(BaseModel):
     retained: Marked | None
     apart: dict[int, Marked]
     showcase: Showcase
-    origin: str | None
+    base_name: str
     rolled_back_parent: str | None
     """The version whose weights the candidate continues, if that has been rolled back."""
 
@@ -38,7 +40,7 @@ class Contest(BaseModel):
             champion=self.champion.number if self.champion else None,
             retained=self.retained.exam() if self.retained else None,
             apart={place: marked.exam() for place, marked in self.apart.items()},
-            origin=self.origin,
+            base_name=self.base_name,
             rolled_back_parent=self.rolled_back_parent,
         )
 
@@ -56,9 +58,12 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
     )
     ledgers = [folder.ledger() for folder in folders.values()]
     contenders = {name: as_served(pipeline, folder, identity.base) for name, folder in folders.items()}
-    whole = identity.rendering.model_copy(update={"max_length": contenders[CANDIDATE].rendering.max_length})
-    start = chain.folder_of(pipeline, origin).path if origin else None
-    contenders[BASE] = Contender(base=contenders[CANDIDATE].base, rendering=whole, adapter=start)
+    if champion:
+        insist_on_comparable(identity.base, folders[CHAMPION])
+    contenders[BASE] = as_it_began(pipeline, folders[CANDIDATE], identity.base)
+    if not pipeline.traits.is_whole:  # through its own tokenizer's folder, so that later runs can use its results
+        uncut = identity.rendering.model_copy(update={"max_length": contenders[BASE].rendering.max_length})
+        contenders[BASE] = contenders[BASE].model_copy(update={"rendering": uncut})
 
     wanted = dict.fromkeys(folders, policy.metrics()) | {BASE: _asked_of_base(policy)}
     held_out = folders[CANDIDATE].held_out
@@ -72,9 +77,12 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
         title = title_of(check.data or [])
         papers[str(place)] = Paper.of(title, records.table, wanted, unseen_by=ledgers, labels_from=records)
 
-    with Examiner.start(pipeline, contenders) as examiner:
+    holders: list[VersionFolder | Records] = [*folders.values(), *syllabus.apart.values()]
+    with Examiner.start(pipeline, contenders, [path for each in holders for path in each.attachments]) as examiner:
         marked = dict(zip(papers, examiner.mark(list(papers.values())), strict=True))
-        showcase = pick_showcase(examiner, marked["today"], policy.metric, CHAMPION if champion else BASE)
+        showcase = pick_showcase(
+            examiner, method(pipeline.method), marked["today"], policy.metric, CHAMPION if champion else BASE
+        )
     return Contest(
         candidate=candidate,
         champion=champion,
@@ -82,7 +90,7 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
         retained=marked.get("retained"),
         apart={place: marked[str(place)] for place in syllabus.apart},
         showcase=showcase,
-        origin=str(origin) if origin else None,
+        base_name=folders[CANDIDATE].report().base_name,
         rolled_back_parent=rolled_back_parent,
     )
 

@@ -32,9 +32,11 @@ _LAYOUT = 2  # raise this when a change to tunegate alters any cached result
 
 
 class Examiner:
-    def __init__(self, pipeline: Pipeline, contenders: Mapping[str, Contender], worker: Worker) -> None:
+    def __init__(
+        self, pipeline: Pipeline, contenders: Mapping[str, Contender], attachments: list[Path], worker: Worker
+    ) -> None:
         self._pipeline, self._contenders, self._worker = pipeline, contenders, worker
-        self._home = Home.of(pipeline)
+        self._home, self._attachments = Home.of(pipeline), attachments
         self._metric = cache(lambda name: load_metric(name, pipeline.root))
         # Scores from another device or library would differ by more than a candidate may improve.
         setting = [pipeline.method, _LAYOUT, worker.device(), library_versions()]
@@ -42,11 +44,13 @@ class Examiner:
 
     @classmethod
     @contextmanager
-    def start(cls, pipeline: Pipeline, contenders: Mapping[str, Contender]) -> Iterator[Self]:
+    def start(
+        cls, pipeline: Pipeline, contenders: Mapping[str, Contender], attachments: Sequence[Path] = ()
+    ) -> Iterator[Self]:
         # Where it was trained, and on several devices only if one cannot hold the model.
         crew = pipeline.train if pipeline.train.fsdp else pipeline.train.model_copy(update={"workers": 1})
         with Worker.start(pipeline.method, Home.of(pipeline), crew=crew) as worker:
-            yield cls(pipeline, contenders, worker)
+            yield cls(pipeline, contenders, list(dict.fromkeys(attachments)), worker)
 
     def mark(self, papers: Sequence[Paper]) -> list[Marked]:
         wanted: dict[Task, list[Row]] = defaultdict(list)
@@ -69,7 +73,8 @@ class Examiner:
                     Assignment(contender=contender, kind=task[1], records=records, output=self._folder(task))
                 )
         if assignments:
-            self._worker.score(ScoreJob(assignments=assignments, max_new_tokens=self._pipeline.gate.max_new_tokens))
+            limit = self._pipeline.gate.max_new_tokens
+            self._worker.score(ScoreJob(assignments=assignments, attachments=self._attachments, max_new_tokens=limit))
         return {task: self._cached(task, rows) for task, rows in wanted.items()}
 
     def _folder(self, task: Task) -> Path:
@@ -120,5 +125,5 @@ class Examiner:
 
 
 def _digest(contender: Contender) -> str:
-    adapter = contender.adapter and digest_files(contender.adapter, ["*.safetensors"])
-    return digest([contender.base.revision, contender.base.quantization, contender.rendering.digest(), adapter])
+    weights = contender.weights and digest_files(contender.weights, ["**/*.safetensors"])
+    return digest([contender.base.revision, contender.base.quantization, contender.rendering.digest(), weights])

@@ -3,23 +3,21 @@
 import numpy as np
 from pydantic import BaseModel
 
+from tunegate.data.accounting import place
 from tunegate.evaluation.examiner import Examiner
-from tunegate.evaluation.papers import Marked, Row, record_of
+from tunegate.evaluation.papers import Marked, record_of
 from tunegate.gate.findings import ROUNDING
-from tunegate.gate.metrics import Answer, turns_of
 from tunegate.gate.scores import CANDIDATE, LOSS, Exam, Values, is_loss
+from tunegate.methods import Method
+from tunegate.methods.jobs import Exhibit
 from tunegate.store import tables
 
 _EACH_WAY = 4
 _CHARACTERS = 1200
 
 
-class Case(BaseModel):
+class Case(Exhibit):
     place: str
-    prompt: str
-    expected: str
-    rival_answer: str
-    candidate_answer: str
     rival_score: float
     candidate_score: float
 
@@ -30,7 +28,7 @@ class Showcase(BaseModel):
     worse: list[Case]
 
 
-def pick_showcase(examiner: Examiner, marked: Marked, metric: str, rival: str) -> Showcase:
+def pick_showcase(examiner: Examiner, method: Method, marked: Marked, metric: str, rival: str) -> Showcase:
     exam, rows = marked.exam(), list(tables.rows(tables.read(marked.rows)))
     shown = exam.scores(metric, CANDIDATE, rival).metric
     scores = {model: _by_row(exam, shown, model) for model in (CANDIDATE, rival)}
@@ -43,12 +41,14 @@ def pick_showcase(examiner: Examiner, marked: Marked, metric: str, rival: str) -
 
     def case(at: int) -> Case:
         row = rows[at]
-        texts = _side_by_side(row, answers[rival, "answers"][row["id"]], answers[CANDIDATE, "answers"][row["id"]])
+        found = method.exhibit(record_of(row), *(answers[model, "answers"][row["id"]] for model in (rival, CANDIDATE)))
+        texts = found.model_dump(include={"prompt"} if found.are_pictures else None, exclude={"are_pictures"})
+        cut = {name: f"{text[:_CHARACTERS]}…" for name, text in texts.items() if len(text) > _CHARACTERS}
         return Case(
-            place=f"{row['source']}:{row['line']}",
+            place=place(row["source"], row["line"]),
             rival_score=scores[rival][at],
             candidate_score=scores[CANDIDATE][at],
-            **{name: text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…" for name, text in texts.items()},
+            **found.model_dump() | cut,
         )
 
     return Showcase(metric=shown, better=list(map(case, better)), worse=list(map(case, worse)))
@@ -58,18 +58,3 @@ def _by_row(exam: Exam, metric: str, model: str) -> Values:
     totals, weights = exam.readings[metric, model]
     means: Values = totals / np.where(weights > 0, weights, np.nan)
     return means
-
-
-def _side_by_side(row: Row, before: list[Answer], after: list[Answer]) -> dict[str, str]:
-    """The first turn that the two models answer differently, or else the last."""
-    record = record_of(row)
-    if not after:
-        return {"prompt": record["text"], "expected": "", "rival_answer": "", "candidate_answer": ""}
-    pairs = list(zip(turns_of(record, before), turns_of(record, after), strict=True))
-    old, new = next(((old, new) for old, new in pairs if old.text != new.text), pairs[-1])
-    return {
-        "prompt": new.chat["messages"][-2]["content"],
-        "expected": new.expected,
-        "rival_answer": old.text + "…" * (not old.stopped),
-        "candidate_answer": new.text + "…" * (not new.stopped),
-    }

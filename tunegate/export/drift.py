@@ -1,6 +1,7 @@
 """Holds an export's losses against those of the adapter that was judged."""
 
 import json
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -21,7 +22,7 @@ class Yardstick:
         rendered = renderer.render([json.loads(row["record"]) for row in rows])
         self._examples = [each.examples[0] for each in rendered if isinstance(each, Rendered)]
         self._expected, self.tolerance = self._losses(tuned), tolerance
-        with tuned.disable_adapter():
+        with getattr(tuned, "disable_adapter", nullcontext)():
             self.effect = self.drift(tuned)
             """The drift of the base model alone."""
 

@@ -1,4 +1,4 @@
-"""The base model with the adapter merged into its weights."""
+"""The base model with the adapter merged into its weights. A whole model is a base without an adapter."""
 
 import logging
 import shutil
@@ -24,16 +24,15 @@ _SHARE_OF_EFFECT = 0.25  # a gentle adapter could be rounded away whole, and wit
 
 def merge_exactly(job: ExportJob, renderer: AnswerRenderer, folder: Path) -> Yardstick:
     """Write the merged model in float32, and return what to hold it against."""
-    base, rendering, adapter = job.model.base, job.model.rendering, job.model.adapter
-    assert adapter
+    base, rendering, adapter = job.model.base, job.model.rendering, job.model.weights
     budget_for(base.model_copy(update={"quantization": "none"}), CPU, longest=1).plan(fused=False)
     bare: Model = load_base(base, CPU)
-    tuned = PeftModel.from_pretrained(bare, adapter)
+    tuned = PeftModel.from_pretrained(bare, adapter) if adapter else bare
     yardstick = Yardstick(tuned, renderer, job.records, job.settings.tolerance)
-    if base.quantization == "nf4":  # the adapter has learnt on the rounded weights, so it is added to those
+    if adapter and base.quantization == "nf4":  # the adapter has learnt on the rounded weights, so it is added to those
         tuned = PeftModel.from_pretrained(tuned.unload().dequantize(torch.float32), adapter)
-    model = tuned.merge_and_unload()
-    model.generation_config = GenerationConfig.from_pretrained(adapter)
+    model: Model = tuned.merge_and_unload() if adapter else tuned
+    model.generation_config = GenerationConfig.from_pretrained(rendering.tokenizer)
     model.save_pretrained(folder)
     tokenizer = Template.load(rendering).tokenizer
     tokenizer.chat_template = served_templates(renderer.chat, rendering.system_prompt)

@@ -24,7 +24,8 @@ def export(job: ExportJob) -> list[Exported]:
         drift = yardstick.insist(yardstick.drift(merged.reload(job, exact)), "The merged model")
         done = [_gguf(job, kind, exact, renderer.chat, yardstick) for kind in job.gguf_names]
         if done:
-            (job.output / MODELFILE).write_text(modelfile(done[0].name, renderer.chat), encoding="utf-8")
+            chats = bool(job.model.weights) or not renderer.chat.template.is_default
+            (job.output / MODELFILE).write_text(modelfile(done[0].name, renderer.chat, chats=chats), encoding="utf-8")
             done.append(Exported(name=MODELFILE))
         if job.settings.merged:
             if not (narrow := merged.narrowed(job, exact, yardstick)):
@@ -38,7 +39,7 @@ def export(job: ExportJob) -> list[Exported]:
 def _gguf(job: ExportJob, kind: str, exact: Path, chat: ChatFormat, yardstick: Yardstick) -> Exported:
     target = job.output / job.gguf_names[kind]
     is_own = support.obstacle(exact, chat) is None
-    direct = kind if kind in (support.OWN_TYPES if is_own else support.CONVERTER_TYPES) else "f16"
+    direct = kind if kind in (programs.OWN_TYPES if is_own else programs.CONVERTER_TYPES) else "f16"
     with scratch(job.output) as first:
         if is_own:
             weights.write(first, exact, direct, name=job.name, chat=chat)

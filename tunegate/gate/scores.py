@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tunegate.store.tables import Keys, Mask
 
 CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
-LOSS, LOSS_PER_BYTE = "loss", "loss_per_byte"
+LOSS, LOSS_PER_BYTE, BITS_PER_BYTE = "loss", "loss_per_byte", "bits_per_byte"
 PREFERENCE_ACCURACY, CHOSEN_LOSS = "preference_accuracy", "chosen_loss"
 Values = NDArray[np.float64]
 
@@ -95,4 +95,4 @@ class Exam:
 
 def is_loss(metric: str) -> bool:
     """Lower is better for a loss, and higher for all else."""
-    return metric in (LOSS, LOSS_PER_BYTE, CHOSEN_LOSS)
+    return metric in (LOSS, LOSS_PER_BYTE, BITS_PER_BYTE, CHOSEN_LOSS)

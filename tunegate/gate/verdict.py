@@ -20,15 +20,12 @@ class Evidence:
     """The rows that the champion was judged on."""
     apart: dict[int, Exam] = field(default_factory=dict)
     """The rows of each check that has its own, by its place in `gate.checks`."""
-    origin: str | None = None
-    """The version of another pipeline that stands in for the base."""
+    base_name: str = "the base model"
     rolled_back_parent: str | None = None
 
     def rivals(self) -> dict[str, str]:
         """What to call each, the one to beat first."""
-        return ({CHAMPION: f"version {self.champion}"} if self.champion else {}) | {
-            BASE: self.origin or "the base model"
-        }
+        return ({CHAMPION: f"version {self.champion}"} if self.champion else {}) | {BASE: self.base_name}
 
 
 class Verdict(BaseModel):

@@ -1,18 +1,31 @@
-"""Training methods. Each says how a record becomes examples, how to train, and how to score a record."""
+"""Training methods. Each says how a record becomes examples, how to train, and how to score a record.
+
+A method is a package here and a line in `config/methods.py`. Its imports are late, since most steps need no torch.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Protocol
 
-from tunegate.config.schema import Train
+from tunegate.config.schema import Pipeline
+from tunegate.config.training import Train
 from tunegate.data.render import Renderer
 from tunegate.gate.metrics import Loss
-from tunegate.methods.jobs import Reading, ScoreJob, Step, Training, TrainJob
+from tunegate.methods.jobs import Contender, Exhibit, Reading, ScoreJob, Script, Step, Training, TrainJob
+from tunegate.models.base import Base
 from tunegate.templates.spec import Rendering
 
 
 class Method(Protocol):
     """What the package `tunegate.methods.NAME` provides."""
+
+    SCRIPT: Script
+
+    def describe(self, pipeline: Pipeline) -> Rendering:
+        """How the model reads a record. No weights are downloaded."""
+
+    def pin(self, pipeline: Pipeline, rendering: Rendering) -> Base:
+        """The exact model that training starts from."""
 
     def renderer(self, rendering: Rendering) -> Renderer: ...
 
@@ -24,6 +37,12 @@ class Method(Protocol):
 
     def readings(self, own: Loss, base: Loss | None, settings: Train) -> dict[str, Reading]:
         """The readings that its traits list, from a model's result on one record."""
+
+    def exhibit(self, record: Any, rival: Any, candidate: Any) -> Exhibit:
+        """A record beside two models' answers to it, for the report."""
+
+    def load(self, served: Contender) -> tuple[Any, Any]:
+        """A version's model, ready for use, and its tokenizer."""
 
 
 def method(name: str) -> Method:

@@ -26,8 +26,8 @@ class Assistant:
         model: Any = load_base(served.base, choose_device())
         # Greedy, and with the stop tokens that the model was trained to write.
         model.generation_config = GenerationConfig.from_pretrained(served.rendering.tokenizer)
-        if served.adapter:
-            model = PeftModel.from_pretrained(model, served.adapter)
+        if served.weights:
+            model = PeftModel.from_pretrained(model, served.weights)
         return cls(model.eval(), ChatFormat.load(served.rendering), served.rendering.max_length)
 
     def answer(self, messages: list[Message], *, max_tokens: int, on_text: Callable[[str], None]) -> str:

@@ -10,13 +10,15 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from pydantic import BaseModel
 
-from tunegate.config.schema import Model, Quantization
+from tunegate.config.models import Model, Quantization
 from tunegate.errors import InputError, brief
 from tunegate.store.files import digest_files
 
 # Everything but the weights: configuration, tokenizer, template and the model's own code.
 DESCRIPTION_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
 REVISION_FILES = (*DESCRIPTION_FILES, "*.safetensors")
+SCRATCH = "random weights"
+PIPELINE_INDEX = "model_index.json"
 _HUB_URL = re.compile(r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)(?:/tree/([^/?#]+))?")
 
 
@@ -24,11 +26,13 @@ class Base(BaseModel, frozen=True):
     """One exact base model."""
 
     id: str
-    """A Hub id, or the absolute path of a folder."""
+    """A Hub id, the absolute path of a folder, or SCRATCH."""
     revision: str
     """The Hub commit, or the digest of the folder's files."""
     quantization: Quantization
     trust_remote_code: bool
+    scale: str | None = None
+    """What a whole model's loss is measured on. Models that differ in this cannot be compared."""
 
     @property
     def is_local(self) -> bool:
@@ -48,21 +52,23 @@ def locate(name: str, root: Path) -> tuple[str, str | None]:
     return name, None
 
 
-def describe(model: Model, root: Path) -> Path:
-    """A folder with the model's configuration and tokenizer. No weights are downloaded."""
+def describe(model: Model, root: Path, *, key: str = "model", marker: str = "config.json") -> Path:
+    """A folder with the model's configuration and tokenizer, and so with `marker`. No weights are downloaded."""
+    assert model.id
     name, url_revision = locate(model.id, root)
     if Path(name).is_absolute():
         if model.revision:
             raise InputError(f"model.revision applies to models on the Hub, and {name} is a folder. Remove it.")
         folder = Path(name)
     else:
-        folder = _download_description(name, model.revision or url_revision, root)
-    if not (folder / "config.json").is_file():
-        raise InputError(f"model: {name} has no config.json. Name a whole transformers model, by Hub id or folder.")
+        folder = _download_description(name, model.revision or url_revision, root, key)
+    if not any(folder.glob(marker)):
+        raise InputError(f"{key}: {name} has no {marker}. Name a whole one, by Hub id or folder.")
     return folder
 
 
 def pin(model: Model, root: Path, description: Path) -> Base:
+    assert model.id
     name, _ = locate(model.id, root)
     return Base(
         id=name,
@@ -73,7 +79,9 @@ def pin(model: Model, root: Path, description: Path) -> Base:
 
 
 def folder_revision(folder: Path) -> str:
-    return digest_files(folder, REVISION_FILES)
+    """A diffusers pipeline has each of its parts in a folder."""
+    depths = ["", "[!.]*/"] if (folder / PIPELINE_INDEX).exists() else [""]
+    return digest_files(folder, [depth + pattern for depth in depths for pattern in REVISION_FILES])
 
 
 def context_length(description: Path) -> int | None:
@@ -87,9 +95,9 @@ def context_length(description: Path) -> int | None:
     return length
 
 
-def _download_description(name: str, revision: str | None, root: Path) -> Path:
+def _download_description(name: str, revision: str | None, root: Path, key: str) -> Path:
     unknown = (
-        f'model: "{name}" is neither a folder in {root} nor a model on the Hub that you can read.\n'
+        f'{key}: "{name}" is neither a folder in {root} nor a model on the Hub that you can read.\n'
         "Check the spelling. For a private or gated model, accept its terms and set HF_TOKEN."
     )
     try:

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from tunegate.config.schema import Precision, Quantization
+from tunegate.config.models import Quantization
+from tunegate.config.training import Precision
 from tunegate.errors import InputError, brief
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,11 @@ class Device:
     @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    def autocast(self) -> torch.autocast:
+        """For a model whose weights are float32."""
+        is_mixed = self.dtype != torch.float32
+        return torch.autocast(self.kind, self.dtype if is_mixed else None, enabled=is_mixed)
 
     def wait(self) -> None:
         """Until the work that has been queued on it is done."""

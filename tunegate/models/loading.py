@@ -1,6 +1,5 @@
 """Loads a base model's weights."""
 
-import socket
 from typing import Any
 
 import torch
@@ -23,11 +22,10 @@ def load_config(base: Base) -> PreTrainedConfig:
 
 def budget_for(base: Base, device: Device, *, longest: int, crew: Crew = ALONE) -> Budget:
     """It needs no weights, so a model that cannot fit is refused before they are downloaded."""
-    neighbours = crew.gather(socket.gethostname()).count(socket.gethostname()) if device.kind == "cpu" else 1
     return Budget(
         Size.of(load_config(base), base.trust_remote_code),
         device,
-        free=min(crew.gather(device.free_bytes() // neighbours)),  # so that all cut a step alike
+        free=min(crew.gather(device.free_bytes() // crew.neighbours(device.kind))),  # so that all cut a step alike
         longest=longest,
         nf4=device.quantization(base.quantization) == "nf4",
         shards=crew.shards,

@@ -6,18 +6,27 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from tunegate.champion.version import Report, Version
+from tunegate.config.methods import METHODS
 from tunegate.export.job import MERGED, Exported
 from tunegate.gate.findings import spoken
 from tunegate.gate.scores import BASE, CANDIDATE
+from tunegate.methods import method
+from tunegate.models.base import SCRATCH
 from tunegate.wording import capitalised, counted, escaped, fenced, table
 
 
 def model_card(repo: str, version: Version, report: Report, exports: list[Exported]) -> str:
+    draws = METHODS[report.method].reads == "pictures"
     about = ModelCardData(
-        base_model=None if report.base.is_local else report.base.id,
-        library_name="peft",
-        pipeline_tag="text-generation",
-        tags=["tunegate", "lora", report.method, *["gguf"] * any(each.name.endswith(".gguf") for each in exports)],
+        base_model=None if report.base.is_local or report.base.id == SCRATCH else report.base.id,
+        library_name="diffusers" if draws else "transformers" if report.is_whole else "peft",
+        pipeline_tag="text-to-image" if draws else "text-generation",
+        tags=[
+            "tunegate",
+            *["lora"] * (not report.is_whole),
+            report.method,
+            *["gguf"] * any(each.name.endswith(".gguf") for each in exports),
+        ],
     )
     return "\n\n".join([f"---\n{about.to_yaml()}\n---", *_blocks(repo, version, report, exports)]) + "\n"
 
@@ -26,10 +35,11 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
     base = report.base
     base_name = Path(base.id).name if base.is_local else base.id
     yield f"# {escaped(report.pipeline)}, version {version.number}"
-    yield f"A LoRA adapter for {escaped(base_name)}, trained and judged by tunegate."
+    what = "A whole model from" if report.is_whole else "A LoRA adapter for"
+    yield f"{what} {escaped(base_name)}, trained and judged by tunegate."
     facts = {
         "Base model": f"{base_name}, at revision {base.revision}",
-        "Method": f"{report.method}, from {report.start or 'the base model'}",
+        "Method": f"{report.method}, from {report.start or report.base_name}",
         "Training": f"{counted(report.training.steps, 'step')} on {counted(report.split['train'], 'row')}",
         "Quantization of the base": report.training.quantization,
         "Data fingerprint": report.data_fingerprint,
@@ -40,7 +50,7 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
         yield "## Scores"
         yield f"On {counted(report.split['validation'], 'held-out row')}."
         yield table(
-            ["", "This version", capitalised(str(report.origin or "base model"))],
+            ["", "This version", capitalised(report.base_name.removeprefix("the "))],
             ([spoken(Path(name).name), _figure(own[name]), _figure(rival.get(name))] for name in own),
         )
     yield "## Use"
@@ -55,6 +65,8 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
 
 
 def _usage(repo: str, report: Report, base_name: str) -> str:
+    if report.is_whole:
+        return method(report.method).SCRIPT.usage.format(repo=repo)
     revision = "" if report.base.is_local else f", revision={report.base.revision!r}"
     system = [{"role": "system", "content": report.system_prompt}] * bool(report.system_prompt)
     return f"""from peft import PeftModel

@@ -6,10 +6,13 @@ from typing import Literal
 
 from tunegate.champion.bases import as_served
 from tunegate.champion.version import REPORT, VersionFolder
+from tunegate.config.models import Model
+from tunegate.config.places import insist_on_free
 from tunegate.config.publishing import Exports
-from tunegate.config.schema import Model, Pipeline
+from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
 from tunegate.export.job import MERGED, MODELFILE, Exported, ExportJob
+from tunegate.methods.jobs import Contender
 from tunegate.models.base import describe
 from tunegate.publishing.readiness import insist_on_exportable, located
 from tunegate.store.files import atomic, flush, scratch
@@ -17,15 +20,16 @@ from tunegate.store.home import Home
 from tunegate.worker.parent import Worker
 
 Format = Literal["adapter", "merged", "gguf"]
-_ADAPTER_FILES = (
-    *("adapter_*", "generation_config.json", "tokenizer*", "*chat_template*/*.jinja", "chat_template.jinja"),
+_SHIPPED = (
+    *("config.json", "model*", "drawing.json", "*/*"),
+    *("adapter_*", "generation_config.json", "tokenizer*", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.py"),
 )
 
 
-def adapter_files(folder: VersionFolder) -> dict[str, Path]:
-    """Named one by one, because a version's folder also has its held-out rows."""
-    paths = sorted({path for pattern in _ADAPTER_FILES for path in folder.path.glob(pattern)})
+def model_files(folder: VersionFolder) -> dict[str, Path]:
+    """The adapter, or the whole model. They are named, because a version's folder also has its held-out rows."""
+    paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern)})
     return {path.relative_to(folder.path).as_posix(): path for path in paths}
 
 
@@ -33,7 +37,33 @@ def make_exports(
     pipeline: Pipeline, folder: VersionFolder, settings: Exports, output: Path, gguf_name: str | None = None
 ) -> list[Exported]:
     served, settings = as_served(pipeline, folder), located(pipeline, settings)
-    description = describe(Model(id=served.base.id, revision=served.base.loading_options()["revision"]), pipeline.root)
+    if not folder.report().is_whole:
+        base = Model(id=served.base.id, revision=served.base.loading_options()["revision"])
+        return _by_a_worker(pipeline, folder, served, describe(base, pipeline.root), settings, output, gguf_name)
+    done = []
+    if settings.gguf:
+        if folder.report().base.scale != "text":
+            raise InputError("A GGUF file is checked on held-out text, and this version was not trained on text.")
+        own = Contender(
+            base=served.base.model_copy(update={"id": str(folder.path)}), rendering=served.rendering, weights=None
+        )
+        only_gguf = settings.model_copy(update={"merged": False})
+        done += _by_a_worker(pipeline, folder, own, folder.path, only_gguf, output, gguf_name)
+    if settings.merged:
+        _copy(model_files(folder), output / MERGED)
+        done.append(Exported(name=MERGED))
+    return done
+
+
+def _by_a_worker(
+    pipeline: Pipeline,
+    folder: VersionFolder,
+    served: Contender,
+    description: Path,
+    settings: Exports,
+    output: Path,
+    gguf_name: str | None,
+) -> list[Exported]:
     insist_on_exportable(settings, served.rendering, description)
     job = ExportJob(
         model=served,
@@ -53,15 +83,12 @@ def export_to(
 ) -> dict[Path, Exported]:
     """`target` is a folder that is new or empty, or for GGUF a new file. It appears whole or not at all."""
     is_file = kind == "gguf" and target.suffix.lower() == ".gguf"
-    if target.exists() and (is_file or not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists already, and nothing is overwritten. Remove it, or name another path.")
-    if target.is_relative_to(pipeline.home):
-        raise InputError(f"{target} is inside the state folder, which tunegate tidies. Name a path outside it.")
+    insist_on_free(pipeline, target, may_be_empty=not is_file)
     if kind == "adapter":
+        if folder.report().is_whole:
+            raise InputError("This version is a whole model, and has no adapter. Leave --format out.")
         with atomic(target) as partial:
-            for name, path in (adapter_files(folder) | {REPORT: folder.path / REPORT}).items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, partial / name)
+            _copy(model_files(folder) | {REPORT: folder.path / REPORT}, partial)
         return {target: Exported(name=target.name)}
     with scratch(target.parent) as work:
         done = make_exports(pipeline, folder, settings, work, target.name if is_file else None)
@@ -72,6 +99,12 @@ def export_to(
             return {work.replace(target) / done[0].name: done[0], target / MODELFILE: done[1]}
         beside = _unused(target.with_name(MODELFILE), target.with_suffix(f".{MODELFILE}"))
         return {(work / each.name).replace(path): each for path, each in zip((target, beside), done, strict=True)}
+
+
+def _copy(files: dict[str, Path], target: Path) -> None:
+    for name, path in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target / name)
 
 
 def _unused(*paths: Path) -> Path:

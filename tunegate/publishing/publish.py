@@ -13,9 +13,9 @@ from tunegate.champion.version import Version
 from tunegate.config.publishing import Exports, Hub
 from tunegate.config.schema import Pipeline
 from tunegate.errors import TransientError, TunegateError, explained, may_pass
-from tunegate.export.job import Exported
+from tunegate.export.job import MERGED, Exported
 from tunegate.publishing.card import model_card
-from tunegate.publishing.exports import adapter_files, make_exports
+from tunegate.publishing.exports import make_exports, model_files
 from tunegate.publishing.hub import Manifest, Repository
 from tunegate.store.files import Stored, atomic, digest, remove, scratch
 
@@ -80,8 +80,10 @@ def _push(mirror: Mirror, version: Version, settings: Exports, repository: Repos
         return
     folder, made = mirror.folder(version, repair=True), _folder(mirror, version, settings)
     exports = _exports(mirror, version, settings) if settings.are_wanted else []
+    if folder.report().is_whole:  # its merged export is a copy of it
+        exports = [each for each in exports if each.name != MERGED]
     paths = (path for each in exports for path in (made / each.name, *(made / each.name).rglob("*")))
-    files = adapter_files(folder) | {path.relative_to(made).as_posix(): path for path in paths if path.is_file()}
+    files = model_files(folder) | {path.relative_to(made).as_posix(): path for path in paths if path.is_file()}
     card = model_card(repository.id, version, folder.report(), exports)
     repository.push(manifest, {**files, "README.md": card.encode()})
     yield repository.url

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tunegate.config.publishing import Exports
 from tunegate.config.schema import Pipeline
-from tunegate.errors import TunegateError, explained
+from tunegate.errors import InputError, TunegateError, explained
+from tunegate.export.gguf.programs import OWN_TYPES, insist_on_quantizer
 from tunegate.publishing.hub import Repository
 from tunegate.templates.spec import Rendering
 
@@ -15,7 +16,12 @@ logger = logging.getLogger(__name__)
 def insist_on_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
     if not (settings := pipeline.publish):
         return
-    insist_on_exportable(located(pipeline, settings), rendering, rendering.tokenizer)
+    if settings.gguf and pipeline.data.vocab_size:
+        raise InputError("publish.gguf: a GGUF file is checked on held-out text, and the data is token ids.")
+    if pipeline.model.design and not pipeline.model.tokenizer:  # a Llama and a BPE, which tunegate writes itself
+        insist_on_quantizer(settings, OWN_TYPES)
+    else:
+        insist_on_exportable(located(pipeline, settings), rendering, rendering.tokenizer)
     try:
         if settings.hub:
             Repository(settings.hub, pipeline.name).look()
@@ -35,7 +41,9 @@ def insist_on_exportable(settings: Exports, rendering: Rendering, description: P
 
 
 def gguf_note(pipeline: Pipeline, rendering: Rendering) -> list[str]:
-    """For a pipeline that asks for no GGUF yet."""
+    """For an adapter's pipeline that asks for no GGUF yet."""
+    if pipeline.traits.is_whole:
+        return []
     from tunegate.export.gguf.support import obstacle
     from tunegate.templates.chat import ChatFormat
 

@@ -9,6 +9,8 @@ from typing import Self
 import numpy as np
 
 from tunegate.champion.version import VersionFolder
+from tunegate.data.accounting import place
+from tunegate.data.records import gist
 from tunegate.evaluation.papers import record_of
 from tunegate.store import tables
 from tunegate.store.tables import Keys
@@ -75,8 +77,4 @@ def _settings(folder: VersionFolder) -> dict[str, str]:
 def _samples(records: Path, ids: Keys) -> Iterator[Sample]:
     table = tables.read(records)
     for row in islice(tables.rows(table, np.isin(tables.keys(table, "id"), np.sort(ids)[:_SAMPLES])), _SAMPLES):
-        record = record_of(row)
-        texts = (
-            [record["text"], ""] if "text" in record else [message["content"] for message in record["messages"][-2:]]
-        )
-        yield Sample(f"{row['source']}:{row['line']}", *(excerpt(text, 300) for text in texts))
+        yield Sample(place(row["source"], row["line"]), *(excerpt(text, 300) for text in gist(record_of(row))))

@@ -29,8 +29,8 @@ def _blocks(story: Story) -> Iterator[str]:
         if changes.settings:
             yield table(["Setting", "Before", "Now"], ([key, *values] for key, values in changes.settings.items()))
     for title, cases in (("Improved most", story.showcase.better), ("Worsened most", story.showcase.worse)):
-        if cases:
+        if cases and not cases[0].are_pictures:
             yield f"### {title}"
-            texts = ([case.prompt, case.expected, case.rival_answer, case.candidate_answer] for case in cases[:_CASES])
+            texts = ([case.prompt, case.expected, case.rival, case.candidate] for case in cases[:_CASES])
             header = ["Prompt", "Expected", story.rival, story.names["candidate"]]
             yield table(header, ([excerpt(text, 160) for text in row] for row in texts))

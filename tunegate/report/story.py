@@ -49,7 +49,7 @@ class Story:
     @property
     def names(self) -> dict[str, str]:
         champion = {CHAMPION: f"Version {self.verdict.rival}"} if self.verdict.rival else {}
-        base = capitalised(str(self.report.origin or "base model"))
+        base = capitalised(self.report.base_name.removeprefix("the "))
         return {CANDIDATE: f"Version {self.outcome.version}"} | champion | {BASE: base}
 
     @property
@@ -66,7 +66,7 @@ class Story:
 
     def training(self) -> str:
         report, done = self.report, self.report.training
-        start = report.start or "the base model"
+        start = report.start or report.base_name
         kept = f" Early stopping kept step {done.best_step:,}." if done.best_step else ""
         return (
             f"Trained from {start} on {counted(report.split['train'], 'row')}: {counted(done.steps, 'step')} in "

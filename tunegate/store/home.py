@@ -57,6 +57,14 @@ class Home:
         return self.cache / "renderings"
 
     @property
+    def attachments(self) -> Path:
+        return self.renderings / "attachments"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard" / self.name
+
+    @property
     def work(self) -> Path:
         return self.root / "work" / self.name
 

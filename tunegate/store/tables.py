@@ -1,6 +1,7 @@
 """Arrow files, written in a stream, named by their content and read through a memory map."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,8 +31,8 @@ def chunks(items: Iterable[T], size: int = _BATCH_ROWS) -> Iterator[list[T]]:
         yield chunk
 
 
-def batches(layout: pa.Schema, rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
-    return (pa.RecordBatch.from_pylist(chunk, schema=layout) for chunk in chunks(rows))
+def batches(layout: pa.Schema, rows: Iterable[dict[str, Any]], size: int = _BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+    return (pa.RecordBatch.from_pylist(chunk, schema=layout) for chunk in chunks(rows, size))
 
 
 def write(path: Path, layout: pa.Schema, content: Iterable[pa.RecordBatch]) -> None:
@@ -45,8 +46,23 @@ def store(folder: Path, layout: pa.Schema, content: Iterable[pa.RecordBatch]) ->
     """Write a table into `folder`, under the digest of its bytes."""
     with scratch(folder) as partial:
         write(partial, layout, content)
-        flush(partial)
-        return partial.replace(folder / f"{digest_file(partial)}.arrow")
+        return _named(partial)
+
+
+@contextmanager
+def storing(folder: Path, layout: pa.Schema) -> Iterator[pa.RecordBatchStreamWriter]:
+    """As `store`, for batches that come one by one. Without any, nothing is stored."""
+    with scratch(folder) as partial:
+        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, layout) as writer:
+            yield writer
+            has_rows = writer.stats.num_record_batches
+        if has_rows:
+            _named(partial)
+
+
+def _named(partial: Path) -> Path:
+    flush(partial)
+    return partial.replace(partial.with_name(f"{digest_file(partial)}.arrow"))
 
 
 def store_rows(folder: Path, layout: pa.Schema, rows: Iterable[dict[str, Any]]) -> Path:

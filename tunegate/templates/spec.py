@@ -1,7 +1,7 @@
-"""Everything that decides which tokens a record becomes."""
+"""Everything that decides which examples a record becomes."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -13,11 +13,14 @@ from tunegate.store.files import digest, digest_files
 
 class Rendering(BaseModel, frozen=True):
     tokenizer: Path
+    """The folder that describes the model."""
     template: str | None = None
     """Replaces the tokenizer's own."""
     system_prompt: str | None = None
     max_length: int
     trust_remote_code: bool = False
+    own: dict[str, Any] = {}
+    """What else the method has to know of the model and the data."""
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
@@ -31,6 +34,9 @@ class Rendering(BaseModel, frozen=True):
             max_length=min(wanted, context_length(description) or wanted),
             trust_remote_code=pipeline.model.trust_remote_code,
         )
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     def digest(self) -> str:
         return digest([digest_files(self.tokenizer, DESCRIPTION_FILES), self.model_dump(exclude={"tokenizer"})])

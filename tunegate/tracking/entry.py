@@ -43,7 +43,12 @@ def metric_key(name: str) -> str:
 
 def description(report: Report) -> str:
     training, base = report.training, escaped(report.base.id)
-    start = f"the adapter of {escaped(report.start)}, on {base}" if report.start else base
+    is_on_base = not report.is_whole and (report.continues or report.origin != report.foundation)
+    start = (
+        f"the adapter of {escaped(report.start or '')}, on {base}"
+        if is_on_base
+        else escaped(report.start or "") or base
+    )
     kept = f", of which step {training.best_step:,} was kept" if training.best_step else ""
     return (
         "Not judged yet.\n\n"

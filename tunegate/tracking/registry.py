@@ -97,8 +97,9 @@ class Registry:
         for name in flavor.FILES:
             remove(target / name)
 
-    def size(self, version: Version) -> int:
-        return sum(file.file_size or 0 for file in self._client.list_artifacts(version.run_id, _ARTIFACT))
+    def size(self, version: Version, folder: str = _ARTIFACT) -> int:
+        files = self._client.list_artifacts(version.run_id, folder)
+        return sum(self.size(version, file.path) if file.is_dir else file.file_size or 0 for file in files)
 
     def remove_files(self, version: Version) -> None:
         if self._client.list_artifacts(version.run_id, _ARTIFACT):

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Self
 
@@ -102,6 +103,12 @@ class Run:
 
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)
+
+    def log_picture(self, path: Path) -> None:
+        try:
+            self._client.log_artifact(self.id, str(path), "samples")
+        except Exception as error:
+            logger.warning("MLflow did not take a picture, and training goes on: %s", brief(error))
 
     def finish(self) -> None:
         self._client.set_terminated(self.id, "FINISHED")

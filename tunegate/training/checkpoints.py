@@ -6,7 +6,6 @@ from tunegate.methods.jobs import Curves
 from tunegate.store.files import Stored, flush, remove
 
 _SEAL = "tunegate_checkpoint.json"
-_KEPT = 2
 
 
 class Tally(Stored):
@@ -18,11 +17,11 @@ class Tally(Stored):
     curves: Curves = Curves()
 
 
-def seal(checkpoint: Path, tally: Tally) -> None:
+def seal(checkpoint: Path, tally: Tally, kept: int) -> None:
     """Mark a checkpoint as whole, and only then let an older one go."""
     flush(checkpoint)
     tally.write(checkpoint / _SEAL)
-    for older in _whole(checkpoint.parent)[:-_KEPT]:
+    for older in _whole(checkpoint.parent)[:-kept]:
         discard(older)
 
 

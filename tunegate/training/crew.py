@@ -4,15 +4,18 @@ Each runs the same trainer on the same steps, and computes a share of each step'
 all of them, so their weights stay equal, and one of them writes.
 """
 
-from collections.abc import Iterator, Sequence
+import socket
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from itertools import accumulate, groupby
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.fsdp import FSDPModule
 
 T = TypeVar("T")
+_GROUP_NUMBERS = 2**26
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,29 @@ class Crew:
                 if isinstance(module, FSDPModule):
                     module.reshard()
 
-    def add_up_gradients(self, weights: Sequence[Tensor]) -> None:
-        if self.size > 1:
-            flat = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+    def add_up_gradients(self, weights: Sequence[Any]) -> None:
+        for group in in_groups(weights) if self.size > 1 else []:
+            own = [torch.zeros_like(w, dtype=w.grad_dtype) if w.grad is None else w.grad for w in group]
+            flat = torch.cat([gradient.flatten() for gradient in own])
             distributed.all_reduce(flat)
-            for weight, total in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+            for weight, total in zip(group, flat.split([weight.numel() for weight in group]), strict=True):
                 weight.grad = total.view_as(weight)
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The one that writes does the work, and all get its result."""
+        results: list[Any] = self.gather(work() if self.writes else None)
+        return cast(T, results[0])
+
+    def neighbours(self, device_kind: str) -> int:
+        """How many of the processes share this one's memory."""
+        return self.gather(socket.gethostname()).count(socket.gethostname()) if device_kind == "cpu" else 1
 
 
 ALONE = Crew()
+
+
+def in_groups(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Of which a copy takes little memory."""
+    ends = accumulate(weight.numel() for weight in weights)
+    for _, group in groupby(zip(weights, ends, strict=True), lambda pair: pair[1] // _GROUP_NUMBERS):
+        yield [weight for weight, _ in group]

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 
-WARM_UP = 0.1
 _RATE_TIMES_WIDTH = 1.2  # docs/training.md has the trial behind this
 
 
@@ -15,8 +14,8 @@ def auto_learning_rate(width: int) -> float:
     return _RATE_TIMES_WIDTH / max(width, 128)
 
 
-def planned_steps(settings: Train, rows: int) -> int:
-    steps = math.ceil(round(settings.epochs * math.ceil(rows / settings.batch_size), 6))
+def planned_steps(settings: Train, epoch_steps: int) -> int:
+    steps = math.ceil(round(settings.epochs * epoch_steps, 6))
     return max(1, min(steps, settings.max_steps or steps))
 
 
@@ -27,20 +26,25 @@ class Schedule:
     peak: float
     steps: int
     seconds: float | None
+    epoch_steps: int = 1
+    warm_up: float = 0.1
+    floor: float = 0.0
 
     @classmethod
-    def of(cls, settings: Train, *, rows: int, width: int, rate_factor: float = 1.0) -> Self:
+    def of(cls, settings: Train, *, epoch_steps: int, width: int, rate_factor: float = 1.0) -> Self:
         peak = rate_factor * auto_learning_rate(width) if settings.learning_rate == "auto" else settings.learning_rate
-        return cls(peak, planned_steps(settings, rows), settings.max_seconds)
+        steps = planned_steps(settings, epoch_steps)
+        return cls(peak, steps, settings.max_seconds, epoch_steps, settings.warm_up, settings.final_rate)
 
     def rate(self, done: int, elapsed: float) -> float:
         """The rate for the next step, taken at its midpoint so that neither the first nor the last is wasted."""
         progress = (done + 0.5) / self.steps
         if self.seconds and done:
             progress = min(1.0, max(progress, (elapsed + 0.5 * elapsed / done) / self.seconds))
-        if progress < WARM_UP:
-            return self.peak * progress / WARM_UP
-        return self.peak * (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
+        if progress < self.warm_up:
+            return self.peak * progress / self.warm_up
+        left = (1 + math.cos(math.pi * (progress - self.warm_up) / (1 - self.warm_up))) / 2
+        return self.peak * (self.floor + (1 - self.floor) * left)
 
     def out_of_time(self, done: int, elapsed: float) -> bool:
         """Whether one more average step would overrun the budget."""

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.errors import InputError, OutOfMemoryError, TransientError, TunegateError
 from tunegate.export.job import Exported, ExportJob
 from tunegate.methods.jobs import ScoreJob, Step, Training, TrainJob

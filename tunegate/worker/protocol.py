@@ -57,7 +57,7 @@ def perform(request: Request, send: Send) -> Any:
     match request.verb:
         case "train":
             job = TrainJob.model_validate(request.job)
-            return chosen.train(job, lambda step: send({"step": step.model_dump()})).model_dump()
+            return chosen.train(job, lambda step: send({"step": step.model_dump(mode="json")})).model_dump()
         case "score":
             return chosen.score(ScoreJob.model_validate(request.job))
         case "export":

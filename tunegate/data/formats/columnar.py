@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -21,17 +22,17 @@ from tunegate.errors import InputError, brief
 _BATCH_ROWS = 256
 
 
-def read_parquet(file: File) -> Iterator[Sheet]:
+def read_parquet(file: File, array: str | None = None) -> Iterator[Sheet]:
     def batches() -> Iterator[pa.RecordBatch]:
         with pq.ParquetFile(file.path) as parquet:
             groups = (parquet.metadata.row_group(at) for at in range(parquet.num_row_groups))
             insist_on_modest_inflation(file.name, file.path.stat().st_size, sum(g.total_byte_size for g in groups))
             yield from parquet.iter_batches(_BATCH_ROWS)
 
-    yield Sheet(file.name, _rows(file, batches()))
+    yield Sheet(file.name, _rows(file, batches(), array))
 
 
-def read_arrow(file: File) -> Iterator[Sheet]:
+def read_arrow(file: File, array: str | None = None) -> Iterator[Sheet]:
     def batches() -> Iterator[pa.RecordBatch]:
         with pa.memory_map(str(file.path)) as source:
             is_stream = source.read(6) != b"ARROW1"
@@ -42,24 +43,42 @@ def read_arrow(file: File) -> Iterator[Sheet]:
                 reader = pa.ipc.open_file(source)
                 yield from map(reader.get_batch, range(reader.num_record_batches))
 
-    yield Sheet(file.name, _rows(file, batches()))
+    yield Sheet(file.name, _rows(file, batches(), array))
 
 
-def _rows(file: File, batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+def _rows(file: File, batches: Iterable[pa.RecordBatch], array: str | None) -> Iterator[Row]:
+    """The column `array` has too many numbers to make Python's of them."""
     number = unpacked = 0
     try:
         for batch in batches:
             unpacked += batch.nbytes
             insist_on_modest_inflation(file.name, file.path.stat().st_size, unpacked)
             features = _features(batch.schema)
+            arrays = {name: batch[name] for name in batch.schema.names if name == array}
             for start in range(0, len(batch), _BATCH_ROWS):
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                part = batch.drop_columns([*arrays]).slice(start, _BATCH_ROWS)
+                for at, row in enumerate(part.to_pylist(maps_as_pydicts="strict"), start):
+                    row |= {name: _as_array(column.slice(at, 1)) for name, column in arrays.items()}
                     number += 1
                     if _characters(row) > MAX_RECORD_CHARACTERS:
                         raise too_large(file.name, number)
                     yield number, {name: _restore(value, features.get(name)) for name, value in row.items()}
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{file.name}: damaged or cut short: {brief(error)}\nExport it again.") from error
+
+
+def _as_array(cell: pa.Array) -> np.ndarray | None:
+    """None for nested lists that are ragged or have gaps."""
+    shape = []
+    if isinstance(cell, pa.FixedShapeTensorArray) and not cell.null_count:
+        return np.asarray(cell.to_numpy_ndarray()[0])
+    cell = cell.storage if isinstance(cell, pa.ExtensionArray) else cell
+    while isinstance(cell, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        if cell.null_count or len(lengths := cell.value_lengths().unique()) != 1:
+            return None
+        shape.append(lengths[0].as_py())
+        cell = cell.flatten()
+    return None if cell.null_count else cell.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:

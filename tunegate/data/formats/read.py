@@ -2,8 +2,8 @@
 
 import gzip
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from tunegate.data.formats.columnar import read_arrow, read_parquet
@@ -16,30 +16,43 @@ from tunegate.errors import InputError, brief
 from tunegate.store.files import scratch
 
 Reader = Callable[[File], Iterator[Sheet]]
-_READERS: dict[str, Reader] = {
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".xlsx": read_workbook,
-    ".xlsm": read_workbook,
-    ".parquet": read_parquet,
-    ".arrow": read_arrow,
-    ".txt": read_text,
-    ".md": read_markdown,
-    ".markdown": read_markdown,
-}
 
 
-def reader_for(name: str) -> Reader | None:
-    return _READERS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+@dataclass(frozen=True)
+class Readers:
+    by_suffix: Mapping[str, Reader]
+    folder: Callable[[File], Sheet | None] = lambda folder: None
+    """For a folder on this machine whose files are rows."""
+
+    def of(self, name: str) -> Reader | None:
+        return self.by_suffix.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+
+    def adding(self, more: Mapping[str, Reader]) -> "Readers":
+        return replace(self, by_suffix={**self.by_suffix, **more})
 
 
-def read_file(file: File, temporary: Path) -> Iterator[Sheet]:
-    reader = reader_for(file.name)
+ROWS = Readers(
+    {
+        ".jsonl": read_json,
+        ".ndjson": read_json,
+        ".json": read_json,
+        ".csv": read_delimited,
+        ".tsv": read_delimited,
+        ".xlsx": read_workbook,
+        ".xlsm": read_workbook,
+        ".parquet": read_parquet,
+        ".arrow": read_arrow,
+        ".txt": read_text,
+        ".md": read_markdown,
+        ".markdown": read_markdown,
+    }
+)
+
+
+def read_file(file: File, readers: Readers, temporary: Path) -> Iterator[Sheet]:
+    reader = readers.of(file.name)
     if reader is None:
-        raise InputError(f"{file.name}: unknown kind of file. Save it as one of {', '.join(_READERS)}.")
+        raise InputError(f"{file.name}: unknown kind of file. Save it as one of {', '.join(readers.by_suffix)}.")
     try:
         with file.path.open("rb") as stream:
             is_packed = stream.read(2) == b"\x1f\x8b"

@@ -14,8 +14,8 @@ MAX_NESTING = 64
 MAX_INFLATION = 200
 ALWAYS_INFLATED_BYTES = 64 * 2**20
 
-Row = tuple[int, dict[str, Any] | RowError]
-"""The line that a row starts on, and its cells by column."""
+Row = tuple[int | str, dict[str, Any] | RowError]
+"""The line that a row starts on, or its file in a folder of them, and its cells by column."""
 
 
 @dataclass(frozen=True)

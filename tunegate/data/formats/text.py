@@ -34,6 +34,11 @@ class Decoded:
         with self._open() as stream:
             return stream.read(characters)
 
+    def pieces(self, characters: int) -> Iterator[str]:
+        """For text whose lines may be of any length."""
+        with self._open() as stream:
+            yield from iter(lambda: stream.read(characters), "")
+
     def lines(self) -> Iterator[str]:
         with self._open() as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):

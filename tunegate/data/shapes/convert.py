@@ -8,12 +8,12 @@ from typing import Any
 from tunegate.config.schema import Columns
 from tunegate.data.accounting import RowError, malformed, place
 from tunegate.data.formats.sheet import Sheet
-from tunegate.data.records import Record, Text
-from tunegate.data.shapes.chats import chat_of
-from tunegate.data.shapes.detect import ShapeError, detect, find
-from tunegate.data.shapes.pairs import pair_of
+from tunegate.data.kinds.kind import Kind
+from tunegate.data.records import Record
+from tunegate.data.shapes.detect import ShapeError, find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
+from tunegate.store.attachments import Collector
 
 _SAMPLED_ROWS = 1000
 Converted = tuple[Record, str | None, list[str]] | RowError
@@ -28,16 +28,22 @@ class Converter:
     """Rows of a JSON file may differ in their keys, so each set of keys gets its own reading."""
 
     def __init__(
-        self, sheet: Sheet, columns: Columns | None, group_by: str | None, labels: Sequence[str], *, pairs: bool
+        self,
+        sheet: Sheet,
+        kind: Kind,
+        attachments: Collector,
+        columns: Columns | None,
+        group_by: str | None,
+        labels: Sequence[str],
     ) -> None:
-        self._sheet, self._labels, self._pairs = sheet, labels, pairs
+        self._sheet, self._labels, self._kind, self._attachments = sheet, labels, kind, attachments
         self._columns, self._group_by = (None, None) if sheet.is_prose else (columns, group_by)
         self._detect = lru_cache(maxsize=1024)(self._detect_once)
         self._seen: dict[str, None] = {}
         self._read: set[str] = set()
         self.used: dict[str, str] = {}
 
-    def __iter__(self) -> Iterator[tuple[int, Converted]]:
+    def __iter__(self) -> Iterator[tuple[int | str, Converted]]:
         sample = list(islice(self._sheet.rows, _SAMPLED_ROWS))
         is_text = self._survey([tuple(values) for _, values in sample if not isinstance(values, RowError)])
         for line, values in chain(sample, self._sheet.rows):
@@ -68,10 +74,10 @@ class Converter:
         wanted = {"group": self._group_by} | {f"label {label}": label for label in self._labels}
         beside = {part: found for part, name in wanted.items() if name and (found := find(name, names))}
         try:
-            shape = detect(names, self._columns, ignore=beside.values(), pairs=self._pairs)
+            shape = self._kind.detect(names, self._columns, beside.values())
         except ShapeError as error:
             return error
-        self.used = shape | self.used
+        self.used = self.used if self._sheet.is_prose and "continues" in shape else shape | self.used
         shape = shape | beside
         self._read.update(shape.values())
         return shape
@@ -84,7 +90,7 @@ class Converter:
         parts = {part: values[name] for part, name in shape.items()}
         if "text" in parts and not is_text:
             raise malformed("has only text, among rows that have answers")
-        record = (pair_of if self._pairs else _text if "text" in parts else chat_of)(parts)
+        record = self._kind.build(parts, self._attachments)
         group = as_text(parts.get("group")).strip() if self._group_by else None
         if group == "":
             raise RowError("empty", f'has no value in "{self._group_by}", which split.group_by names')
@@ -97,10 +103,3 @@ class Converter:
         for key, name in [*keys.items(), *labels]:
             if name and self._seen and not any(find(name, [seen]) for seen in self._seen):
                 raise ColumnError(f'{self._sheet.name}: no row has a column "{name}".\nCorrect {key}.')
-
-
-def _text(parts: dict[str, Any]) -> Text:
-    text = as_text(parts["text"])
-    if not text.strip():
-        raise RowError("empty", "the text is empty")
-    return Text(text=text)

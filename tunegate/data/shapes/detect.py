@@ -57,7 +57,7 @@ def recognised(names: Sequence[str], columns: Columns | None) -> int:
 
 
 def detect(
-    names: Sequence[str], columns: Columns | None, ignore: Collection[str] = (), *, pairs: bool = False
+    names: Sequence[str], columns: Columns | None, ignore: Collection[str], *, pairs: bool = False
 ) -> dict[str, str]:
     """The column for each part of a record."""
     if columns and bool(columns.chosen) != pairs:
@@ -96,6 +96,18 @@ def detect(
     if found["text"] and telling == found["text"]:
         return _one_each(found, "text")
     raise _incomplete(names, telling, found)
+
+
+def text_column(names: Sequence[str], columns: Columns | None, usual: Sequence[str]) -> str:
+    """For a method that reads one column of text, whatever others there are."""
+    if columns and not columns.text:
+        raise ShapeError("the pipeline's method reads one column of text.\nName it as in data.columns: {text: COLUMN}")
+    if columns:
+        return _configured(names, columns)["text"]
+    found = [name for name in names if plain(name) in usual]
+    if not found:
+        raise ShapeError(f"no column of text among {_list(names)}.\n{_advice([{'text': 'COLUMN'}])}")
+    return _one_each({"text": found}, "text")["text"]
 
 
 def _pair(names: Sequence[str], found: dict[str, list[str]], ignore: Collection[str]) -> dict[str, str]:

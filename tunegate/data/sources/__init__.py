@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tunegate.config.schema import Data, HubSource, Source, SqlSource
-from tunegate.data.formats.read import read_file
+from tunegate.data.formats.read import Readers, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.sources import files, hub, sql
 
 
 def open_sheets(
-    sources: list[Source], data: Data, *, root: Path, temporary: Path, note: Callable[[str], None]
+    sources: list[Source], data: Data, readers: Readers, *, root: Path, temporary: Path, note: Callable[[str], None]
 ) -> Iterator[Sheet]:
     """Each sheet must be read to its end before the next is asked for, since its file may be a temporary copy."""
     for source in sources:
@@ -19,7 +19,12 @@ def open_sheets(
             continue
         if isinstance(source, HubSource) or hub.is_dataset(source, root):
             found = hub.download(source if isinstance(source, HubSource) else HubSource(hub=source))
+        elif (folder := files.folder_at(source, root)) and (
+            sheet := readers.folder(File(source.rstrip("/"), folder, data, note))
+        ):
+            yield sheet
+            continue
         else:
-            found = files.fetch(source, root, temporary, note)
+            found = files.fetch(source, root, readers, temporary, note)
         for name, path in found:
-            yield from read_file(File(name, path, data, note), temporary)
+            yield from read_file(File(name, path, data, note), readers, temporary)

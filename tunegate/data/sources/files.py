@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from tunegate.data.formats.read import reader_for
+from tunegate.data.formats.read import Readers
 from tunegate.errors import InputError, TransientError, TunegateError, brief, explained
 from tunegate.store.files import scratch
 from tunegate.wording import redacted
@@ -19,10 +19,12 @@ from tunegate.wording import redacted
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|changelog|dataset_infos?", re.IGNORECASE)
 
 
-def fetch(source: str, root: Path, temporary: Path, note: Callable[[str], None]) -> Iterator[tuple[str, Path]]:
+def fetch(
+    source: str, root: Path, readers: Readers, temporary: Path, note: Callable[[str], None]
+) -> Iterator[tuple[str, Path]]:
     """The name and a local copy of each file."""
     if "://" in source:
-        yield from _fetch_remote(source, temporary, note)
+        yield from _fetch_remote(source, readers, temporary, note)
         return
 
     def shown(path: str) -> str:
@@ -31,14 +33,21 @@ def fetch(source: str, root: Path, temporary: Path, note: Callable[[str], None])
     path = root / Path(source).expanduser()
     pattern = os.path.join(glob.escape(str(root)), os.path.expanduser(source))
     matches = [str(path)] if path.exists() else sorted(glob.glob(pattern, recursive=True))
-    found = _data_files(LocalFileSystem(), matches, named=path.exists(), note=note, shown=shown)
+    found = _data_files(LocalFileSystem(), matches, named=path.exists(), readers=readers, note=note, shown=shown)
     if not found:
         problem = "holds no data file" if matches else "matches no file" if glob.has_magic(source) else "does not exist"
         raise InputError(f'data.source: "{source}" {problem}. Relative paths start at {root}.')
     yield from ((shown(file), Path(file)) for file in found)
 
 
-def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Iterator[tuple[str, Path]]:
+def folder_at(source: str, root: Path) -> Path | None:
+    path = None if "://" in source else root / Path(source).expanduser()
+    return path.resolve() if path and path.is_dir() else None
+
+
+def _fetch_remote(
+    url: str, readers: Readers, temporary: Path, note: Callable[[str], None]
+) -> Iterator[tuple[str, Path]]:
     scheme = urlsplit(url).scheme
     try:
         system, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
@@ -54,7 +63,7 @@ def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Ite
         else:
             is_pattern = glob.has_magic(path)
             matches = sorted(system.glob(path)) if is_pattern else [path] * system.exists(path)
-            found = _data_files(system, matches, named=not is_pattern, note=note, shown=shown)
+            found = _data_files(system, matches, named=not is_pattern, readers=readers, note=note, shown=shown)
         if not found:
             raise FileNotFoundError
         for file in found:
@@ -77,7 +86,13 @@ def _fetch_remote(url: str, temporary: Path, note: Callable[[str], None]) -> Ite
 
 
 def _data_files(
-    system: Any, matches: list[str], *, named: bool, note: Callable[[str], None], shown: Callable[[str], str]
+    system: Any,
+    matches: list[str],
+    *,
+    named: bool,
+    readers: Readers,
+    note: Callable[[str], None],
+    shown: Callable[[str], str],
 ) -> list[str]:
     """The files to read. One that is named outright is read whatever it is called."""
     found = []
@@ -92,11 +107,11 @@ def _data_files(
         else:
             inside = (PurePosixPath(entry) for entry in sorted(system.ls(match, detail=False)))
             visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not _is_hidden(entry.name)]
-            found += _data_files(system, visible, named=False, note=note, shown=shown)
+            found += _data_files(system, visible, named=False, readers=readers, note=note, shown=shown)
             continue
         for file in candidates:
             name = PurePosixPath(file).name
-            if reader_for(name) and not _is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(name.partition(".")[0]):
+            if readers.of(name) and not _is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(name.partition(".")[0]):
                 found.append(file)
             else:
                 note(f"{shown(file)} was skipped: it is not a data file.")

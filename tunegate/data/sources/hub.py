@@ -14,7 +14,7 @@ from huggingface_hub import DatasetInfo, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from tunegate.config.schema import HubSource
-from tunegate.data.formats.read import reader_for
+from tunegate.data.formats.read import ROWS
 from tunegate.errors import InputError
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -29,7 +29,7 @@ def is_dataset(source: str, root: Path) -> bool:
     """A URL on the Hub, or an owner/name that cannot be a path here."""
     if _URL.match(source):
         return True
-    return bool(_ID.fullmatch(source)) and not reader_for(source) and not (root / source).parent.exists()
+    return bool(_ID.fullmatch(source)) and not ROWS.of(source) and not (root / source).parent.exists()
 
 
 def download(given: HubSource) -> Iterator[tuple[str, Path]]:
@@ -56,7 +56,7 @@ def download(given: HubSource) -> Iterator[tuple[str, Path]]:
 
 def _files_at(info: DatasetInfo, path: str) -> list[str]:
     held = [sibling.rfilename for sibling in info.siblings or []]
-    return [file for file in held if file == path or (file.startswith(f"{path}/") and reader_for(file))]
+    return [file for file in held if file == path or (file.startswith(f"{path}/") and ROWS.of(file))]
 
 
 def _split_files(info: DatasetInfo, source: HubSource) -> list[str]:
@@ -76,7 +76,7 @@ def _split_files(info: DatasetInfo, source: HubSource) -> list[str]:
     for pattern in patterns[split]:
         with suppress(FileNotFoundError):  # the default patterns are alternatives
             files.update(data_files.resolve_pattern(pattern, folder))
-    return [file.removeprefix(f"{top}/") for file in files if reader_for(file)]
+    return [file.removeprefix(f"{top}/") for file in files if ROWS.of(file)]
 
 
 def _subset(info: DatasetInfo, wanted: str | None) -> dict[str, Any]:

@@ -20,9 +20,11 @@ _TEMPLATE = (
 )
 
 
-def modelfile(gguf_name: str, chat: ChatFormat) -> str:
-    """It decodes greedily, as the gate did."""
+def modelfile(gguf_name: str, chat: ChatFormat, *, chats: bool = True) -> str:
+    """A model that chats decodes greedily, as the gate did. Any other continues its prompt."""
     lines = [f'FROM "./{gguf_name}"']
+    if not chats:
+        return f'{lines[0]}\nTEMPLATE """{{{{ .Prompt }}}}"""\n'
     if template := _go_template(chat):
         lines.append(f'TEMPLATE """{template}"""')
     else:

@@ -1,14 +1,27 @@
 """llama.cpp's own programs."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from tunegate.errors import TunegateError
+from tunegate.config.publishing import Exports
+from tunegate.errors import InputError, TunegateError
 from tunegate.wording import printable
 
 QUANTIZER = "llama-quantize"
 _QUOTED_LINES = 5
+OWN_TYPES, CONVERTER_TYPES = ("f16", "q8_0", "q4_0"), ("f16", "q8_0")
+
+
+def insist_on_quantizer(settings: Exports, direct: tuple[str, ...]) -> None:
+    """`direct` are the types that take none."""
+    for kind in settings.gguf:
+        if kind not in direct and not shutil.which(QUANTIZER):
+            raise InputError(
+                f"GGUF of type {kind} takes {QUANTIZER}, which is not on PATH.\n"
+                f"Install llama.cpp, or choose one of {', '.join(direct)}."
+            )
 
 
 def convert(converter: Path, model: Path, target: Path, kind: str) -> None:

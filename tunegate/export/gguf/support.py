@@ -1,6 +1,5 @@
 """What can be written as GGUF, and by which program. No weights are needed to tell."""
 
-import shutil
 from pathlib import Path
 
 from transformers import AutoConfig
@@ -8,10 +7,9 @@ from transformers import AutoConfig
 from tunegate.config.publishing import Exports
 from tunegate.errors import InputError
 from tunegate.export.gguf import architecture, vocabulary
-from tunegate.export.gguf.programs import QUANTIZER
+from tunegate.export.gguf.programs import CONVERTER_TYPES, OWN_TYPES, insist_on_quantizer
 from tunegate.templates.chat import ChatFormat
 
-OWN_TYPES, CONVERTER_TYPES = ("f16", "q8_0", "q4_0"), ("f16", "q8_0")
 ABOUT_THE_CONVERTER = "Give the path of llama.cpp's convert_hf_to_gguf.py, in publish.converter or with --converter."
 
 
@@ -29,10 +27,4 @@ def insist_on_possible(description: Path, chat: ChatFormat, settings: Exports) -
         raise InputError(f"This model cannot be exported as GGUF: {problem}.\n{ABOUT_THE_CONVERTER}")
     if problem and converter and not converter.is_file():
         raise InputError(f"The converter {converter} is not a file.\n{ABOUT_THE_CONVERTER}")
-    direct = CONVERTER_TYPES if problem else OWN_TYPES
-    for kind in settings.gguf:
-        if kind not in direct and not shutil.which(QUANTIZER):
-            raise InputError(
-                f"GGUF of type {kind} takes {QUANTIZER}, which is not on PATH.\n"
-                f"Install llama.cpp, or choose one of {', '.join(direct)}."
-            )
+    insist_on_quantizer(settings, CONVERTER_TYPES if problem else OWN_TYPES)

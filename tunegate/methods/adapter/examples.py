@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunegate.data.accounting import RowError
-from tunegate.data.examples import Example, Rendered
+from tunegate.data.examples import Example, Rendered, Shown
 from tunegate.data.records import Record, strings
 from tunegate.errors import InputError
 from tunegate.templates.chat import ChatFormat, Turn
@@ -35,6 +35,16 @@ class AnswerRenderer:
                 results.append(self._from_turns(*item, prompts=tokens[::2], wholes=tokens[1::2]))
         return results
 
+    def show(self, record: Record, examples: list[Example]) -> list[Shown]:
+        def at(example: Example, edge: int) -> int:
+            """Decoded from the start each time, since a token's text can depend on what precedes it."""
+            return len(self.decode(example.tokens[:edge]))
+
+        return [
+            (self.decode(each.tokens), [(at(each, a), at(each, b)) for trained, a, b in each.spans() if trained])
+            for each in examples
+        ]
+
     def decode(self, tokens: list[int]) -> str:
         return self._template.decode(tokens)
 
@@ -43,6 +53,7 @@ class AnswerRenderer:
             return RowError("control_token", f"contains the model's control token {token[0]} as text")
         if "text" in record:
             return record["text"] + self._template.eos
+        assert "messages" in record
         try:
             return self.chat.turns(record)
         except RejectedError as error:

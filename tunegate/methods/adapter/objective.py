@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.data.examples import Example, examples_of
 from tunegate.fastpath.losses import Losses, Model
 from tunegate.fastpath.packing import cut

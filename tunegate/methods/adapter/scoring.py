@@ -19,11 +19,10 @@ from tunegate.fastpath.losses import Losses, Model
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.adapter.examples import AnswerRenderer
-from tunegate.methods.jobs import RESULTS, Assignment, ScoreJob
+from tunegate.methods.jobs import Assignment, ScoreJob
 from tunegate.models.base import Base
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base
-from tunegate.store import tables
 from tunegate.templates.spec import Rendering
 from tunegate.training.crew import Crew
 
@@ -59,16 +58,15 @@ def _score_on(base: Base, papers: list["_Paper"]) -> None:
     losses = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
     for paper in papers:
         assignment = paper.assignment
-        adapter = assignment.contender.adapter
+        adapter = assignment.contender.weights
         tuned = PeftModel.from_pretrained(bare, adapter) if adapter else None
         model = (tuned or bare).eval()
         if assignment.kind == "loss":
             results = dict(paper.losses(model, losses))
         else:
             results = dict(paper.answers(model, choose_generation(bare, losses, cached_tokens=plan.cached_tokens)))
-        rows = ({"id": id_, "result": json.dumps(results.get(id_))} for id_ in paper.ids)
         if crew.writes:
-            tables.store_rows(assignment.output, RESULTS, rows)
+            assignment.hand_in(results)
         if tuned:
             tuned.unload()
 
@@ -84,15 +82,12 @@ class _Paper:
 
     def __init__(self, assignment: Assignment, renderer: AnswerRenderer, max_new_tokens: int | None) -> None:
         self.assignment, self._renderer, self._max_new_tokens = assignment, renderer, max_new_tokens
-        rows = list(tables.rows(tables.read(assignment.records)))
-        records = [json.loads(row["record"]) for row in rows]
-        self.ids = [row["id"] for row in rows]
+        self._records = assignment.read()
         self._examples = {
             id_: result.examples
-            for id_, result in zip(self.ids, self._renderer.render(records), strict=True)
+            for id_, result in zip(self._records, renderer.render([*self._records.values()]), strict=True)
             if isinstance(result, Rendered) and result.cut_at is None
         }
-        self._records = dict(zip(self.ids, records, strict=True))
 
     def longest(self) -> int:
         lengths = [len(example.tokens) for examples in self._examples.values() for example in examples]
@@ -146,6 +141,7 @@ def _own_bytes(record: Record, trained: str) -> int:
     """The end of each turn counts as one byte, and a tool call as its JSON, however the template spells them."""
     if "text" in record:
         return len(record["text"].encode()) + 1
+    assert "messages" in record
     size = 0
     for message in record["messages"]:
         if message["role"] == "assistant" and "weight" not in message:

@@ -1,15 +1,28 @@
 """TRL's trainer, with each step's gradient computed by a method's objective."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from trl.trainer.sft_trainer import SFTTrainer
 
 from tunegate.fastpath.losses import Model
 from tunegate.methods.adapter.objective import Objective, Tokenized
 from tunegate.training.pacing import Pacer
+
+
+@dataclass
+class Pacing(TrainerCallback):
+    pacer: Pacer
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
+        self.pacer.begin(kw["optimizer"])
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
+        self.pacer.end()
+        control.should_training_stop, control.should_save = self.pacer.is_done, self.pacer.should_save
 
 
 class AdapterTrainer(SFTTrainer):
@@ -18,7 +31,7 @@ class AdapterTrainer(SFTTrainer):
     def __init__(self, objective: Objective, pacer: Pacer, **arguments: Any) -> None:
         # TRL casts a quantized model's adapter to bf16, which rounds its weights, and small updates away.
         precise = {weight: weight.data for weight in objective.weights}
-        super().__init__(objective.model, data_collator=_collate, callbacks=[pacer], **arguments)
+        super().__init__(objective.model, data_collator=_collate, callbacks=[Pacing(pacer)], **arguments)
         for weight, data in precise.items():
             weight.data = data
         if self.accelerator.scaler:  # fp16's starts at its first use, and a member of a crew may have no pass
@@ -36,7 +49,7 @@ class AdapterTrainer(SFTTrainer):
         return torch.tensor(loss, device=self.args.device)
 
     def _save_checkpoint(self, model: Model, trial: Any) -> None:
-        with self._pacer.checkpointing(Path(str(self.args.output_dir))) as checkpoint:
+        with self._pacer.checkpointing() as checkpoint:
             super()._save_checkpoint(model, trial)  # type: ignore[no-untyped-call]
             self._objective.save(checkpoint)
 

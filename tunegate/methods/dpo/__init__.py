@@ -1,18 +1,21 @@
-"""Direct preference optimisation of a LoRA adapter. Imports are late, because rendering needs no trainer."""
+"""Direct preference optimisation of a LoRA adapter."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import CHOSEN_LOSS, LOSS, PREFERENCE_ACCURACY
+from tunegate.methods.adapter import SCRIPT, describe, exhibit, load, pin
 from tunegate.methods.jobs import Reading, ScoreJob, Step, Training, TrainJob
 from tunegate.templates.spec import Rendering
 
 if TYPE_CHECKING:
     from tunegate.methods.dpo.examples import PairRenderer
+
+__all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer", "score", "train"]
 
 _TIE = 1e-3  # in nats. Packing changes the order of sums, so two copies of one model differ a little.
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.fastpath.losses import Losses, Model
 from tunegate.methods.adapter.objective import Objective, Records
 from tunegate.training.crew import ALONE, Crew

@@ -1,16 +1,19 @@
-"""Supervised fine-tuning of a LoRA adapter. Imports are late, because rendering needs no trainer."""
+"""Supervised fine-tuning of a LoRA adapter."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tunegate.config.schema import Train
+from tunegate.config.training import Train
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import LOSS, LOSS_PER_BYTE
+from tunegate.methods.adapter import SCRIPT, describe, exhibit, load, pin
 from tunegate.methods.jobs import Reading, ScoreJob, Step, Training, TrainJob
 from tunegate.templates.spec import Rendering
 
 if TYPE_CHECKING:
     from tunegate.methods.adapter.examples import AnswerRenderer
+
+__all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer", "score", "train"]
 
 
 def renderer(rendering: Rendering) -> "AnswerRenderer":

@@ -1,0 +1,40 @@
+"""Cuts a long text, or a long run of token ids, where its content says so.
+
+A cut depends only on what lies just before it. So an insertion changes the blocks around it and no others, and the
+rest stay on their sides of the split. These numbers decide those sides, so they must never change.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+Codes = NDArray[np.uint32]
+OPENING = 256
+"""Every block has at least this many codes, and appending to the file changes none of them."""
+_LEAST, _SPACING, _MOST = 1024, 3072, 16384
+_WINDOW = 48
+
+
+def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
+    """A cut moves on to just after the first of `breaks` that is near."""
+    rest = np.empty(0, np.uint32)
+    for chunk in chain(chunks, [None]):
+        rest = rest if chunk is None else np.concatenate([rest, chunk])
+        marks, start = _marks(rest), 0
+        while len(rest) - start > (0 if chunk is None else _MOST + 2 * OPENING):
+            end = int(min([start + _MOST, *marks[marks.searchsorted(start + _LEAST) :][:1]]))
+            near = (np.flatnonzero(rest[end : end + OPENING] == code) for code in breaks)
+            end += next((int(found[0]) + 1 for found in near if len(found)), 0)
+            end = end if len(rest) - end >= OPENING else len(rest)
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+
+
+def _marks(codes: Codes) -> NDArray[np.intp]:
+    mixed = (codes.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    sums = np.cumsum((mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9))
+    windows = (sums[_WINDOW:] - sums[:-_WINDOW]) >> np.uint64(24)
+    return np.flatnonzero(windows % np.uint64(_SPACING) == 0) + _WINDOW + 1

@@ -1,0 +1,15 @@
+"""The kinds of record that a method can read: which files hold them, and how a row becomes one."""
+
+from tunegate.config.methods import Reads
+from tunegate.config.schema import Data
+from tunegate.data.kinds import conversations, documents, pictures, token_ids
+from tunegate.data.kinds.kind import Kind
+
+
+def kind_of(reads: Reads, data: Data) -> Kind:
+    return {
+        "chats": conversations.CHATS,
+        "pairs": conversations.PAIRS,
+        "documents": token_ids.TOKEN_IDS if data.vocab_size else documents.DOCUMENTS,
+        "pictures": pictures.PICTURES,
+    }[reads]

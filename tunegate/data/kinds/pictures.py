@@ -1,0 +1,83 @@
+"""Pictures with captions: image files, or the latents that a VAE has made of them."""
+
+import io
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tunegate.config.schema import Columns
+from tunegate.data.accounting import RowError, malformed
+from tunegate.data.formats.columnar import read_arrow, read_parquet
+from tunegate.data.formats.image_folder import read_image_folder
+from tunegate.data.formats.read import Readers
+from tunegate.data.kinds.kind import Kind
+from tunegate.data.records import Picture
+from tunegate.data.shapes.detect import ShapeError, find, text_column
+from tunegate.data.shapes.values import as_text
+from tunegate.errors import brief
+from tunegate.store.attachments import Collector, key_of
+
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP")
+
+
+def _detect(names: Sequence[str], columns: Columns | None, ignore: Collection[str]) -> dict[str, str]:
+    caption = {"caption": text_column(names, columns, ("text", "caption", "prompt"))}
+    for parts in (("vae", "width", "height"), ("image",)):
+        found = {part: name for part in parts if (name := find(part, names))}
+        if len(found) == len(parts):
+            return caption | found
+    raise ShapeError(f"no picture among the columns {', '.join(names)}.\nIt takes image, or vae, width and height.")
+
+
+def _build(parts: dict[str, Any], attachments: Collector) -> Picture:
+    if not (caption := as_text(parts["caption"]).strip()):
+        raise RowError("empty", "the caption is empty")
+    return (_of_latents if "vae" in parts else _of_image)(caption, parts, attachments)
+
+
+def _of_image(caption: str, parts: dict[str, Any], attachments: Collector) -> Picture:
+    cell = parts["image"]
+    try:
+        content = cell.read_bytes() if isinstance(cell, Path) else cell.get("bytes") if isinstance(cell, dict) else cell
+        if not isinstance(content, bytes):
+            raise malformed("the image column holds no image's bytes")
+        key, image = key_of(content), Image.open(io.BytesIO(content), formats=FORMATS)
+        if key not in attachments:  # so each is decoded once
+            image.load()
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except UnidentifiedImageError:
+        raise malformed(f"it is not an image in one of the formats {', '.join(FORMATS)}") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise malformed(f"the image cannot be read: {brief(error)}") from None
+    width, height = image.size[:: -1 if is_turned else 1]
+    return Picture(caption=caption, attachment=attachments.add(content, key), width=width, height=height)
+
+
+def _of_latents(caption: str, parts: dict[str, Any], attachments: Collector) -> Picture:
+    latents, width, height = parts["vae"], parts["width"], parts["height"]
+    if not isinstance(latents, np.ndarray) or latents.dtype.kind != "f" or not latents.size:
+        raise malformed("vae is not an array of floats")
+    latents = latents[0] if latents.ndim == 4 and len(latents) == 1 else latents
+    if latents.ndim != 3 or not np.isfinite(latents).all():
+        raise malformed("vae is not a finite array of channels × height × width")
+    if not all(isinstance(side, int) and side > 0 for side in (width, height)):
+        raise malformed("width and height are not numbers of pixels")
+    with np.errstate(over="ignore"):
+        halves = latents.astype("<f2")
+    np.save(saved := io.BytesIO(), halves if (halves == latents).all() else latents.astype("<f4"))
+    key = attachments.add(saved.getvalue())
+    return Picture(caption=caption, attachment=key, width=width, height=height, latents=list(latents.shape))
+
+
+PICTURES = Kind(
+    Readers(
+        {".arrow": lambda file: read_arrow(file, "vae"), ".parquet": lambda file: read_parquet(file, "vae")},
+        folder=read_image_folder,
+    ),
+    _detect,
+    _build,
+    unit="Patches",
+)

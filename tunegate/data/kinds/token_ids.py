@@ -1,0 +1,80 @@
+"""Files that hold nothing but token ids, as nanoGPT's train.bin and val.bin do. A record is a block of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunegate.config.schema import Data
+from tunegate.data.formats import blocks
+from tunegate.data.formats.read import Readers
+from tunegate.data.formats.sheet import File, Row, Sheet, cut_short
+from tunegate.data.kinds.kind import Kind
+from tunegate.data.records import TokenIds
+from tunegate.errors import InputError
+from tunegate.store.attachments import Collector, key_of
+
+_CHUNK = 2**18
+_OTHERS_HEADER = (20240520).to_bytes(4, "little")  # llm.c's
+
+
+def token_type(vocabulary: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocabulary <= 2**16 else "<u4")
+
+
+def ids_of(record: TokenIds, content: bytes) -> NDArray[np.int64]:
+    return np.frombuffer(content, f"<u{len(content) // record['tokens']}").astype(np.int64)
+
+
+def _read(file: File) -> Iterator[Sheet]:
+    def rows() -> Iterator[Row]:
+        for number, block in enumerate(blocks.cut(_chunks(file)), 1):
+            yield number, {"ids": block, "continues": number > 1}
+
+    yield Sheet(file.name, rows(), is_prose=True)
+
+
+def _chunks(file: File) -> Iterator[blocks.Codes]:
+    size, named = file.data.vocab_size, file.data.token_type
+    assert size
+    kind = np.dtype(named).newbyteorder("<") if named else token_type(size)
+    if file.path.stat().st_size % kind.itemsize:
+        raise cut_short(file.name, f"its size is no multiple of the {kind.itemsize} bytes of an id")
+    with file.path.open("rb") as stream:
+        while content := stream.read(_CHUNK * kind.itemsize):
+            ids, start = np.frombuffer(content, kind), (stream.tell() - len(content)) // kind.itemsize
+            if not start and content.startswith((_OTHERS_HEADER, b"\x93NUMPY")):
+                raise InputError(f"{file.name}: it starts with a header. Save the ids alone, as numpy's tofile does.")
+            if not start and not named and kind.itemsize == 2 and len(ids) > 64 and not ids[1::2].any():
+                raise InputError(f"{file.name}: every second id is 0, as if each had 4 bytes. Set data.token_type.")
+            if len(beyond := np.flatnonzero(ids >= size)):
+                raise InputError(
+                    f"{file.name}: token {start + beyond[0] + 1:,} has the id {ids[beyond[0]]}, and the vocabulary "
+                    f"ends at {size - 1}.\nCorrect data.vocab_size, or data.token_type if the file is not {kind.name}."
+                )
+            yield ids.astype(np.uint32)
+
+
+def _build(parts: dict[str, Any], attachments: Collector) -> TokenIds:
+    ids = parts["ids"]
+    return TokenIds(
+        attachment=attachments.add(ids.astype(token_type(int(ids.max()) + 1)).tobytes(), key_of(ids.tobytes())),
+        tokens=len(ids),
+        opening=key_of(ids[: blocks.OPENING].tobytes()),
+        continues=parts["continues"],
+    )
+
+
+def _arrange(data: Data, root: Path) -> Data:
+    """A folder with a train.bin and a val.bin is those two."""
+    folders = [root / Path(source).expanduser() for source in data.source if isinstance(source, str)]
+    is_split = all({path.name for path in folder.glob("*.bin")} == {"train.bin", "val.bin"} for folder in folders)
+    if data.validation_source or not is_split or len(folders) < len(data.source):
+        return data
+    sides = {"source": "train.bin", "validation_source": "val.bin"}
+    return data.model_copy(update={key: [str(each / name) for each in folders] for key, name in sides.items()})
+
+
+TOKEN_IDS = Kind(Readers({".bin": _read}), lambda names, *_: {name: name for name in names}, _build, arrange=_arrange)

@@ -1,0 +1,55 @@
+"""Pictures by their size, since a batch has only one."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunegate.methods.diffusion.canvas import Canvas, Size
+from tunegate.methods.diffusion.latents import as_tensor, encoded
+from tunegate.methods.jobs import TrainJob
+from tunegate.store import tables
+from tunegate.store.attachments import Attachments, collecting
+from tunegate.store.files import digest
+
+
+class Buckets:
+    def __init__(self, job: TrainJob, examples: Path) -> None:
+        self._table, rows = job.rows_of(examples)
+        self._given, self._canvas = Attachments(job.attachments), Canvas.of(job.rendering)
+        self._cache = job.cache / f"latents-{digest(job.base.scale)}"
+        self._encoded: Attachments | None = None
+        places = np.flatnonzero(rows)  # by hash, so that the order of the user's files has no effect on the weights
+        self.places: list[int] = places[tables.keys(self._table, "id")[places].argsort()].tolist()
+        self.by_size: dict[Size, list[int]] = defaultdict(list)
+        for at in self.places:
+            self.by_size[self._canvas.size(self.record(at))].append(at)
+
+    def record(self, at: int) -> Any:
+        return json.loads(self._table["record"][at].as_py())
+
+    def encode(self, vae: Any) -> None:
+        """Each image goes through the VAE once, in whichever run first meets it."""
+        for places in tables.chunks(self.places, max(1024, len(self.places) // 20)):  # a crash loses one chunk
+            with collecting(self._cache) as cache:
+                for record in map(self.record, places):
+                    if "latents" not in record and (key := record["attachment"]) not in cache:
+                        cache.add(encoded(self._given[key], self._canvas.size(record), vae), key)
+
+    def latents(self, record: Any) -> torch.Tensor:
+        self._encoded = self._encoded or Attachments(tables.parts(self._cache))
+        return as_tensor((self._given if "latents" in record else self._encoded)[record["attachment"]])
+
+    def epoch(self, batch_size: int, draw: np.random.Generator) -> list[list[int]]:
+        """Every picture once, so each bucket has batches in proportion to its rows."""
+        batches = list(self._batches(batch_size, draw))
+        return [batches[at] for at in draw.permutation(len(batches))]
+
+    def _batches(self, batch_size: int, draw: np.random.Generator) -> Iterator[list[int]]:
+        for places in self.by_size.values():
+            parts = np.array_split(draw.permutation(places), -(-len(places) // batch_size))
+            yield from (part.tolist() for part in parts)

@@ -1,0 +1,45 @@
+"""How each kind of pipeline talks to its transformer. A test holds each against the pipeline's own loop."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    second: str
+    """What the transformer calls the mask or the pooled embedding that goes with a caption's."""
+    timestep: Callable[[Any, Any], Any]
+    """From the transformer's configuration, and noise levels that run from 0, the picture, to 1, pure noise."""
+    sign: int = 1
+    """-1 if it predicts the picture less the noise."""
+    options: Callable[[Any], dict[str, Any]] = lambda pipe: {}
+    """What the pipeline passes to its `encode_prompt`."""
+    places: tuple[tuple[int, int], tuple[int, int]] = ((0, 1), (2, 3))
+    """Where that returns the two tensors of a caption, and those of no caption."""
+
+    def encode(self, pipe: Any, captions: list[str], *, blank: bool = False) -> dict[str, Any]:
+        found = pipe.encode_prompt(captions, do_classifier_free_guidance=blank, **self.options(pipe))
+        first, second = self.places[blank]
+        return {"encoder_hidden_states": found[first], self.second: found[second]}
+
+
+def _sana_options(pipe: Any) -> dict[str, Any]:
+    defaults = inspect.signature(pipe.__call__).parameters
+    return {name: defaults[name].default for name in ("complex_human_instruction", "clean_caption")}
+
+
+FAMILIES = {
+    "PRXPipeline": Family("attention_mask", lambda config, levels: levels),
+    "SanaPipeline": Family(
+        "encoder_attention_mask", lambda config, levels: 1000 * levels * config.timestep_scale, options=_sana_options
+    ),
+    "StableDiffusion3Pipeline": Family(
+        "pooled_projections",
+        lambda config, levels: 1000 * levels,
+        options=lambda pipe: {"prompt_2": None, "prompt_3": None},
+        places=((0, 2), (1, 3)),
+    ),
+    "Lumina2Pipeline": Family("encoder_attention_mask", lambda config, levels: 1 - levels, sign=-1),
+}

@@ -1,0 +1,61 @@
+"""Trains all of a language model on plain text: a Llama from scratch, or any decoder from a checkpoint."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tunegate.config.training import Train
+from tunegate.data.records import gist
+from tunegate.gate.metrics import Loss
+from tunegate.gate.scores import BITS_PER_BYTE, LOSS, LOSS_PER_BYTE
+from tunegate.methods.jobs import Contender, Exhibit, Reading, ScoreJob, Script, Step, Training, TrainJob
+from tunegate.methods.pretrain.design import describe, pin
+from tunegate.methods.pretrain.examples import DocumentRenderer
+from tunegate.templates.spec import Rendering
+
+__all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer", "score", "train"]
+
+SCRIPT = Script(
+    Path(__file__).with_name("tunegate_text.py"),
+    (),
+    usage='from transformers import pipeline\n\nprint(pipeline("text-generation", {repo!r})("Your opening words"))',
+)
+
+
+def renderer(rendering: Rendering) -> DocumentRenderer:
+    return DocumentRenderer()
+
+
+def train(job: TrainJob, report: Callable[[Step], None]) -> Training:
+    from tunegate.methods.pretrain.course import NextToken
+    from tunegate.methods.whole.training import train_whole
+
+    return train_whole(job, NextToken, report)
+
+
+def score(job: ScoreJob) -> None:
+    from tunegate.methods.pretrain.scoring import score_contenders
+
+    score_contenders(job)
+
+
+def readings(own: Loss, base: Loss | None, settings: Train) -> dict[str, Reading]:
+    total, size = own["total"], own["bytes"]
+    return {BITS_PER_BYTE: (total / math.log(2), size), LOSS: (total, own["tokens"]), LOSS_PER_BYTE: (total, size)}
+
+
+def exhibit(record: Any, rival: dict[str, str], candidate: dict[str, str]) -> Exhibit:
+    if not candidate:
+        return Exhibit(prompt=gist(record)[0])
+    return Exhibit(
+        prompt=candidate["prompt"], expected=candidate["expected"], rival=rival["text"], candidate=candidate["text"]
+    )
+
+
+def load(served: Contender) -> tuple[Any, Any]:
+    from tunegate.methods.pretrain.tunegate_text import Writer
+
+    assert served.weights
+    writer = Writer.open(served.weights)
+    return writer.model, writer.tokenizer

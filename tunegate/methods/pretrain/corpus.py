@@ -1,0 +1,73 @@
+"""One side of the split as a single file of token ids, which is written in a stream and read through a memory map."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from tunegate.data.kinds.token_ids import ids_of, token_type
+from tunegate.methods.pretrain.tokenizers import encode
+from tunegate.store import tables
+from tunegate.store.attachments import Attachments
+from tunegate.store.files import atomic
+
+_CHARACTERS_AT_ONCE = 2**18
+_BPE_CHARACTERS_A_TOKEN = 2000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    table: pa.Table
+    rows: tables.Mask
+
+    def runs(self) -> Iterator[tuple[bool, Any]]:
+        """Each record, and whether it starts a run: a document, or blocks that follow each other in their file.
+
+        Runs come by their hashes, so that the order of the user's rows and files has no effect on the weights.
+        """
+        continues = np.asarray(pc.ends_with(self.table["record"], '"continues":true}').to_numpy(), bool)
+        starts = np.flatnonzero(self.rows & ~(continues & np.append(False, self.rows[:-1])))
+        for start in starts[tables.keys(self.table, "id")[starts].argsort()].tolist():
+            at = start
+            while at == start or (at < len(self.rows) and self.rows[at] and continues[at]):
+                yield at == start, self._record(at)
+                at += 1
+
+    def sample(self, vocabulary: int) -> Iterator[str]:
+        """As much text as a BPE of this size needs, from all over the corpus."""
+        places, left = np.flatnonzero(self.rows), vocabulary * _BPE_CHARACTERS_A_TOKEN
+        for at in places[tables.keys(self.table, "id")[places].argsort()].tolist():
+            yield (text := self._record(at)["text"])
+            if (left := left - len(text)) <= 0:
+                return
+
+    def write(self, path: Path, vocabulary: int, tokenizer: Any, attachments: Attachments) -> None:
+        with atomic(path) as partial, partial.open("wb") as file:
+            for tokens in self._tokens(tokenizer, attachments):
+                file.write(np.asarray(tokens, token_type(vocabulary)).tobytes())
+
+    def _tokens(self, tokenizer: Any, attachments: Attachments) -> Iterator[ArrayLike]:
+        waiting, size = list[tuple[bool, str]](), 0
+
+        def encoded() -> Iterator[list[int]]:
+            found = encode(tokenizer, [text for _, text in waiting]) if waiting else []
+            return ([tokenizer.eos_token_id] * starts + own for (starts, _), own in zip(waiting, found, strict=True))
+
+        for starts, record in self.runs():
+            if "tokens" in record:
+                yield ids_of(record, attachments[record["attachment"]])
+                continue
+            waiting.append((starts, record["text"]))
+            if (size := size + len(record["text"])) >= _CHARACTERS_AT_ONCE:
+                yield from encoded()
+                waiting, size = [], 0
+        yield from encoded()
+
+    def _record(self, at: int) -> Any:
+        return json.loads(self.table["record"][at].as_py())

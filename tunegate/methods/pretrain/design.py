@@ -1,0 +1,81 @@
+"""Which model is trained: one that exists, or a Llama of the dimensions in the settings."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunegate.config.models import Model
+from tunegate.config.schema import Pipeline
+from tunegate.errors import InputError
+from tunegate.methods.whole import blueprint
+from tunegate.models import base
+from tunegate.store.files import digest_files
+from tunegate.templates.spec import Rendering
+
+_KEYS = ("width", "layers", "heads", "kv_heads", "context", "vocab_size")
+PRESETS = {
+    "tiny": dict(zip(_KEYS, (128, 4, 4, 2, 128, 1024), strict=True)),
+    "small": dict(zip(_KEYS, (384, 6, 6, 2, 512, 8192), strict=True)),
+    "medium": dict(zip(_KEYS, (512, 8, 8, 4, 1024, 16384), strict=True)),
+    "base": dict(zip(_KEYS, (768, 12, 12, 4, 2048, 32768), strict=True)),
+}
+_USUAL_CONTEXT = 2048
+
+
+class Own(BaseModel):
+    dropout: float
+    ids_below: int | None
+    """If the data is token ids, and not text."""
+
+
+def describe(pipeline: Pipeline) -> Rendering:
+    model = pipeline.model
+    folder = base.describe(model, pipeline.root) if model.id else _blueprint(pipeline)
+    most = base.context_length(folder)
+    if model.context and most and model.context > most:
+        raise InputError(f"model.context is {model.context:,}, and {model.id} reads at most {most:,} tokens.")
+    usual = min(most or _USUAL_CONTEXT, _USUAL_CONTEXT) if model.id else most
+    own = Own(dropout=model.dropout, ids_below=pipeline.data.vocab_size)
+    return Rendering(tokenizer=folder, max_length=model.context or usual, own=own.model_dump())
+
+
+def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
+    scale = "text"
+    if size := pipeline.data.vocab_size:
+        named = any(rendering.tokenizer.glob("tokenizer.json"))
+        scale = f"token ids below {size}"
+        scale += f" of the tokenizer {digest_files(rendering.tokenizer, ['tokenizer.json'])[:8]}" * named
+    return blueprint.pin(pipeline, rendering, scale)
+
+
+def _blueprint(pipeline: Pipeline) -> Path:
+    model, given = pipeline.model, pipeline.data.vocab_size
+    found = blueprint.dimensions(model, PRESETS)
+    heads, kv_heads = found["heads"], found["kv_heads"]
+    if heads % kv_heads and model.kv_heads:
+        raise InputError(f"model.kv_heads must divide the {heads} heads, and {kv_heads} does not.")
+    if model.vocab_size and (given or model.tokenizer):
+        other = "data.vocab_size" if given else "model.tokenizer"
+        raise InputError(f"model.vocab_size is the size of a BPE to train, and with {other} none is. Remove it.")
+    config = {
+        "model_type": "llama",
+        "hidden_size": found["width"],
+        "intermediate_size": -(-found["width"] * 8 // (3 * 64)) * 64,
+        "num_hidden_layers": found["layers"],
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads if heads % kv_heads else kv_heads,
+        "max_position_embeddings": found["context"],
+        "vocab_size": given or found["vocab_size"],  # until a tokenizer says otherwise
+        "tie_word_embeddings": True,
+    }
+    if not model.tokenizer:
+        return blueprint.draw_up(pipeline, json.dumps(config))
+    named = base.describe(Model(id=model.tokenizer), pipeline.root, key="model.tokenizer", marker="tokenizer*")
+
+    def add_tokenizer(folder: Path) -> None:
+        from tunegate.methods.pretrain.tokenizers import detached, open_tokenizer
+
+        detached(open_tokenizer(named)).save_pretrained(folder)
+
+    return blueprint.draw_up(pipeline, json.dumps(config), digest_files(named, base.DESCRIPTION_FILES), add_tokenizer)

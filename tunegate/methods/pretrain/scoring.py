@@ -1,0 +1,74 @@
+"""Has models read documents, each through its own tokenizer and context, or go on from their openings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tunegate.data.kinds.token_ids import ids_of
+from tunegate.gate.metrics import Loss
+from tunegate.methods.jobs import ScoreJob
+from tunegate.methods.pretrain.building import open_model, token_losses
+from tunegate.methods.pretrain.tokenizers import decode, encode, has_tokenizer, open_tokenizer
+from tunegate.methods.pretrain.tunegate_text import Writer
+from tunegate.models.hardware import Device, choose_device
+from tunegate.store.attachments import Attachments
+
+_LOGITS_AT_ONCE = 2**25
+_SHOWN_CHARACTERS, _WRITTEN_TOKENS = 160, 48
+
+
+def score_contenders(job: ScoreJob) -> None:
+    device, attachments = choose_device(), Attachments(job.attachments)
+    for assignment in job.assignments:
+        contender = assignment.contender
+        folder = contender.rendering.tokenizer
+        reader = _Reader(
+            open_model(contender.base, contender.weights, folder, device).eval(),
+            open_tokenizer(folder) if has_tokenizer(folder) else None,
+            contender.rendering.max_length,
+            device,
+            attachments,
+        )
+        work = reader.loss if assignment.kind == "loss" else reader.continuation
+        assignment.hand_in({id_: work(record) for id_, record in assignment.read().items()})
+        del reader, work  # before the next model is loaded
+
+
+@dataclass(frozen=True)
+class _Reader:
+    model: Any
+    tokenizer: Any
+    context: int
+    device: Device
+    attachments: Attachments
+
+    @torch.no_grad()
+    def loss(self, record: Any) -> Loss | None:
+        """Every token of a text counts once. The first of a block of ids has nothing to be predicted from."""
+        if "text" in record:
+            tokens = [self.tokenizer.eos_token_id, *encode(self.tokenizer, [record["text"]])[0]]
+        else:
+            tokens = ids_of(record, self.attachments[record["attachment"]]).tolist()
+        if len(tokens) < 2:
+            return None
+        tokens_T, whole = torch.tensor(tokens, device=self.device.kind), (len(tokens) - 1) // self.context
+        at_once = max(1, _LOGITS_AT_ONCE // (self.context * self.model.get_input_embeddings().num_embeddings))
+        batches = [*tokens_T.unfold(0, self.context + 1, self.context).split(at_once)] if whole else []
+        batches += [rest[None]] if len(rest := tokens_T[whole * self.context :]) > 1 else []
+        with self.device.autocast():
+            total = sum(token_losses(self.model, batch).double().sum().item() for batch in batches)
+        return Loss(total=total, tokens=len(tokens) - 1, bytes=len(self._text(record).encode()))
+
+    def continuation(self, record: Any) -> dict[str, str]:
+        if not (text := self._text(record)):
+            return {}
+        cut = min(_SHOWN_CHARACTERS, len(text) // 2)
+        cut = max(text.rfind(" ", 0, cut), 0) or cut  # a prompt that ends within a word is tokenized unlike any text
+        written = Writer(self.model, self.tokenizer).write(text[:cut], max_tokens=_WRITTEN_TOKENS, temperature=0.7)
+        return {"prompt": text[:cut], "expected": text[cut : cut + _SHOWN_CHARACTERS], "text": written}
+
+    def _text(self, record: Any) -> str:
+        if "text" in record or not self.tokenizer:
+            return str(record.get("text", ""))
+        return decode(self.tokenizer, ids_of(record, self.attachments[record["attachment"]])[1:].tolist())

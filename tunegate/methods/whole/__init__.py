@@ -1,0 +1,1 @@
+"""What the methods that train all of a model's weights share."""
