@@ -63,7 +63,8 @@ def main() -> None:
     for times in options.memory or [None]:
         with tempfile.TemporaryDirectory() as name:
             if times is None:
-                return learn(options.text, Path(name))
+                learn(options.text, Path(name))
+                continue
             text, started = enlarged(options.text, times, Path(name, "text.txt")), time.perf_counter()
             found = dict(sorted(peaks(write_config(Path(name), text, max_steps=50)).items()))
             print(f"{text.stat().st_size / 1e6:.1f} MB in {time.perf_counter() - started:.0f} s: {found}", flush=True)

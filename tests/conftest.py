@@ -91,3 +91,33 @@ def project(tmp_path, tiny_model):
     from projects import Project
 
     return Project.create(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def writing(project):
+    """The project as one that pretrains."""
+    import tiny
+
+    project.write("text.txt", tiny.prose(4000))
+    model = "{width: 32, layers: 2, heads: 2, context: 32, vocab_size: 320}"
+    project.set(method="pretrain", model=model, data="{source: text.txt}", train="{max_steps: 12, batch_size: 8}")
+    return project
+
+
+@pytest.fixture(scope="session")
+def picture_parts(tmp_path_factory):
+    import painters
+
+    return painters.save_parts(tmp_path_factory.mktemp("parts"))
+
+
+@pytest.fixture
+def drawing(project, picture_parts):
+    """The project as one that trains a diffusion model on pixels."""
+    import painters
+
+    painters.write_folder(project.root / "images", 60)
+    model = f"{{width: 32, layers: 2, heads: 2, context: 8, text_encoder: {picture_parts / 'encoder'}}}"
+    train = "{max_steps: 12, epochs: 99, batch_size: 8, samples: false}"
+    project.set(method="diffusion", model=model, data="{source: images}", train=train)
+    return project

@@ -190,3 +190,45 @@ def test_publish_has_short_forms(load):
     publish = load(MINIMAL + "    publish: {gguf: Q8_0, hub: acme/support}\n").publish
     assert (publish.gguf, publish.hub.repo, publish.hub.private) == (["q8_0"], "acme/support", True)
     assert load(MINIMAL + "    publish: {hub: true}\n").publish.hub.repo is None
+
+
+WHOLE = "pipelines:\n  p:\n    method: pretrain\n    model: {preset: tiny}\n    data: {source: x.txt}\n"
+WHOLE += "  a:\n    start_from: p\n    data: {source: x.csv}\n"
+
+
+def test_a_method_has_its_own_defaults_and_records_only_its_own_keys(load):
+    pipeline = load(WHOLE, "p", {"train.batch_size": 4})
+    assert (pipeline.gate.metric, pipeline.train.batch_size, pipeline.train.final_rate) == ("bits_per_byte", 4, 0.1)
+    assert ("lora" in pipeline.settings()["train"], "lora" in load(WHOLE).settings()["train"]) == (False, True)
+    assert load(WHOLE, "p", {"data.vocab_size": 65}).gate.metric == "loss"
+    assert load("defaults: {model: org/m}\n" + WHOLE.replace("{preset: tiny}", "org/n")).model.id is None
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("p", {"train.lora.rank": 4}, "train.lora has no effect on the method pretrain"),
+        ("p", {"gate.metric": "exact_match"}, "a metric of another method"),
+        ("p", {"model": "org/m"}, "model.preset describes a model to build from scratch"),
+        ("p", {"model.preset": None}, "model is required. Name one, or build one"),
+        ("p", {"method": "diffusion", "publish.gguf": "f16"}, "publish.gguf has no effect"),
+        ("p", {"method": "diffusion", "train.noise": {"levels": "uniform", "shift": 1}}, "apply to logit_normal"),
+        ("a", {"model": "org/m"}, "since the model is the champion of p"),
+        ("a", {"method": "diffusion"}, "cannot continue a model of the method pretrain"),
+        ("a", {"start_from": "base"}, "model is required"),
+        ("a", {"model.dropout": 0.1}, "model.dropout has no effect on the method sft"),
+    ],
+)
+def test_a_key_that_does_not_suit_a_whole_model_is_refused(load, name, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load(WHOLE, name, overrides)
+
+
+@pytest.mark.parametrize("overrides", [{"model": "./inner"}, {"data.source": "inner"}, {"data.source": "in*"}])
+def test_the_state_folder_may_not_be_inside_the_model_or_the_data(load, tmp_path, monkeypatch, overrides):
+    (tmp_path / "inner").mkdir()
+    assert load(MINIMAL, overrides=overrides)
+    monkeypatch.setenv("TUNEGATE_HOME", str(tmp_path / "inner/state"))
+    with pytest.raises(InputError, match="state is inside"):
+        load(MINIMAL, overrides=overrides)
+    assert not any((tmp_path / "inner").iterdir())

@@ -54,6 +54,13 @@ def preferences(count, seed=0):
     ]
 
 
+def prose(lines, seed=0):
+    """Text with enough order in it to be learnt in a few steps."""
+    draw = random.Random(seed)
+    topics = draw.choices(list(TOPICS), k=lines)
+    return "".join(f"{' '.join(draw.sample(_FILLER, 4))} {draw.choice(TOPICS[t].split())} is a {t}\n" for t in topics)
+
+
 def write_csv(path, rows, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding=options.pop("encoding", "utf-8")) as file:

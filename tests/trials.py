@@ -13,8 +13,9 @@ from tunegate.worker.parent import Worker
 
 
 class Trial:
-    def __init__(self, project, name="adapter", source="data", **overrides):
-        pipeline, self.prepared = project.pipeline(**overrides), project.prepare(source, **overrides)
+    def __init__(self, project, name="adapter", source=None, **overrides):
+        pipeline = project.pipeline(**overrides)
+        self.prepared = project.prepare(source or pipeline.data.source, **overrides)
         self.pipeline, self.method, self.steps = pipeline, method(pipeline.method), []
         rendering, paths = self.prepared.rendering, (project.root / f"{name}-checkpoints", project.root / name)
         self.job = TrainJob.of(pipeline, self.method.pin(pipeline, rendering), rendering, self.prepared.sides, *paths)

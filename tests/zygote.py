@@ -72,6 +72,8 @@ def serve():
     for module in (
         "tunegate.worker.child",
         "tunegate.methods.adapter.training",
+        "tunegate.methods.diffusion.course",
+        "diffusers.pipelines.prx.pipeline_prx",
         "transformers.models.llama.modeling_llama",
     ):
         import_module(module)

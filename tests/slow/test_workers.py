@@ -116,6 +116,16 @@ def test_sharded_workers_resume_train_and_score_as_one_does(project):
             assert json.loads(row["result"]) == (pytest.approx(wanted, rel=1e-4) if kind == "loss" else wanted)
 
 
+@pytest.mark.parametrize("kind", ["writing", "drawing"])
+def test_two_workers_train_a_whole_model_as_one_does(request, kind):
+    project, settings = request.getfixturevalue(kind), {"train__batch_size": 5, "train__early_stopping": True}
+    both = Trial(project, "both", train__workers=2, **settings).train_in_a_worker()
+    alone = Trial(project, **settings).train()
+    assert both.training.workers == 2
+    for curve in ("losses", "watched"):
+        assert both.curves()[curve] == pytest.approx(alone.curves()[curve], rel=1e-3)
+
+
 def test_ray_gives_each_worker_a_gpu_or_the_most_cores_that_the_nodes_allow():
     from tunegate.worker.by_ray import scaling
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from tunegate.errors import InputError
 from tunegate.store import tables
 from tunegate.store.files import atomic
+from tunegate.wording import counted
 
 DROPS = tables.schema(source=pa.string(), line=pa.int64(), reason=pa.string(), detail=pa.string())
 MIN_ROWS = 20
@@ -88,7 +89,7 @@ class Account(BaseModel):
         """The faults as JSON Lines."""
         return (drop.model_dump_json() + "\n" for drop in self.faults())
 
-    def settle(self, max_dropped: float, listing: Path, least: int = MIN_ROWS) -> None:
+    def settle(self, max_dropped: float, listing: Path, least: int = MIN_ROWS, hint: str = "") -> None:
         """List the faults in a file, and refuse data that has too many of them or too few rows."""
         with atomic(listing) as partial, partial.open("w", encoding="utf-8") as file:
             file.writelines(self.listing())
@@ -98,8 +99,8 @@ class Account(BaseModel):
             problem = f"{1 - self.usable_share:.1%} of the rows are unusable ({summary})."
             remedy = f"Mend them, or raise data.max_dropped, which is {max_dropped:g}."
         elif self.rows.kept < least:
-            problem = f"Only {self.rows.kept} usable rows ({summary})."
-            remedy = f"It takes at least {least}."
+            problem = f"Only {counted(self.rows.kept, 'usable row')} ({summary})."
+            remedy = f"It takes at least {least}. {hint}".strip()
         else:
             return
         quoted = [f"  {drop}" for drop in self.faults(_QUOTED_DROPS + 1)]

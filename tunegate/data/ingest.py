@@ -110,7 +110,7 @@ def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
         account = Account.of(len(found) + len(reading.drops)).less(
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
-        account.settle(data.max_dropped, listing, least)
+        account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
         meaning = np.stack([ids, groups, given], axis=1)[keep][ids[keep].argsort()]
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),

@@ -29,7 +29,7 @@ _SHIPPED = (
 
 def model_files(folder: VersionFolder) -> dict[str, Path]:
     """The adapter, or the whole model. They are named, because a version's folder also has its held-out rows."""
-    paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern)})
+    paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern) if path.is_file()})
     return {path.relative_to(folder.path).as_posix(): path for path in paths}
 
 

@@ -14,7 +14,6 @@ Codes = NDArray[np.uint32]
 OPENING = 256
 """Every block has at least this many codes, and appending to the file changes none of them."""
 _LEAST, _SPACING, _MOST = 1024, 3072, 16384
-_WINDOW = 48
 
 
 def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
@@ -34,7 +33,9 @@ def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
 
 
 def _marks(codes: Codes) -> NDArray[np.intp]:
-    mixed = (codes.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    sums = np.cumsum((mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9))
-    windows = (sums[_WINDOW:] - sums[:-_WINDOW]) >> np.uint64(24)
-    return np.flatnonzero(windows % np.uint64(_SPACING) == 0) + _WINDOW + 1
+    """Where the hash of the last 32 codes says to cut. Each round joins two hashes of half the length."""
+    hashes = codes.astype(np.uint64) + np.uint64(1)
+    for half in (1, 2, 4, 8, 16):
+        hashes = (hashes[:-half] * np.uint64(0x9E3779B97F4A7C15) + hashes[half:]) * np.uint64(0xBF58476D1CE4E5B9)
+        hashes ^= hashes >> np.uint64(29)
+    return np.flatnonzero(hashes % np.uint64(_SPACING) == 0) + 32

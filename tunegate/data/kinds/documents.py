@@ -60,4 +60,5 @@ DOCUMENTS = Kind(
     _detect,
     lambda parts, attachments: text_of(parts),
     unit="Bytes",
+    about_rows=f"A text file is one row, unless it has more than {_LONGEST_DOCUMENT:,} characters.",
 )

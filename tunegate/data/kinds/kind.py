@@ -18,5 +18,7 @@ class Kind:
     """From those parts to the record."""
     unit: str = "Tokens"
     """What the length of a row is counted in."""
+    about_rows: str = ""
+    """For a person who has too few, and may not know what counts as one."""
     arrange: Callable[[Data, Path], Data] = lambda data, root: data
     """For sources whose layout says which rows are held out."""

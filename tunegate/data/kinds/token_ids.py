@@ -77,4 +77,10 @@ def _arrange(data: Data, root: Path) -> Data:
     return data.model_copy(update={key: [str(each / name) for each in folders] for key, name in sides.items()})
 
 
-TOKEN_IDS = Kind(Readers({".bin": _read}), lambda names, *_: {name: name for name in names}, _build, arrange=_arrange)
+TOKEN_IDS = Kind(
+    Readers({".bin": _read}),
+    lambda names, *_: {name: name for name in names},
+    _build,
+    about_rows="A row is a block of about 4,000 ids.",
+    arrange=_arrange,
+)

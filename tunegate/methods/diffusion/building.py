@@ -1,5 +1,6 @@
 """Loads a diffusers pipeline to train or score, or builds one around a transformer with random weights."""
 
+import json
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, AutoTo
 from tunegate.errors import InputError, brief
 from tunegate.methods.diffusion.canvas import Canvas
 from tunegate.methods.diffusion.design import Design, fetched, parts_of
+from tunegate.methods.diffusion.tunegate_picture import read_pipeline
 from tunegate.models.base import DESCRIPTION_FILES, Base
 from tunegate.models.hardware import Device
 from tunegate.store.files import atomic
@@ -31,9 +33,7 @@ def open_pipeline(folder: Path, device: Device) -> Any:
         if issubclass(cls := getattr(import_module(library), kind), torch.nn.Module):
             dtype = frozen if name.startswith("text_encoder") else torch.float32
             modules[name] = _loaded(cls, folder / name, dtype=dtype).requires_grad_(name == "transformer").eval()
-    pipe = _library.DiffusionPipeline.from_pretrained(folder, **modules).to(device.kind)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+    return read_pipeline(folder, **modules).to(device.kind)
 
 
 def forget(pipe: Any) -> None:
@@ -51,9 +51,7 @@ def build(design: Design, canvas: Canvas, seed: int, folder: Path) -> None:
     encoder = _loaded(AutoModelForTextEncoding if config.is_encoder_decoder else AutoModel, source, dtype="auto")
     tokenizer: Any = AutoTokenizer.from_pretrained(source, model_max_length=design.context, trust_remote_code=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    vae = design.vae and _loaded(_library.AutoModel, fetched(design.vae, ["*.json", "diffusion_*.safetensors"]))
-    if vae:  # the pipeline adds this to its latents, whether or not it is a number
-        vae.register_to_config(shift_factor=vae.config.get("shift_factor") or 0.0)
+    vae = _vae(design.vae) if design.vae else None
     torch.manual_seed(seed)
     transformer = _library.PRXTransformer2DModel(
         in_channels=canvas.channels,
@@ -71,9 +69,16 @@ def build(design: Design, canvas: Canvas, seed: int, folder: Path) -> None:
         )
 
 
+def _vae(base: Base) -> Any:
+    folder = fetched(base, ["*.json", "diffusion_*.safetensors"])
+    vae = _loaded(getattr(diffusers, json.loads((folder / "config.json").read_bytes())["_class_name"]), folder)
+    vae.register_to_config(shift_factor=vae.config.get("shift_factor") or 0.0)  # PRX's pipeline would add a None
+    return vae
+
+
 def _loaded(cls: Any, folder: Path, **options: Any) -> Any:
     try:
-        model, found = cls.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+        model, found = cls.from_pretrained(str(folder), use_safetensors=True, output_loading_info=True, **options)
     except (OSError, ValueError) as error:
         raise InputError(f"model: cannot load the safetensors weights in {folder}: {brief(error)}") from error
     if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):

@@ -32,11 +32,9 @@ class Painter:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        device, library = "cuda" if torch.cuda.is_available() else "cpu", diffusers.DiffusionPipeline
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         dtype = torch.bfloat16 if device == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
-        pipe: Any = library.from_pretrained(folder, dtype=dtype, use_safetensors=True)
-        pipe.set_progress_bar_config(disable=True)
-        return cls(pipe.to(device), json.loads((folder / DRAWING).read_bytes()), dtype)
+        return cls(read_pipeline(folder, dtype=dtype).to(device), json.loads((folder / DRAWING).read_bytes()), dtype)
 
     def predict(self, request: Any, params: dict[str, Any] | None = None) -> Any:
         """{"prompt": …} gives {"png": …}, in base64. Several may come as a list, or as the rows of a data frame."""
@@ -82,6 +80,15 @@ class Painter:
             pixels_CHW = vae.decode(raw_CHW[None].to(vae.device, vae.dtype)).sample[0]
         bytes_HWC = ((pixels_CHW.float().nan_to_num().clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0)
         return Image.fromarray(bytes_HWC.cpu().numpy())
+
+
+def read_pipeline(folder: Path, **options: Any) -> Any:
+    """diffusers wants to be told of a part that was left out, as SD3's third text encoder may be."""
+    index = json.loads((folder / "model_index.json").read_bytes())
+    absent = {name: None for name, part in index.items() if part == [None, None]}
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder, use_safetensors=True, **absent | options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
 def as_png(picture: Image.Image) -> str:
