@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-gpu benchmark-gpu lint
+.PHONY: install demo test test-slow test-gpu benchmark-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ benchmark-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/speed.py --contenders tunegate trl --scale 4 --micro-batch 8 32 --steps 5
 	$(BIN)/python benchmarks/attention.py
+
+docs: install
+	$(BIN)/python -m tunegate.config.reference
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,9 @@
 """Tiny real diffusers pipelines, and pictures for them."""
 
+import json
+
 import diffusers
+import diffusers.pipelines.prx
 import numpy as np
 import pyarrow as pa
 import tiny
@@ -65,6 +68,9 @@ def save_pipeline(folder, family):
     common = heads | {"in_channels": 4, "out_channels": 4, "sample_size": 16}
     if family == "PRXPipeline":
         parts["default_sample_size"] = 32
+        half = _TEXT | {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.5}
+        config = transformers.T5GemmaConfig(encoder=half, decoder=half, vocab_size=len(tokenizer))
+        parts["text_encoder"] = diffusers.pipelines.prx.T5GemmaEncoder(config.encoder)
         transformer = diffusers.PRXTransformer2DModel(4, 2, 16, 16, num_heads=2, depth=1, axes_dim=[4, 4])
     elif family == "SanaPipeline":
         blocks = {"block_types": ["ResBlock"] * 2, "block_out_channels": [8, 8], "layers_per_block": [1, 1]}
@@ -85,4 +91,8 @@ def save_pipeline(folder, family):
     for weight in transformer.parameters():  # some start at zero, which would hide the caption and the timestep
         torch.nn.init.normal_(weight, std=0.2)
     getattr(diffusers, family)(transformer=transformer, **parts).save_pretrained(folder)
+    if family == "PRXPipeline":  # as the published ones are laid out
+        config.save_pretrained(folder / "text_encoder")
+        index = folder / "model_index.json"
+        index.write_text(json.dumps(json.loads(index.read_text()) | {"text_encoder": ["prx", "T5GemmaEncoder"]}))
     return folder

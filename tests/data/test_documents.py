@@ -45,6 +45,23 @@ def test_a_file_that_grows_at_both_ends_keeps_what_was_trained_out_of_the_held_o
     assert not any(old[-200:] in each["text"] for each in second for old in trained)
 
 
+@pytest.mark.parametrize(("before", "after"), [(300, 302), (9000, 11_000)], ids=["a little", "into blocks"])
+def test_documents_that_grow_keep_their_old_text_on_its_side(writing, before, after):
+    def lines(seed, count):
+        return [f"{word}" for word in np.random.default_rng(seed).integers(10**8, 10**9, size=count)]
+
+    def held_lines(count, past):
+        for seed in range(24):
+            writing.write(f"docs/{seed}.txt", "\n".join(lines(seed, count)))
+        prepared = prepare(writing.pipeline(data__source="docs"), past)
+        return {line for each in held_out(prepared) for line in each["text"].split()}, prepared.sides.ledger
+
+    first, ledger = held_lines(before, Ledger())
+    second, _ = held_lines(after, Ledger.read(ledger))
+    trained = {line for seed in range(24) for line in lines(seed, before)} - first
+    assert (len(second & trained) / len(second) < 0.02, len(first - second) / len(first) < 0.05) == (True, True)
+
+
 def test_short_files_and_rows_are_whole_documents_whatever_other_columns_there_are(writing):
     writing.write("docs/rows.jsonl", [{"text": tiny.prose(200, seed), "score": seed} for seed in range(15)])
     for seed in range(15, 30):

@@ -1,9 +1,11 @@
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
 import painters
 import pytest
+import stand_ins
 import torch
 from PIL import Image
 from trials import Trial
@@ -44,6 +46,20 @@ def test_training_asks_the_transformer_what_its_pipeline_does(drawing, family):
     assert torch.allclose(state[0], drawn[0], atol=1e-3)
     assert painter.decode(drawn[0]).size == (32, 32)
     assert 0 < abs(trial.loss("tuned") - trial.loss("base")) < 0.5 * trial.loss("base")
+
+
+def test_a_pipeline_on_the_hub_is_pinned_and_fetched_without_its_spare_weights(drawing, point_hub_at, tmp_path):
+    folder = painters.save_pipeline(drawing.root / "pipeline", "SanaPipeline")
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    spare = dict.fromkeys(["whole.safetensors", "transformer/diffusion_pytorch_model.fp16.safetensors"], b"spare")
+    drawing.set(model="acme/sana")
+    with stand_ins.serving(stand_ins.hub({"acme/sana": {"main": (files | spare, None)}})) as url:
+        point_hub_at(url)
+        drawing.prepare("images")
+        assert not any((tmp_path / "hub").rglob("*.safetensors"))
+        trial = Trial(drawing, train__max_steps=1).train()
+    assert (len(trial.job.base.revision), Painter.open(trial.job.output).pipe.vae.config.scaling_factor) == (40, 0.4)
+    assert b"spare" not in {path.read_bytes() for path in (tmp_path / "hub").rglob("*.safetensors")}
 
 
 def test_a_model_from_scratch_learns_to_follow_its_captions(drawing):
@@ -96,6 +112,22 @@ def test_a_pictures_noise_is_the_same_for_every_model_and_every_setting_of_the_t
     first, second = Trial(drawing).train(), Trial(drawing, "other", train={"seed": 1, "noise": {"shift": 2}}).train()
     ours, theirs = ({key: own for key, own in each.scores().items() if key[0] == "base"} for each in (first, second))
     assert (ours == theirs, first.loss("tuned") != second.loss("tuned")) == (True, True)
+
+
+def test_a_model_that_never_drew_without_a_caption_is_not_guided_also_when_it_is_continued(drawing):
+    first, second = (Trial(drawing, name, train={"caption_dropout": 0, "max_steps": 1}) for name in ("one", "two"))
+    second.job.start = first.train().job.output
+    assert [Painter.open(each.job.output).drawing["guidance"] for each in (first, second.train())] == [1, 1]
+
+
+def test_a_vae_whose_latents_are_scaled_otherwise_gives_losses_of_another_scale(drawing, picture_parts):
+    def scale():
+        return Trial(drawing, model__vae="vae").job.base.scale
+
+    config = shutil.copytree(picture_parts / "vae", drawing.root / "vae") / "config.json"
+    before = scale()
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"scaling_factor": 0.5}))
+    assert scale() != before
 
 
 def test_noise_levels_and_dropout_follow_their_settings():

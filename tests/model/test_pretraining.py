@@ -105,6 +105,25 @@ def test_a_checkpoint_is_continued(writing, architecture):
     assert trial.loss("tuned") < trial.loss("base") - 0.5
 
 
+def test_a_model_whose_texts_begin_with_a_token_of_their_own_is_trained_and_scored_with_it(writing, monkeypatch):
+    own, firsts = tiny.tokenizer(adds_bos=True), set()
+    writing.set(model=f"{{id: {tiny.save_model(writing.root / 'start', own_tokenizer=own)}, context: 32}}")
+
+    def embedding(tokens, *others, embed=torch.nn.functional.embedding):
+        firsts.update(tokens[:, 0].tolist())
+        return embed(tokens, *others)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", embedding)
+    assert Trial(writing, train__max_steps=1).train().scores()
+    assert firsts == {own.bos_token_id}
+
+
+def test_bits_per_byte_is_refused_where_no_tokenizer_tells_the_text(writing):
+    writing.set(model="{preset: tiny}")
+    with pytest.raises(InputError, match=r"Set gate\.metric: loss"):
+        pretrain.describe(writing.pipeline(data__vocab_size=65, gate__metric="bits_per_byte"))
+
+
 def test_the_largest_preset_is_768_by_12_and_wrong_dimensions_are_refused(writing):
     writing.set(model="{preset: base}")
     config = json.loads((pretrain.describe(writing.pipeline()).tokenizer / "config.json").read_text())

@@ -19,9 +19,10 @@ from transformers import AutoModelForCausalLM
 
 import tunegate
 from tunegate import InputError
-from tunegate.tracking.connection import connect
+from tunegate.tracking.connection import connect, embedded_uri
 
 pytestmark = pytest.mark.usefixtures("on_shared_prefect", "quick_workers")
+QUESTION = {"role": "user", "content": "apple"}
 TUNED = "  tuned:\n    start_from: topics\n    data: {source: data}\n    train: {epochs: 2}\n"
 
 
@@ -37,9 +38,7 @@ def as_mlflow_serves(project):
     return mlflow.pyfunc.load_model(connect(project.home).get_model_version_by_alias("topics", "champion").source)
 
 
-def test_a_pretrained_model_is_beaten_under_another_tokenizer_shipped_and_fine_tuned(
-    writing, point_hub_at, monkeypatch
-):
+def test_a_pretrained_model_is_beaten_under_another_tokenizer_shipped_and_fine_tuned(writing, monkeypatch):
     writing.set(split="{validation: 0.6}")
     first = writing.run(train__tensorboard=True, model__vocab_size=260)
     assert re.match(r"bits per byte fell from \S+ \(the untrained model\)", first.reasons[0])
@@ -73,6 +72,11 @@ def test_a_pretrained_model_is_beaten_under_another_tokenizer_shipped_and_fine_t
     tuned = tunegate.run("tuned", config=writing.config)
     assert (tuned.outcome, "(version 2 of topics)" in tuned.reasons[0]) == ("promoted", True)
     shutil.rmtree(writing.home.models.parent)  # as on a machine that has only the registry
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", embedded_uri(writing.home))
+    assert mlflow.pyfunc.load_model("models:/tuned@champion").predict({"messages": [QUESTION], "max_tokens": 2})[
+        "choices"
+    ]
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     adapted, _ = tunegate.load("tuned", config=writing.config)
     assert adapted.get_input_embeddings().weight.equal(model.get_input_embeddings().weight)
 

@@ -88,9 +88,10 @@ class Mirror:
 
     def _pointer(self, version: Version, folder: VersionFolder, activated_at: int) -> Pointer:
         report = folder.report()
+        needed = None if report.is_whole else report.foundation
         return Pointer(
             version=version.number,
-            base_model=report.base.id,
+            base_model=str(folder_of(self.pipeline, needed).path) if needed else report.base.id,
             base_revision=report.base.revision,
             adapter_path=folder.path.relative_to(self.home.models).as_posix(),
             is_whole_model=report.is_whole,

@@ -14,8 +14,8 @@ DESIGN = ("preset", "width", "layers", "heads", "kv_heads", "patch", "vocab_size
 
 
 class Model(Section):
-    id: Text | None = Field(None, description="Hub id, Hub URL or folder of the base model.")
-    revision: Text | None = Field(None, description="Branch, tag or commit on the Hub.")
+    id: Text | None = Field(None, description="Hub id, Hub URL or folder of the base model, with safetensors weights.")
+    revision: Text | None = Field(None, description="Branch, tag or commit on the Hub. Each run pins the commit.")
     quantization: Quantization = Field("auto", description="`auto` is nf4 on CUDA and none on CPU.")
     chat_template: Path | None = Field(None, description="A Jinja file to use instead of the model's template.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")

@@ -41,15 +41,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def valid_keys(section: type[BaseModel], above: Key = ()) -> Iterator[Key]:
     for name, field in section.model_fields.items():
         yield (*above, name)
-        for inner in _sections(field.annotation):
+        for inner in sections_in(field.annotation):
             yield from valid_keys(inner, (*above, name))
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _sections(argument)
+        yield from sections_in(argument)
 
 
 def _suggestion(key: Key, valid: set[Key]) -> str:

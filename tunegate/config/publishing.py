@@ -18,7 +18,7 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _hub(value: Any) -> Any:
+def hub_of(value: Any) -> Any:
     value = switch(value)
     return {"repo": value} if isinstance(value, str) else value
 
@@ -36,7 +36,7 @@ class Hub(Section):
 
 
 class Exports(Section):
-    merged: bool = Field(False, description="Export the base model with the adapter merged in.")
+    merged: bool = Field(False, description="Export a whole model, with any adapter merged in.")
     gguf: Annotated[list[Annotated[GgufType, BeforeValidator(_lower)]], BeforeValidator(listed)] = Field(
         [], description="Export GGUF files of these types."
     )
@@ -49,7 +49,9 @@ class Exports(Section):
 
 
 class Publish(Exports):
-    hub: Annotated[Hub | None, BeforeValidator(_hub)] = Field(None, description="Push the adapter and the exports.")
+    hub: Annotated[Hub | None, BeforeValidator(hub_of)] = Field(
+        None, description="Push each champion: `true`, or a repository's id."
+    )
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:

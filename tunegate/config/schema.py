@@ -120,7 +120,9 @@ class Data(Section):
 
 class Split(Section):
     validation: Number = Field(0.1, gt=0, lt=1, description="Share of groups held out for the gate.")
-    group_by: Text | None = Field(None, description="Rows with one value in this column stay on one side.")
+    group_by: Text | None = Field(
+        None, description="Rows with one value in this column stay on one side. Default: the prompt."
+    )
     max_groups: Count | None = Field(None, ge=2, description="Cap on the groups that one run chooses to hold out.")
 
 
@@ -179,9 +181,11 @@ class Gc(Section):
 class Settings(Section):
     """What stands under a pipeline's name in pipelines.yaml."""
 
-    method: Text = Field("sft", description="How to train.")
+    method: Text = Field("sft", description="sft, dpo, pretrain or diffusion.")
     model: Model = Model()
-    start_from: Text = Field("base", description="`champion`, or another pipeline, whose weights are continued.")
+    start_from: Text = Field(
+        "base", description="`champion` continues its own champion, and a pipeline's name that one's."
+    )
     data: Data
     split: Split = Split()
     train: Train = Train()
@@ -189,7 +193,7 @@ class Settings(Section):
     publish: Publish | None = None
     gc: Gc = Gc()
     schedule: Schedule | None = None
-    notify: Annotated[Notify | None, BeforeValidator(switch)] = None
+    notify: Annotated[Notify | None, BeforeValidator(switch)] = Field(None, description="Send the outcomes to people.")
 
     @property
     def traits(self) -> Traits:

@@ -41,7 +41,7 @@ class Samples(Section):
 
 
 class Train(Section):
-    epochs: Positive = Field(2.0, description="Passes over the training rows.")
+    epochs: Positive = Field(2.0, description="Passes over the training rows. May be a fraction.")
     max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
     max_seconds: Positive | None = Field(None, description="Budget for optimizer steps. The rate anneals to meet it.")
     batch_size: Count = Field(8, description="Rows per optimizer step.")
@@ -63,7 +63,7 @@ class Train(Section):
     )
     checkpoint_steps: Count | None = Field(None, description="Steps between checkpoints. Default: every 5 minutes.")
     checkpoints_kept: Count = Field(2, description="How many of the latest checkpoints stay while the run lasts.")
-    tensorboard: bool = Field(False, description="Mirror the metrics to TensorBoard files in the state folder.")
+    tensorboard: bool = Field(False, description="Mirror the metrics for `tensorboard --logdir .tunegate/tensorboard`.")
     seed: int = Field(42, ge=0, lt=2**32, description="Seeds the first weights and the order of rows.")
     precision: Precision = Field("auto", description="Of the computation. `auto` follows from the hardware.")
     gradients: Literal["fp32", "bf16"] = Field("fp32", description="The precision that gradients are kept in.")

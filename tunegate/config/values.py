@@ -22,9 +22,9 @@ def switch(value: Any) -> Any:
     return {"true": {}, "false": None}.get(str(value).lower(), value)
 
 
-def spelt_seconds(seconds: int) -> str:
-    unit = next(unit for unit in ("w", "d", "h", "min", "s") if seconds % _UNITS[unit] == 0)
-    return f"{seconds // _UNITS[unit]} {unit}"
+def spelt_seconds(count: int) -> str:
+    unit = next(unit for unit in ("w", "d", "h", "min", "s") if count % _UNITS[unit] == 0)
+    return f"{count // _UNITS[unit]} {unit}"
 
 
 def _not_boolean(value: Any) -> Any:
@@ -33,7 +33,7 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _seconds(value: Any) -> int:
+def seconds(value: Any) -> int:
     if isinstance(value, timedelta):
         value = round(value.total_seconds())
     found = re.fullmatch(r"(\d{1,8}) ?([a-z]*)", str(value))
@@ -46,5 +46,5 @@ Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
-Seconds = Annotated[int, BeforeValidator(_seconds)]
+Seconds = Annotated[int, BeforeValidator(seconds)]
 Text = Annotated[str, Field(min_length=1)]

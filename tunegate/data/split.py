@@ -12,6 +12,8 @@ from pydantic import BaseModel
 from tunegate.config.schema import Settings
 from tunegate.data.ingest import Records
 from tunegate.data.inventory import Inventory
+from tunegate.data.kinds import kind_of
+from tunegate.data.passages import Passages
 from tunegate.data.records import RECORDS, key, opening, serialize
 from tunegate.data.render import RENDERED, Examples
 from tunegate.data.sides import Ledger, hold_out, set_aside
@@ -54,7 +56,11 @@ def split(examples: Examples, past: Ledger, settings: Settings, origin: Ledger |
     given = examples.records.given_held_out()
     share, stopping = settings.split.validation, settings.train.early_stopping
     most, given = settings.split.max_groups, None if given is None else given[kept]
+    if passages := _passages(examples.records, kept, settings):
+        past = passages.recognise(ids[kept], groups[kept], past)
     held, ledger = hold_out(ids[kept], groups[kept], past, share=share, most=most, given=given)
+    if passages:
+        ledger = passages.enter(ledger, held)
 
     held_ids, other_ids = ids[kept][held], ids[kept][~held]
     if not examples.records.grouped_by_prompt:  # a check's own data may lack the column, and is grouped by prompt then
@@ -81,6 +87,13 @@ def split(examples: Examples, past: Ledger, settings: Settings, origin: Ledger |
         validation_rows=len(held_ids),
         longest=int(tables.keys(rendered, "longest")[training | watched].max()),
     )
+
+
+def _passages(records: Records, kept: tables.Mask, settings: Settings) -> Passages | None:
+    if not (codes := kind_of(settings.traits.reads, settings.data).codes):
+        return None
+    attachments = Attachments(records.attachments)
+    return Passages.of(tables.read(records.table), kept, lambda record: codes(record, attachments))
 
 
 def _attachments(validation: Path, records: Records) -> Path | None:

@@ -14,6 +14,7 @@ Codes = NDArray[np.uint32]
 OPENING = 256
 """Every block has at least this many codes, and appending to the file changes none of them."""
 _LEAST, _SPACING, _MOST = 1024, 3072, 16384
+_WINDOW = 32
 
 
 def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
@@ -21,7 +22,7 @@ def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
     rest = np.empty(0, np.uint32)
     for chunk in chain(chunks, [None]):
         rest = rest if chunk is None else np.concatenate([rest, chunk])
-        marks, start = _marks(rest), 0
+        marks, start = np.flatnonzero(window_hashes(rest) % np.uint64(_SPACING) == 0) + _WINDOW, 0
         while len(rest) - start > (0 if chunk is None else _MOST + 2 * OPENING):
             end = int(min([start + _MOST, *marks[marks.searchsorted(start + _LEAST) :][:1]]))
             near = (np.flatnonzero(rest[end : end + OPENING] == code) for code in breaks)
@@ -32,10 +33,14 @@ def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
         rest = rest[start:]
 
 
-def _marks(codes: Codes) -> NDArray[np.intp]:
-    """Where the hash of the last 32 codes says to cut. Each round joins two hashes of half the length."""
+def window_hashes(codes: Codes) -> NDArray[np.uint64]:
+    """Of each 32 codes in a row. Each round joins two hashes of half the length."""
     hashes = codes.astype(np.uint64) + np.uint64(1)
     for half in (1, 2, 4, 8, 16):
         hashes = (hashes[:-half] * np.uint64(0x9E3779B97F4A7C15) + hashes[half:]) * np.uint64(0xBF58476D1CE4E5B9)
         hashes ^= hashes >> np.uint64(29)
-    return np.flatnonzero(hashes % np.uint64(_SPACING) == 0) + 32
+    return hashes
+
+
+def codes_of(text: str) -> Codes:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

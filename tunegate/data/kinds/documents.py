@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from tunegate.config.schema import Columns
 from tunegate.data.accounting import RowError
 from tunegate.data.formats import blocks
@@ -36,7 +34,7 @@ def _read_document(file: File) -> Iterator[Sheet]:
         if not second:
             yield 1, {"text": first}
             return
-        codes = (np.frombuffer(p.encode("utf-32-le", "surrogatepass"), "<u4") for p in chain([first, second], pieces))
+        codes = map(blocks.codes_of, chain([first, second], pieces))
         line = 1
         for number, block in enumerate(blocks.cut(codes, breaks=b"\n ")):
             text = block.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
@@ -60,5 +58,6 @@ DOCUMENTS = Kind(
     _detect,
     lambda parts, attachments: text_of(parts),
     unit="Bytes",
+    codes=lambda record, attachments: blocks.codes_of(record["text"]),
     about_rows=f"A text file is one row, unless it has more than {_LONGEST_DOCUMENT:,} characters.",
 )

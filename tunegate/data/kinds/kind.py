@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.config.schema import Columns, Data
+from tunegate.data.formats.blocks import Codes
 from tunegate.data.formats.read import Readers
 from tunegate.data.records import Record
-from tunegate.store.attachments import Collector
+from tunegate.store.attachments import Attachments, Collector
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,7 @@ class Kind:
     """What the length of a row is counted in."""
     about_rows: str = ""
     """For a person who has too few, and may not know what counts as one."""
+    codes: Callable[[Any, Attachments], Codes] | None = None
+    """A record's text or ids, if it is to keep its side through edits."""
     arrange: Callable[[Data, Path], Data] = lambda data, root: data
     """For sources whose layout says which rows are held out."""

@@ -83,4 +83,5 @@ TOKEN_IDS = Kind(
     _build,
     about_rows="A row is a block of about 4,000 ids.",
     arrange=_arrange,
+    codes=lambda record, attachments: ids_of(record, attachments[record["attachment"]]).astype(np.uint32),
 )

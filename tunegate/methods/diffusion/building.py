@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, AutoTo
 
 from tunegate.errors import InputError, brief
 from tunegate.methods.diffusion.canvas import Canvas
-from tunegate.methods.diffusion.design import Design, fetched, parts_of
+from tunegate.methods.diffusion.design import LIBRARIES, Design, fetched, parts_of
 from tunegate.methods.diffusion.tunegate_picture import read_pipeline
 from tunegate.models.base import DESCRIPTION_FILES, Base
 from tunegate.models.hardware import Device
@@ -30,7 +30,7 @@ def open_pipeline(folder: Path, device: Device) -> Any:
     frozen = torch.bfloat16 if device.dtype == torch.bfloat16 else torch.float32
     modules = {}
     for name, (library, kind) in parts_of(folder).items():
-        if issubclass(cls := getattr(import_module(library), kind), torch.nn.Module):
+        if issubclass(cls := getattr(import_module(LIBRARIES[library]), kind), torch.nn.Module):
             dtype = frozen if name.startswith("text_encoder") else torch.float32
             modules[name] = _loaded(cls, folder / name, dtype=dtype).requires_grad_(name == "transformer").eval()
     return read_pipeline(folder, **modules).to(device.kind)

@@ -50,7 +50,9 @@ class FlowMatching(Course):
         self._epoch = lru_cache(maxsize=1)(self._shuffled)
         samples, (width, height) = job.settings.samples or Samples(), max(sizes, key=sizes.__getitem__)
         self._drawing = {"width": width, "height": height, "steps": samples.steps, "guidance": samples.guidance}
-        if not job.settings.caption_dropout and is_new:  # it has never drawn without a caption, which guidance takes
+        earlier = self._source / DRAWING
+        is_unguided = is_new or (earlier.exists() and json.loads(earlier.read_bytes())["guidance"] == 1)
+        if is_unguided and not job.settings.caption_dropout:  # it has never drawn without a caption, as guidance does
             self._drawing["guidance"] = 1.0
 
     def batch(self, step: int) -> Batch:

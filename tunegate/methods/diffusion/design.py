@@ -27,6 +27,8 @@ PRESETS = {
 }
 _TEXT_ENCODER, _RESOLUTION = "sentence-transformers/all-MiniLM-L6-v2", 256
 _VAE_BLOCKS = {"AutoencoderKL": "block_out_channels", "AutoencoderDC": "encoder_block_out_channels"}
+LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "prx": "diffusers.pipelines.prx"}
+"""What a pipeline's index may name as the home of a part, and the module that this stands for."""
 _VAE_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
@@ -78,7 +80,9 @@ def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
     if canvas.has_vae:
         if not (weights := fetched(source, [inner]) / inner).is_file():
             raise InputError(f"model: {source.id} has no {inner}.")
-        space = f"the latents of the VAE {digest_file(weights)[:8]}"
+        config = _json(weights.with_name("config.json"))
+        scaling = [config.get("scaling_factor"), config.get("shift_factor") or 0.0]
+        space = f"the latents of the VAE {digest([digest_file(weights), scaling])[:8]}"
     scale = f"{space}, at the resolution {canvas.resolution} in steps of {canvas.grain}"
     return pinned.model_copy(update={"revision": revision, "scale": scale})
 
@@ -109,7 +113,7 @@ def _existing(pipeline: Pipeline) -> _Described:
     index, parts = _json(folder / base.PIPELINE_INDEX), parts_of(folder)
     if str(index.get("_class_name")) not in FAMILIES:
         raise InputError(f"model: {name} is a {index.get('_class_name')}, and tunegate trains {', '.join(FAMILIES)}.")
-    if own := [part for part, (library, _) in parts.items() if library not in ("diffusers", "transformers")]:
+    if own := [part for part, (library, _) in parts.items() if library not in LIBRARIES]:
         raise InputError(f"model: the {own[0]} of {name} comes with code of its own, which tunegate does not run.")
     scheduler = _json(folder / "scheduler/scheduler_config.json")
     if "FlowMatch" not in scheduler.get("_class_name", "") and scheduler.get("prediction_type") != "flow_prediction":

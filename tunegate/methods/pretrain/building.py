@@ -33,9 +33,12 @@ def add_dropout(model: torch.nn.Module, share: float) -> None:
         module.register_forward_hook(lambda own, _, output: torch.nn.functional.dropout(output, share, own.training))
 
 
-def token_losses(model: Any, windows_BT: torch.Tensor) -> torch.Tensor:
-    """Of each token but a window's first."""
-    logits_BTV = model(input_ids=windows_BT[:, :-1], use_cache=False).logits
+def token_losses(model: Any, windows_BT: torch.Tensor, bos: int | None) -> torch.Tensor:
+    """Of each token but a window's first. `bos` takes the place of that one, for a model that is lost without it."""
+    inputs_BT = windows_BT[:, :-1].clone()
+    if bos is not None:
+        inputs_BT[:, 0] = bos
+    logits_BTV = model(input_ids=inputs_BT, use_cache=False).logits
     targets_BT = windows_BT[:, 1:]
     flat = torch.nn.functional.cross_entropy(logits_BTV.flatten(0, 1).float(), targets_BT.flatten(), reduction="none")
     return flat.view(targets_BT.shape)

@@ -16,8 +16,9 @@ from tunegate.errors import InputError
 from tunegate.methods.jobs import TrainJob
 from tunegate.methods.pretrain.building import add_dropout, open_model, token_losses
 from tunegate.methods.pretrain.corpus import Corpus
-from tunegate.methods.pretrain.design import Own
-from tunegate.methods.pretrain.tokenizers import has_tokenizer, open_tokenizer, train_bpe
+from tunegate.methods.pretrain.design import Own, has_tokenizer
+from tunegate.methods.pretrain.tokenizers import open_tokenizer, train_bpe
+from tunegate.methods.pretrain.tunegate_text import added_bos
 from tunegate.methods.whole.course import Batch, Course, draws
 from tunegate.models.base import SCRATCH
 from tunegate.models.hardware import Device
@@ -33,6 +34,7 @@ class NextToken(Course):
         folder = crew.first(lambda: _tokenizer_folder(job, own))
         self._tokenizer = tokenizer = open_tokenizer(folder) if folder else None
         needed, end = max(own.ids_below or 0, len(tokenizer or [])), tokenizer.eos_token_id if tokenizer else None
+        self._bos = added_bos(tokenizer)
         design = {"vocab_size": needed, "bos_token_id": end, "eos_token_id": end}
         model = open_model(job.base, job.start, job.rendering.tokenizer, device, seed=job.settings.seed, **design)
         self.model, self._vocabulary = model, model.get_input_embeddings().num_embeddings
@@ -71,7 +73,7 @@ class NextToken(Course):
             yield self._batch(tokens[starts[at : at + size, None] + np.arange(length + 1)])
 
     def losses(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        return token_losses(model, batch.tensors["windows"]).mean(1)
+        return token_losses(model, batch.tensors["windows"], self._bos).mean(1)
 
     def recompute_blocks(self) -> None:
         model: Any = self.model

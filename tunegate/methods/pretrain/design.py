@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from tunegate.config.models import Model
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
+from tunegate.gate.scores import BITS_PER_BYTE
 from tunegate.methods.whole import blueprint
 from tunegate.models import base
 from tunegate.store.files import digest_files
@@ -29,9 +30,15 @@ class Own(BaseModel):
     """If the data is token ids, and not text."""
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*"))
+
+
 def describe(pipeline: Pipeline) -> Rendering:
     model = pipeline.model
     folder = base.describe(model, pipeline.root) if model.id else _blueprint(pipeline)
+    if pipeline.data.vocab_size and not has_tokenizer(folder) and BITS_PER_BYTE in pipeline.gate.metrics():
+        raise InputError("No tokenizer tells the text of these ids, so it has no bits per byte. Set gate.metric: loss")
     most = base.context_length(folder)
     if model.context and most and model.context > most:
         raise InputError(f"model.context is {model.context:,}, and {model.id} reads at most {most:,} tokens.")
@@ -43,7 +50,7 @@ def describe(pipeline: Pipeline) -> Rendering:
 def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
     scale = "text"
     if size := pipeline.data.vocab_size:
-        named = any(rendering.tokenizer.glob("tokenizer.json"))
+        named = has_tokenizer(rendering.tokenizer)
         scale = f"token ids below {size}"
         scale += f" of the tokenizer {digest_files(rendering.tokenizer, ['tokenizer.json'])[:8]}" * named
     return blueprint.pin(pipeline, rendering, scale)

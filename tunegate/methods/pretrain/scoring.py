@@ -9,8 +9,9 @@ from tunegate.data.kinds.token_ids import ids_of
 from tunegate.gate.metrics import Loss
 from tunegate.methods.jobs import ScoreJob
 from tunegate.methods.pretrain.building import open_model, token_losses
-from tunegate.methods.pretrain.tokenizers import decode, encode, has_tokenizer, open_tokenizer
-from tunegate.methods.pretrain.tunegate_text import Writer
+from tunegate.methods.pretrain.design import has_tokenizer
+from tunegate.methods.pretrain.tokenizers import decode, encode, open_tokenizer
+from tunegate.methods.pretrain.tunegate_text import Writer, added_bos
 from tunegate.models.hardware import Device, choose_device
 from tunegate.store.attachments import Attachments
 
@@ -56,8 +57,9 @@ class _Reader:
         at_once = max(1, _LOGITS_AT_ONCE // (self.context * self.model.get_input_embeddings().num_embeddings))
         batches = [*tokens_T.unfold(0, self.context + 1, self.context).split(at_once)] if whole else []
         batches += [rest[None]] if len(rest := tokens_T[whole * self.context :]) > 1 else []
+        bos = added_bos(self.tokenizer)
         with self.device.autocast():
-            total = sum(token_losses(self.model, batch).double().sum().item() for batch in batches)
+            total = sum(token_losses(self.model, batch, bos).double().sum().item() for batch in batches)
         return Loss(total=total, tokens=len(tokens) - 1, bytes=len(self._text(record).encode()))
 
     def continuation(self, record: Any) -> dict[str, str]:

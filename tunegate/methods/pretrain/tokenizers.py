@@ -13,10 +13,6 @@ _END = "<|endoftext|>"
 _TRIAL = "Two  spaces,\n\ta Tab, é, 漢 and 🙂"
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(folder.glob("tokenizer*"))
-
-
 def open_tokenizer(folder: Path) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

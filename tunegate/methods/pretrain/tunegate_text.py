@@ -17,6 +17,12 @@ def _load_pyfunc(path: str) -> "Writer":
     return Writer.open(Path(path))
 
 
+def added_bos(tokenizer: Any) -> int | None:
+    """The token that it puts before every text, if any."""
+    bos: int | None = tokenizer.bos_token_id if tokenizer else None
+    return bos if bos is not None and tokenizer.encode("a")[:1] == [bos] else None
+
+
 @dataclass(frozen=True)
 class Writer:
     model: Any
@@ -48,7 +54,11 @@ class Writer:
         if self.tokenizer is None:
             raise ValueError("This model was trained on token ids without a tokenizer, so it can read no text.")
         end, context = self.tokenizer.eos_token_id, getattr(self.model.config, "max_position_embeddings", 2**31)
-        given = [end, *self.tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True)]
+        first = added_bos(self.tokenizer)
+        given = [
+            end if first is None else first,
+            *self.tokenizer.encode(prompt, add_special_tokens=False, split_special_tokens=True),
+        ]
         sampling = {"do_sample": True, "temperature": float(temperature)} if temperature else {"do_sample": False}
         written: list[int] = []
         with torch.random.fork_rng():
@@ -56,6 +66,8 @@ class Writer:
             while len(written) < max_tokens and written[-1:] != [end]:
                 wanted = min(max_tokens - len(written), context // 2)
                 tokens = torch.tensor([(given + written)[wanted - context :]], device=self.model.device)
+                if first is not None:
+                    tokens[0, 0] = first
                 output = self.model.generate(
                     tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=wanted, eos_token_id=end, **sampling
                 )

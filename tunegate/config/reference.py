@@ -1,0 +1,97 @@
+"""The table of keys and the JSON Schema, both made from the models. Run as a module, it rewrites them in docs/."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import to_jsonable_python
+
+from tunegate.config.methods import METHODS
+from tunegate.config.problems import sections_in
+from tunegate.config.publishing import hub_of
+from tunegate.config.schema import Settings
+from tunegate.config.values import listed, seconds, switch
+from tunegate.wording import flattened
+
+_TABLE = re.compile(r"(?<=<!-- keys -->\n).*(?=<!-- end of keys -->)", re.DOTALL)
+_LIMITS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_TEXT, _SWITCH, _NULL = ({"type": kind} for kind in ("string", "boolean", "null"))
+
+
+def json_schema() -> dict[str, Any]:
+    """No key of a pipeline is required, since `defaults` may have it."""
+    settings = Settings.model_json_schema(schema_generator=_WithShortForms)
+    parts, keys = settings.pop("$defs"), settings["properties"]
+    del settings["required"], parts["Data"]["required"]
+    keys["method"]["enum"], keys["model"] = list(METHODS), {"anyOf": [_TEXT, {"$ref": "#/$defs/Model"}]}
+    pipeline = {"$ref": "#/$defs/Settings"}
+    return {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": "tunegate's pipelines.yaml",
+        "type": "object",
+        "properties": {"defaults": pipeline, "pipelines": {"type": "object", "additionalProperties": pipeline}},
+        "additionalProperties": False,
+        "$defs": parts | {"Settings": settings},
+    }
+
+
+class _WithShortForms(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> JsonSchemaValue:
+        full, function = super().function_before_schema(schema), schema["function"]["function"]
+        short: dict[Any, list[Any]]
+        short = {listed: [full.get("items"), _NULL], switch: [_SWITCH], hub_of: [_TEXT, _SWITCH], seconds: [_TEXT]}
+        return {"anyOf": [full, *short[function]]} if function in short else full
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """pydantic gives a limit that follows a validator under its own name, which no editor knows."""
+        return {_LIMITS.get(key, key): value for key, value in super().generate_inner(schema).items()}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def key_table() -> str:
+    rows = (f"| {' | '.join(cells)} |\n" for cells in _rows(Settings, "", set()))
+    return "| Key | Default | Methods | Meaning |\n|---|---|---|---|\n" + "".join(rows)
+
+
+def _rows(section: type[BaseModel], above: str, shown: set[type[BaseModel]]) -> Iterator[list[str]]:
+    """A section that can stand in several places is listed in the first."""
+    for name, field in section.model_fields.items():
+        key = above + name
+        own = [method for method, traits in METHODS.items() if ".".join(key.split(".")[:2]) not in traits.foreign_keys]
+        if field.description:
+            yield [f"`{key}`", _default(key, field), ", ".join(own) if own != list(METHODS) else "", field.description]
+        for inner in sections_in(field.annotation):
+            if inner not in shown:
+                shown.add(inner)
+                yield from _rows(inner, f"{key}.", shown)
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    usual = None if field.is_required() else to_jsonable_python(field.default)
+    text = "on" if isinstance(usual, dict) else "" if usual in (None, []) else f"`{dict(flattened({key: usual}))[key]}`"
+    least = Settings.model_validate({"model": {"preset": "tiny"}, "data": {"source": "any"}})
+    for method, traits in METHODS.items():
+        own = dict(flattened(traits.defaults(least)))
+        if key in own or (key.count(".") == 1 and any(each.startswith(f"{key}.") for each in own)):
+            text += f"{'; ' * bool(text)}{method}: " + (f"`{own[key]}`" if key in own else "on")
+    return text
+
+
+def current(docs: Path) -> dict[Path, str]:
+    page = docs / "configuration.md"
+    return {
+        page: _TABLE.sub(lambda _: key_table(), page.read_text(encoding="utf-8")),
+        docs / "pipelines.schema.json": json.dumps(json_schema(), indent=2, ensure_ascii=False) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for path, content in current(Path("docs")).items():
+        path.write_text(content, encoding="utf-8")
