@@ -5,6 +5,8 @@ pipelines:
     model: {preset: tiny}  # and a BPE, which is trained on the training side
     data:
       source: examples/manual.txt
+    split:
+      validation: 0.25  # the text is short, and the gate needs a dozen blocks or more
     train:
-      epochs: 12
+      epochs: 10
       batch_size: 16
