@@ -1,4 +1,4 @@
-# A tiny transformer learns to draw scikit-learn's 8 × 8 digits, which are by E. Alpaydin and C. Kaynak (UCI, 1998).
+# A tiny transformer learns to draw scikit-learn's 8 × 8 digits, which are by E. Alpaydin (UCI, 1998).
 pipelines:
   digits:
     method: diffusion

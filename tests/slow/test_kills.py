@@ -30,7 +30,7 @@ WRITES = [
 ]
 INSIDE = {  # the kill follows the step's first call of this
     "ingest": "os:replace",
-    "fingerprint": "tunegate.identity:pin",
+    "fingerprint": "tunegate.models.base:pin",
     "recall": "tunegate.champion.mirror:Mirror.champion",
     "open_run": "mlflow:MlflowClient.create_run",
     "render": "os:replace",
