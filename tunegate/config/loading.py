@@ -75,7 +75,7 @@ class Config:
         pipeline = Pipeline(name=name, root=root, home=home, upstream=upstream, **dict(settings))
         if lines := [f"{where(tuple(key.split('.')))}: {problem}." for key, problem in problems(pipeline)]:
             raise InputError("\n".join(lines))
-        insist_apart(pipeline, home, "Move them into a folder of their own, or set TUNEGATE_HOME to one outside.")
+        insist_apart(pipeline, home, "Move that into a folder of its own, or set TUNEGATE_HOME to one outside.")
         return pipeline
 
     def written(self, name: str) -> dict[str, Any]:

@@ -86,6 +86,7 @@ def read_pipeline(folder: Path, **options: Any) -> Any:
     """diffusers wants to be told of a part that was left out, as SD3's third text encoder may be."""
     index = json.loads((folder / "model_index.json").read_bytes())
     absent = {name: None for name, part in index.items() if part == [None, None]}
+    diffusers.utils.logging.disable_progress_bar()
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, use_safetensors=True, **absent | options)
     pipe.set_progress_bar_config(disable=True)
     return pipe
