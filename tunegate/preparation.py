@@ -40,7 +40,7 @@ def prepare(pipeline: Pipeline, past: Ledger, origin: Ledger | None = None) -> P
 
 
 def _with_its_model(pipeline: Pipeline) -> Pipeline:
-    maker = next((each for each in reversed(pipeline.chain()[:-1]) if each.traits.is_whole), None)
+    maker = pipeline.maker_of_its_model()
     if maker is None:
         return pipeline
     if champion := mirrored_champion(Home.of(maker)):

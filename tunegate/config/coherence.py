@@ -31,7 +31,7 @@ def problems(pipeline: Pipeline) -> Iterator[Problem]:
 
 def _model_problems(pipeline: Pipeline) -> Iterator[Problem]:
     model, is_whole = pipeline.model, pipeline.traits.is_whole
-    if whole := next((each for each in pipeline.chain()[:-1] if each.traits.is_whole), None):
+    if whole := pipeline.maker_of_its_model():
         for key in [*["id"] * bool(model.id), *["revision"] * bool(model.revision), *model.design]:
             yield f"model.{key}", f"model.{key} has no effect, since the model is the champion of {whole.name}"
     elif not model.id and not (is_whole and model.design):

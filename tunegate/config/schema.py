@@ -219,6 +219,10 @@ class Pipeline(Settings):
         """In the order of their runs, which ends with this one."""
         return [*(self.upstream.chain() if self.upstream else []), self]
 
+    def maker_of_its_model(self) -> "Pipeline | None":
+        """The nearest one up its chain whose champion is a whole model."""
+        return next((each for each in reversed(self.chain()[:-1]) if each.traits.is_whole), None)
+
     def standing_on(self, folder: Path) -> Self:
         """With another pipeline's version as its model."""
         return self.model_copy(update={"model": self.model.model_copy(update={"id": str(folder)})})

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, Literal, NotRequired, TypedDict, final
 
+import numpy as np
 import pyarrow as pa
 
 from tunegate.data.examples import shared_length
@@ -81,6 +82,16 @@ def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, An
 
 def serialize(record: Record) -> str:
     return json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+
+
+def record_at(table: pa.Table, at: int) -> Any:
+    return json.loads(table["record"][at].as_py())
+
+
+def by_id(table: pa.Table, rows: tables.Mask) -> list[int]:
+    """The places of these rows, in an order that the order of the user's rows and files has no part in."""
+    places = np.flatnonzero(rows)
+    return list(map(int, places[tables.keys(table, "id")[places].argsort()]))
 
 
 def key(text: str) -> int:

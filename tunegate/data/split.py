@@ -97,6 +97,8 @@ def _passages(records: Records, kept: tables.Mask, settings: Settings) -> Passag
 
 
 def _attachments(validation: Path, records: Records) -> Path | None:
+    if not records.attachments:
+        return None
     held = (json.loads(row["record"]) for row in tables.rows(tables.read(validation)))
     keys = [record["attachment"] for record in held if "attachment" in record]
     return Attachments(records.attachments).store(validation.parent, keys) if keys else None

@@ -1,6 +1,5 @@
 """Pictures by their size, since a batch has only one."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tunegate.data.records import by_id, record_at
 from tunegate.methods.diffusion.canvas import Canvas, Size
 from tunegate.methods.diffusion.latents import as_tensor, encoded
 from tunegate.methods.jobs import TrainJob
@@ -23,14 +23,13 @@ class Buckets:
         self._given, self._canvas = Attachments(job.attachments), Canvas.of(job.rendering)
         self._cache = job.cache / f"latents-{digest(job.base.scale)}"
         self._encoded: Attachments | None = None
-        places = np.flatnonzero(rows)  # by hash, so that the order of the user's files has no effect on the weights
-        self.places: list[int] = places[tables.keys(self._table, "id")[places].argsort()].tolist()
+        self.places = by_id(self._table, rows)
         self.by_size: dict[Size, list[int]] = defaultdict(list)
         for at in self.places:
             self.by_size[self._canvas.size(self.record(at))].append(at)
 
     def record(self, at: int) -> Any:
-        return json.loads(self._table["record"][at].as_py())
+        return record_at(self._table, at)
 
     def encode(self, vae: Any) -> None:
         """Each image goes through the VAE once, in whichever run first meets it."""

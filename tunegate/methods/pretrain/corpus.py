@@ -1,6 +1,5 @@
 """One side of the split as a single file of token ids, which is written in a stream and read through a memory map."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from tunegate.data.kinds.token_ids import ids_of, token_type
+from tunegate.data.records import by_id, record_at
 from tunegate.methods.pretrain.tokenizers import encode
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
@@ -32,18 +32,17 @@ class Corpus:
         Runs come by their hashes, so that the order of the user's rows and files has no effect on the weights.
         """
         continues = np.asarray(pc.ends_with(self.table["record"], '"continues":true}').to_numpy(), bool)
-        starts = np.flatnonzero(self.rows & ~(continues & np.append(False, self.rows[:-1])))
-        for start in starts[tables.keys(self.table, "id")[starts].argsort()].tolist():
+        for start in by_id(self.table, self.rows & ~(continues & np.append(False, self.rows[:-1]))):
             at = start
             while at == start or (at < len(self.rows) and self.rows[at] and continues[at]):
-                yield at == start, self._record(at)
+                yield at == start, record_at(self.table, at)
                 at += 1
 
     def sample(self, vocabulary: int) -> Iterator[str]:
         """As much text as a BPE of this size needs, from all over the corpus."""
-        places, left = np.flatnonzero(self.rows), vocabulary * _BPE_CHARACTERS_A_TOKEN
-        for at in places[tables.keys(self.table, "id")[places].argsort()].tolist():
-            yield (text := self._record(at)["text"])
+        left = vocabulary * _BPE_CHARACTERS_A_TOKEN
+        for at in by_id(self.table, self.rows):
+            yield (text := record_at(self.table, at)["text"])
             if (left := left - len(text)) <= 0:
                 return
 
@@ -68,6 +67,3 @@ class Corpus:
                 yield from encoded()
                 waiting, size = [], 0
         yield from encoded()
-
-    def _record(self, at: int) -> Any:
-        return json.loads(self.table["record"][at].as_py())

@@ -42,7 +42,7 @@ def describe(pipeline: Pipeline) -> Rendering:
     most = base.context_length(folder)
     if model.context and most and model.context > most:
         raise InputError(f"model.context is {model.context:,}, and {model.id} reads at most {most:,} tokens.")
-    usual = min(most or _USUAL_CONTEXT, _USUAL_CONTEXT) if model.id else most
+    usual = min(most or _USUAL_CONTEXT, _USUAL_CONTEXT)
     own = Own(dropout=model.dropout, ids_below=pipeline.data.vocab_size)
     return Rendering(tokenizer=folder, max_length=model.context or usual, own=own.model_dump())
 

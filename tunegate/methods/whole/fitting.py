@@ -21,6 +21,8 @@ class Fit:
     pass_tokens: int
     recomputes: bool
     most_examples: int | None
+    longest: int
+    """Tokens in an example of the heaviest batch."""
 
     def pieces(self, batch: Batch, workers: int) -> list[Batch]:
         size = min(self.pass_tokens // batch.tokens_each, -(-len(batch) // workers), self.most_examples or len(batch))
@@ -49,7 +51,7 @@ def fit(course: Course, losses: Callable[[Batch], Tensor], settings: Train, *, f
         )
     examples = min((free - fixed) // each, settings.batch_size) >> squeeze
     tokens = 1 if squeeze >= MOST_SQUEEZE else max(1, examples) * heaviest.tokens_each
-    return Fit(tokens, recomputes, settings.micro_batch)
+    return Fit(tokens, recomputes, settings.micro_batch, heaviest.tokens_each)
 
 
 def _kept_bytes(course: Course, losses: Callable[[Batch], Tensor], batch: Batch) -> int:

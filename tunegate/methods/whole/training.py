@@ -70,7 +70,7 @@ def train_whole(
 
     training = pacer.finish(
         epoch_tokens=course.epoch_tokens,
-        longest=course.heaviest().tokens_each,
+        longest=plan.longest,
         quantization="none",
         computation="compiled" if settings.compile else "plain",
         pass_tokens=plan.pass_tokens,
