@@ -33,7 +33,7 @@ def peak_bytes() -> int:
 def tunegate(job: dict[str, Any], folder: Path) -> None:
     from tunegate.methods import method
     from tunegate.methods.adapter.trainer import Pacing
-    from tunegate.methods.jobs import Step, TrainJob
+    from tunegate.training.job import Step, TrainJob
 
     def report(step: Step) -> None:
         answer(seconds=job["tokens"][step.step - 1] / step.tokens_per_second, loss=step.loss, peak=peak_bytes())

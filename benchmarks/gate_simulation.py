@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 import workloads
 
+from tunegate.config.data import Data
+from tunegate.config.gate import Gate
 from tunegate.config.models import Model
-from tunegate.config.schema import Data, Gate, Pipeline
+from tunegate.config.schema import Pipeline
 from tunegate.config.training import Train
 from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner
@@ -20,9 +22,10 @@ from tunegate.evaluation.papers import Paper
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, Exam, Readings
 from tunegate.gate.verdict import Evidence, decide
 from tunegate.methods import sft
-from tunegate.methods.jobs import Contender, TrainJob
+from tunegate.methods.assignments import Contender
 from tunegate.models.base import pin
 from tunegate.preparation import prepare
+from tunegate.training.job import TrainJob
 
 ADAPTERS = {
     "full": Train(epochs=1, seed=1),

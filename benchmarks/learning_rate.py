@@ -7,16 +7,18 @@ from pathlib import Path
 
 import workloads
 
+from tunegate.config.data import Data
 from tunegate.config.models import Model
-from tunegate.config.schema import Data, Pipeline
+from tunegate.config.schema import Pipeline
 from tunegate.config.training import Train
 from tunegate.data.sides import Ledger
 from tunegate.methods import sft
-from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
+from tunegate.methods.assignments import Assignment, Contender, ScoreJob
 from tunegate.models.base import pin
 from tunegate.models.loading import load_config
 from tunegate.preparation import prepare
 from tunegate.store import tables
+from tunegate.training.job import TrainJob
 from tunegate.training.schedule import auto_learning_rate
 
 

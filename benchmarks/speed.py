@@ -24,13 +24,13 @@ from tunegate.config.training import Precision
 from tunegate.data.examples import Example, examples_of
 from tunegate.data.sides import Ledger
 from tunegate.fastpath.packing import pack
-from tunegate.methods.jobs import TrainJob
 from tunegate.models.base import pin
 from tunegate.models.hardware import Device, training_device
 from tunegate.models.loading import load_config
 from tunegate.models.memory import Size
 from tunegate.preparation import prepare
 from tunegate.store import tables
+from tunegate.training.job import TrainJob
 from tunegate.training.schedule import Schedule
 
 PEERS = ("trl", "llama-factory")

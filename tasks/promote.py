@@ -1,6 +1,6 @@
 import logging
 
-from tunegate.champion.outcomes import conclude
+from tunegate.champion.conclusion import conclude
 from tunegate.champion.version import Version
 from tunegate.config.schema import Pipeline
 from tunegate.gate.verdict import Verdict

@@ -1,5 +1,5 @@
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.outcomes import Precedent, find_precedent
+from tunegate.champion.precedent import Precedent, find_precedent
 from tunegate.config.schema import Pipeline
 from tunegate.identity import Identity
 from tunegate.tasks.step import step

@@ -7,13 +7,13 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.split import Sides
 from tunegate.identity import Identity
-from tunegate.methods.jobs import Step
 from tunegate.store import progress
 from tunegate.store.files import remove
 from tunegate.tasks.artifacts import ProgressBar
 from tunegate.tasks.step import step
 from tunegate.tracking.board import board
 from tunegate.tracking.run import Run
+from tunegate.training.job import Step
 from tunegate.wording import counted, duration
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunegate.config.schema import Gate
+from tunegate.config.gate import Gate
 from tunegate.gate.scores import Exam, Readings
 from tunegate.gate.verdict import Evidence, decide
 

@@ -11,7 +11,7 @@ from tunegate.config.publishing import Exports
 from tunegate.data.records import RECORDS
 from tunegate.export.job import ExportJob
 from tunegate.export.work import export
-from tunegate.methods.jobs import Contender
+from tunegate.methods.assignments import Contender
 from tunegate.models.base import Base
 from tunegate.models.hardware import CPU
 from tunegate.models.loading import load_base

@@ -6,9 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 from tunegate.methods import method
-from tunegate.methods.jobs import Assignment, Contender, ScoreJob, TrainJob
+from tunegate.methods.assignments import Assignment, Contender, ScoreJob
 from tunegate.store import tables
 from tunegate.store.home import Home
+from tunegate.training.job import TrainJob
 from tunegate.worker.parent import Worker
 
 

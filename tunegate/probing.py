@@ -7,10 +7,10 @@ from pydantic import BaseModel
 
 from tunegate.champion.candidate import train_within_memory
 from tunegate.methods import method
-from tunegate.methods.jobs import Step, Training, TrainJob
 from tunegate.preparation import Prepared
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
+from tunegate.training.job import Step, Training, TrainJob
 from tunegate.training.schedule import planned_steps
 
 _HEAVIEST_STEPS = 2  # the optimizer takes its memory at the end of the first

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from exams import NOISE, around, exam, judge
 
-from tunegate.config.schema import Gate
+from tunegate.config.gate import Gate
 from tunegate.gate.scores import Readings
 from tunegate.gate.verdict import Evidence, decide
 

@@ -19,7 +19,7 @@ from servers import have_ended, started
 from trials import Trial
 
 from tunegate import InputError
-from tunegate.methods.jobs import Assignment, ScoreJob
+from tunegate.methods.assignments import Assignment, ScoreJob
 from tunegate.store import tables
 from tunegate.tracking.connection import connect
 from tunegate.worker.parent import Worker

@@ -7,7 +7,7 @@ from tunegate.champion.mirror import folder_of
 from tunegate.champion.version import VersionFolder
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
-from tunegate.methods.jobs import Contender
+from tunegate.methods.assignments import Contender
 from tunegate.models.base import Base, folder_revision, locate
 
 

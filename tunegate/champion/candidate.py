@@ -13,10 +13,10 @@ from tunegate.data.split import Sides
 from tunegate.errors import OutOfMemoryError, TunegateError, brief
 from tunegate.identity import Identity
 from tunegate.libraries import library_versions
-from tunegate.methods.jobs import MOST_SQUEEZE, Step, Training, TrainJob
 from tunegate.models.base import context_length
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
+from tunegate.training.job import MOST_SQUEEZE, Step, Training, TrainJob
 from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)

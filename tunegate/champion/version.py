@@ -9,10 +9,11 @@ from pydantic import BaseModel
 from tunegate.data.accounting import Rows
 from tunegate.data.inventory import Inventory
 from tunegate.data.sides import Ledger
-from tunegate.methods.jobs import CURVES, Contender, Curves, Training
+from tunegate.methods.assignments import Contender
 from tunegate.models.base import SCRATCH, Base
 from tunegate.store.files import Stored
 from tunegate.templates.spec import Rendering
+from tunegate.training.job import CURVES, Curves, Training
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
 ATTACHMENTS = "held_out_attachments.arrow"

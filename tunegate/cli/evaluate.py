@@ -19,8 +19,8 @@ from tunegate.cli.terminal import (
     print_json,
     working,
 )
+from tunegate.config.gate import known_metric
 from tunegate.config.loading import Config, parse_override
-from tunegate.config.schema import known_metric
 from tunegate.errors import InputError
 from tunegate.wording import printable
 

@@ -1,7 +1,6 @@
 """Reads every source into one table of distinct records."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -10,29 +9,20 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.schema import Columns, Data, Pipeline, Source
+from tunegate.config.data import Columns, Data, Source
+from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
-from tunegate.data.accounting import DROPS, Account, RowError
+from tunegate.data.accounting import DROPS, Account
 from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.conversations import CHATS, PAIRS
-from tunegate.data.kinds.kind import Kind
-from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
-from tunegate.data.shapes.convert import ColumnError, Converter
-from tunegate.data.sources import open_sheets
+from tunegate.data.reading import Reading, SheetSummary
+from tunegate.data.records import RECORDS
+from tunegate.data.shapes.convert import ColumnError
 from tunegate.errors import InputError
 from tunegate.store import tables
-from tunegate.store.attachments import Collector, collecting
+from tunegate.store.attachments import collecting
 from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
-from tunegate.wording import printable
-
-
-class SheetSummary(BaseModel):
-    name: str
-    rows: int
-    columns: dict[str, str]
-    """The column that was read for each part of a record."""
-    unused: list[str]
 
 
 class Records(BaseModel):
@@ -60,7 +50,7 @@ def ingest(pipeline: Pipeline) -> Records:
     home = Home.of(pipeline)
     labels = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
     kind = kind_of(pipeline.traits.reads, pipeline.data)
-    reading = _Reading(
+    reading = Reading(
         kind.arrange(pipeline.data, pipeline.root), pipeline.split.group_by, labels, kind, pipeline.root, home
     )
     return _collect(reading, home.dropped, accounting.MIN_ROWS)
@@ -79,14 +69,14 @@ def ingest_apart(pipeline: Pipeline, sources: list[Source], columns: Columns | N
     for kind, (tried, group_by) in product(kinds, layouts):
         data = Data(source=sources, columns=tried, **shared)
         try:
-            reading = _Reading(data, group_by, labels, kind, pipeline.root, home)
+            reading = Reading(data, group_by, labels, kind, pipeline.root, home)
             return _collect(reading, home.dropped.with_suffix(".scored.jsonl"), 1)
         except ColumnError as error:
             problem = error
     raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
 
 
-def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
+def _collect(reading: Reading, listing: Path, least: int) -> Records:
     data, folder = reading.data, reading.home.tables
     with scratch(folder) as first, scratch(folder) as second:
         with collecting(reading.home.attachments) as attachments:
@@ -125,50 +115,6 @@ def _collect(reading: "_Reading", listing: Path, least: int) -> Records:
             sheets=reading.sheets,
             notes=reading.notes,
         )
-
-
-@dataclass
-class _Reading:
-    """One pass over the sources, and what it came across besides records."""
-
-    data: Data
-    group_by: str | None
-    labels: list[str]
-    kind: Kind
-    root: Path
-    home: Home
-    drops: list[dict[str, Any]] = field(default_factory=list)
-    sheets: list[SheetSummary] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def records(self, sources: list[Source], attachments: Collector) -> Iterator[dict[str, Any]]:
-        data, kind = self.data, self.kind
-        for sheet in open_sheets(
-            sources, data, kind.readers, root=self.root, temporary=self.home.tables, note=self.notes.append
-        ):
-            converter = Converter(sheet, kind, attachments, data.columns, self.group_by, self.labels)
-            name, count = printable(sheet.name), 0
-            for line, converted in converter:
-                count += 1
-                is_file = isinstance(line, str)
-                place = {"source": printable(f"{name}/{line}") if is_file else name, "line": 0 if is_file else line}
-                outcome = converted if isinstance(converted, RowError) else self._stored(*converted)
-                if isinstance(outcome, RowError):
-                    self.drops.append(place | {"reason": outcome.reason, "detail": printable(outcome.detail)})
-                else:
-                    yield place | outcome
-            self.sheets.append(SheetSummary(name=name, rows=count, columns=converter.used, unused=converter.unused()))
-
-    def _stored(self, record: Record, group: str | None, labels: list[str]) -> dict[str, Any] | RowError:
-        for forbidden in self.data.forbid:
-            if any(forbidden in text for text in strings(record)):
-                return RowError("forbidden", f'contains "{forbidden}", which data.forbid lists')
-        text = serialize(record)
-        try:
-            keys = {"id": key(text), "group": key(opening(record) if group is None else group)}
-            return keys | {"record": text, "labels": [printable(label) for label in labels]}
-        except UnicodeEncodeError:
-            return accounting.malformed("contains bytes or escapes that are not valid text")
 
 
 def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from tunegate.data.accounting import Drop, Rows, place
 from tunegate.data.examples import examples_of
-from tunegate.data.ingest import SheetSummary
+from tunegate.data.reading import SheetSummary
 from tunegate.data.records import key, normalise
 from tunegate.data.render import Examples, Renderer
 from tunegate.data.split import Sides

@@ -8,7 +8,8 @@ from tunegate.champion.heritage import insist_on_comparable
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.succession import Succession
 from tunegate.champion.version import Version, VersionFolder
-from tunegate.config.schema import Gate, Pipeline
+from tunegate.config.gate import Gate
+from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
 from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner

@@ -19,7 +19,7 @@ from tunegate.gate.scorer import load_metric
 from tunegate.gate.scores import BASE, CANDIDATE
 from tunegate.libraries import library_versions
 from tunegate.methods import method
-from tunegate.methods.jobs import Assignment, Contender, Kind, Reading, ScoreJob
+from tunegate.methods.assignments import Assignment, Contender, Kind, Reading, ScoreJob
 from tunegate.store import tables
 from tunegate.store.files import digest, digest_files
 from tunegate.store.home import Home

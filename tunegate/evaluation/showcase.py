@@ -9,7 +9,7 @@ from tunegate.evaluation.papers import Marked, record_of
 from tunegate.gate.findings import ROUNDING
 from tunegate.gate.scores import CANDIDATE, LOSS, Exam, Values, is_loss
 from tunegate.methods import Method
-from tunegate.methods.jobs import Exhibit
+from tunegate.methods.assignments import Exhibit
 from tunegate.store import tables
 
 _EACH_WAY = 4

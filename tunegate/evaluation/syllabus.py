@@ -6,8 +6,9 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from tunegate.config.data import Source
 from tunegate.config.methods import LIKELIHOODS
-from tunegate.config.schema import Pipeline, Source
+from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records, ingest_apart
 from tunegate.data.records import key
 from tunegate.errors import InputError

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunegate.config.publishing import Exports
-from tunegate.methods.jobs import Contender
+from tunegate.methods.assignments import Contender
 
 MERGED, MODELFILE = "merged", "Modelfile"
 

@@ -7,7 +7,7 @@ only if it is beyond the limit with confidence, and the risk of that is shared a
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tunegate.config.schema import Check
+from tunegate.config.gate import Check
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, spoken, unscored
 from tunegate.gate.scores import CANDIDATE, Exam
 from tunegate.gate.statistics import compare, measure

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from tunegate.config.schema import Gate
+from tunegate.config.gate import Gate
 from tunegate.gate.checks import apply_check
 from tunegate.gate.findings import ROUNDING, Finding, change, unscored
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Exam

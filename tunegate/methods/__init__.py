@@ -11,9 +11,11 @@ from tunegate.config.schema import Pipeline
 from tunegate.config.training import Train
 from tunegate.data.render import Renderer
 from tunegate.gate.metrics import Loss
-from tunegate.methods.jobs import Contender, Exhibit, Reading, ScoreJob, Script, Step, Training, TrainJob
+from tunegate.methods.assignments import Contender, Exhibit, Reading, ScoreJob
+from tunegate.methods.script import Script
 from tunegate.models.base import Base
 from tunegate.templates.spec import Rendering
+from tunegate.training.job import Step, Training, TrainJob
 
 
 class Method(Protocol):

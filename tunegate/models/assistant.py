@@ -9,7 +9,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from tunegate.data.records import Message
 from tunegate.errors import InputError
-from tunegate.methods.jobs import Contender
+from tunegate.methods.assignments import Contender
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import load_base
 from tunegate.templates.chat import ChatFormat

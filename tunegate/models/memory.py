@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from tunegate.errors import InputError, brief
-from tunegate.methods.jobs import MOST_SQUEEZE
 from tunegate.models.hardware import Device
+from tunegate.training.job import MOST_SQUEEZE
 from tunegate.wording import gibibytes
 
 _NF4_BYTES = 0.52  # half a byte a weight, and the doubly quantized scales

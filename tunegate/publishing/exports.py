@@ -12,7 +12,7 @@ from tunegate.config.publishing import Exports
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
 from tunegate.export.job import MERGED, MODELFILE, Exported, ExportJob
-from tunegate.methods.jobs import Contender
+from tunegate.methods.assignments import Contender
 from tunegate.models.base import describe
 from tunegate.publishing.readiness import insist_on_exportable, located
 from tunegate.store.files import atomic, flush, scratch

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from tunegate.gate.findings import Finding
-from tunegate.methods.jobs import Curves
+from tunegate.training.job import Curves
 
 _MOST_POINTS = 200
 _SMALLEST_LOSS = 1e-4

@@ -13,9 +13,9 @@ from tunegate.gate.findings import Finding, spoken
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Verdict
 from tunegate.identity import Identity
-from tunegate.methods.jobs import Curves
 from tunegate.outcome import Outcome
 from tunegate.report.changes import Changes
+from tunegate.training.job import Curves
 from tunegate.wording import capitalised, counted, duration
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tunegate.methods.jobs import Curves
 from tunegate.store.files import Stored, flush, remove
+from tunegate.training.job import Curves
 
 _SEAL = "tunegate_checkpoint.json"
 

@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError
 
 from tunegate.errors import TunegateError, brief
-from tunegate.methods.jobs import Step, Training, TrainJob
 from tunegate.models.hardware import Device
 from tunegate.training import checkpoints
 from tunegate.training.crew import Crew
+from tunegate.training.job import Step, Training, TrainJob
 from tunegate.training.schedule import Schedule
 from tunegate.training.stopping import Watcher
 

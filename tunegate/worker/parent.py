@@ -18,9 +18,10 @@ from pydantic import BaseModel
 from tunegate.config.training import Train
 from tunegate.errors import InputError, OutOfMemoryError, TransientError, TunegateError
 from tunegate.export.job import Exported, ExportJob
-from tunegate.methods.jobs import ScoreJob, Step, Training, TrainJob
+from tunegate.methods.assignments import ScoreJob
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
+from tunegate.training.job import Step, Training, TrainJob
 from tunegate.worker.lifeline import child
 from tunegate.worker.protocol import Muster, Request, Verb
 

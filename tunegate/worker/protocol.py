@@ -14,7 +14,8 @@ from pydantic import BaseModel
 from tunegate.errors import InputError, TunegateError, explained, is_out_of_memory
 from tunegate.export.job import ExportJob
 from tunegate.methods import method
-from tunegate.methods.jobs import ScoreJob, TrainJob
+from tunegate.methods.assignments import ScoreJob
+from tunegate.training.job import TrainJob
 
 Event = dict[str, Any]
 Send = Callable[[Event], None]

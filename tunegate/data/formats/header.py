@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunegate.config.schema import Columns
+from tunegate.config.data import Columns
 from tunegate.data.shapes.detect import recognised
 
 HEADER_WITHIN = 30

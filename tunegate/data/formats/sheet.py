@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunegate.config.schema import Data
+from tunegate.config.data import Data
 from tunegate.data.accounting import RowError, malformed, place
 from tunegate.errors import InputError
 

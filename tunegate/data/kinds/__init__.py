@@ -1,7 +1,7 @@
 """The kinds of record that a method can read: which files hold them, and how a row becomes one."""
 
+from tunegate.config.data import Data
 from tunegate.config.methods import Reads
-from tunegate.config.schema import Data
 from tunegate.data.kinds import conversations, documents, pictures, token_ids
 from tunegate.data.kinds.kind import Kind
 

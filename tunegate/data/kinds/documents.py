@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from tunegate.config.schema import Columns
+from tunegate.config.data import Columns
 from tunegate.data.accounting import RowError
 from tunegate.data.formats import blocks
 from tunegate.data.formats.read import ROWS

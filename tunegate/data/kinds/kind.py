@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunegate.config.schema import Columns, Data
+from tunegate.config.data import Columns, Data
 from tunegate.data.formats.blocks import Codes
 from tunegate.data.formats.read import Readers
 from tunegate.data.records import Record

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tunegate.config.schema import Columns
+from tunegate.config.data import Columns
 from tunegate.data.accounting import RowError, malformed
 from tunegate.data.formats.columnar import read_arrow, read_parquet
 from tunegate.data.formats.image_folder import read_image_folder

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunegate.config.schema import Data
+from tunegate.config.data import Data
 from tunegate.data.formats import blocks
 from tunegate.data.formats.read import Readers
 from tunegate.data.formats.sheet import File, Row, Sheet, cut_short

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from tunegate.config.schema import Columns
+from tunegate.config.data import Columns
 from tunegate.data.accounting import RowError, malformed, place
 from tunegate.data.formats.sheet import Sheet
 from tunegate.data.kinds.kind import Kind

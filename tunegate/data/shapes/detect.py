@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
-from tunegate.config.schema import Columns
+from tunegate.config.data import Columns
 
 _SYNONYMS = {
     "messages": "messages conversations conversation dialogue dialog chat turns",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tunegate.config.schema import Data, HubSource, Source, SqlSource
+from tunegate.config.data import Data, HubSource, Source, SqlSource
 from tunegate.data.formats.read import Readers, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.sources import files, hub, sql

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from huggingface_hub import DatasetInfo, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from tunegate.config.schema import HubSource
+from tunegate.config.data import HubSource
 from tunegate.data.formats.read import ROWS
 from tunegate.errors import InputError
 

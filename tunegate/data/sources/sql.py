@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from tunegate.config.schema import SqlSource
+from tunegate.config.data import SqlSource
 from tunegate.data.formats.sheet import Row, Sheet, under_header
 from tunegate.errors import InputError, brief
 

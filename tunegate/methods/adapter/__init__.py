@@ -5,7 +5,8 @@ from typing import Any
 
 from tunegate.config.schema import Pipeline
 from tunegate.gate.metrics import Answer, turns_of
-from tunegate.methods.jobs import Contender, Exhibit, Script
+from tunegate.methods.assignments import Contender, Exhibit
+from tunegate.methods.script import Script
 from tunegate.models import base
 from tunegate.templates.spec import Rendering
 

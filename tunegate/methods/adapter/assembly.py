@@ -11,11 +11,11 @@ from tunegate.errors import TunegateError
 from tunegate.fastpath.choice import can_fuse, choose_losses, plain
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model
-from tunegate.methods.jobs import TrainJob
 from tunegate.models.hardware import Device, training_device
 from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.models.memory import Plan
 from tunegate.training.crew import Crew
+from tunegate.training.job import TrainJob
 
 logger = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 from transformers import GenerationConfig
 
 from tunegate.fastpath.losses import Model
-from tunegate.methods.jobs import TrainJob
 from tunegate.models.base import DESCRIPTION_FILES, REVISION_FILES, Base, context_length
 from tunegate.models.hardware import Device
 from tunegate.store.files import Stored
 from tunegate.templates.chat import ChatFormat
 from tunegate.templates.dialect import Dialect
 from tunegate.templates.template import STOPPED_CLOCK
+from tunegate.training.job import TrainJob
 
 _REPORTS_BYTES = 2**21
 

@@ -19,7 +19,7 @@ from tunegate.fastpath.losses import Losses, Model
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.adapter.examples import AnswerRenderer
-from tunegate.methods.jobs import Assignment, ScoreJob
+from tunegate.methods.assignments import Assignment, ScoreJob
 from tunegate.models.base import Base
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base

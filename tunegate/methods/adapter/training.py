@@ -14,12 +14,12 @@ from tunegate.methods.adapter.assembly import Assembly
 from tunegate.methods.adapter.objective import Objective, Tokenized
 from tunegate.methods.adapter.saving import save_adapter, saved_bytes
 from tunegate.methods.adapter.trainer import AdapterTrainer
-from tunegate.methods.jobs import CURVES, Step, Training, TrainJob
 from tunegate.models.hardware import Device
 from tunegate.store import tables
 from tunegate.store.files import reserving
 from tunegate.templates.chat import ChatFormat
 from tunegate.training.crew import Crew
+from tunegate.training.job import CURVES, Step, Training, TrainJob
 from tunegate.training.pacing import Pacer
 from tunegate.training.schedule import Schedule
 

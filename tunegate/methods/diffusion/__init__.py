@@ -7,10 +7,12 @@ from typing import Any
 from tunegate.config.training import Train
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import LOSS
+from tunegate.methods.assignments import Contender, Exhibit, Reading, ScoreJob
 from tunegate.methods.diffusion.canvas import Canvas
 from tunegate.methods.diffusion.design import describe, pin
-from tunegate.methods.jobs import Contender, Exhibit, Reading, ScoreJob, Script, Step, Training, TrainJob
+from tunegate.methods.script import Script
 from tunegate.templates.spec import Rendering
+from tunegate.training.job import Step, Training, TrainJob
 
 __all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer", "score", "train"]
 

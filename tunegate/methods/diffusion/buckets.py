@@ -11,10 +11,10 @@ import torch
 from tunegate.data.records import by_id, record_at
 from tunegate.methods.diffusion.canvas import Canvas, Size
 from tunegate.methods.diffusion.latents import as_tensor, encoded
-from tunegate.methods.jobs import TrainJob
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments, collecting
 from tunegate.store.files import digest
+from tunegate.training.job import TrainJob
 
 
 class Buckets:

@@ -18,11 +18,11 @@ from tunegate.methods.diffusion.canvas import Canvas
 from tunegate.methods.diffusion.design import Design, parts_of
 from tunegate.methods.diffusion.grid import draw_grid, grid_prompts
 from tunegate.methods.diffusion.tunegate_picture import DRAWING, Painter
-from tunegate.methods.jobs import TrainJob
 from tunegate.methods.whole.course import Batch, Course, draws
 from tunegate.models.base import PIPELINE_INDEX, REVISION_FILES, SCRATCH
 from tunegate.models.hardware import Device
 from tunegate.training.crew import Crew
+from tunegate.training.job import TrainJob
 
 logger = logging.getLogger(__name__)
 _EPOCHS, _STEPS = 0, 1

@@ -9,12 +9,12 @@ import torch
 from tunegate.data.accounting import RowError
 from tunegate.errors import brief, is_out_of_memory
 from tunegate.gate.metrics import Loss
+from tunegate.methods.assignments import Contender, ScoreJob
 from tunegate.methods.diffusion import building
 from tunegate.methods.diffusion.canvas import Canvas
 from tunegate.methods.diffusion.flow import Flow
 from tunegate.methods.diffusion.latents import as_tensor, encoded
 from tunegate.methods.diffusion.tunegate_picture import DRAWING, Painter, as_png
-from tunegate.methods.jobs import Contender, ScoreJob
 from tunegate.models.base import SCRATCH
 from tunegate.models.hardware import choose_device
 from tunegate.store.attachments import Attachments

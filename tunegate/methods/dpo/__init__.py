@@ -9,8 +9,9 @@ from tunegate.config.training import Train
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import CHOSEN_LOSS, LOSS, PREFERENCE_ACCURACY
 from tunegate.methods.adapter import SCRIPT, describe, exhibit, load, pin
-from tunegate.methods.jobs import Reading, ScoreJob, Step, Training, TrainJob
+from tunegate.methods.assignments import Reading, ScoreJob
 from tunegate.templates.spec import Rendering
+from tunegate.training.job import Step, Training, TrainJob
 
 if TYPE_CHECKING:
     from tunegate.methods.dpo.examples import PairRenderer

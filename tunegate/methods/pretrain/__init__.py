@@ -9,10 +9,12 @@ from tunegate.config.training import Train
 from tunegate.data.records import gist
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import BITS_PER_BYTE, LOSS, LOSS_PER_BYTE
-from tunegate.methods.jobs import Contender, Exhibit, Reading, ScoreJob, Script, Step, Training, TrainJob
+from tunegate.methods.assignments import Contender, Exhibit, Reading, ScoreJob
 from tunegate.methods.pretrain.design import describe, pin
 from tunegate.methods.pretrain.examples import DocumentRenderer
+from tunegate.methods.script import Script
 from tunegate.templates.spec import Rendering
+from tunegate.training.job import Step, Training, TrainJob
 
 __all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer", "score", "train"]
 

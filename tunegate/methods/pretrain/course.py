@@ -13,7 +13,6 @@ from transformers import GenerationConfig
 
 from tunegate.data.kinds.token_ids import token_type
 from tunegate.errors import InputError
-from tunegate.methods.jobs import TrainJob
 from tunegate.methods.pretrain.building import add_dropout, open_model, token_losses
 from tunegate.methods.pretrain.corpus import Corpus
 from tunegate.methods.pretrain.design import Own, has_tokenizer
@@ -25,6 +24,7 @@ from tunegate.models.hardware import Device
 from tunegate.store.attachments import Attachments
 from tunegate.store.files import atomic, digest, remove
 from tunegate.training.crew import Crew
+from tunegate.training.job import TrainJob
 
 
 class NextToken(Course):

@@ -7,7 +7,7 @@ import torch
 
 from tunegate.data.kinds.token_ids import ids_of
 from tunegate.gate.metrics import Loss
-from tunegate.methods.jobs import ScoreJob
+from tunegate.methods.assignments import ScoreJob
 from tunegate.methods.pretrain.building import open_model, token_losses
 from tunegate.methods.pretrain.design import has_tokenizer
 from tunegate.methods.pretrain.tokenizers import decode, encode, open_tokenizer

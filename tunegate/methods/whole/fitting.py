@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tunegate.config.training import Train
 from tunegate.errors import InputError
-from tunegate.methods.jobs import MOST_SQUEEZE
 from tunegate.methods.whole.course import Batch, Course
+from tunegate.training.job import MOST_SQUEEZE
 from tunegate.wording import gibibytes
 
 _SLACK = 2  # what is kept, and as much again for its gradients and the allocator

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunegate.methods.jobs import CURVES, Step, Training, TrainJob
 from tunegate.methods.whole.course import Batch, Course
 from tunegate.methods.whole.fitting import fit
 from tunegate.methods.whole.stepping import Stepper
 from tunegate.models.hardware import Device, training_device
 from tunegate.store.files import reserving
 from tunegate.training.crew import Crew
+from tunegate.training.job import CURVES, Step, Training, TrainJob
 from tunegate.training.pacing import Pacer
 from tunegate.training.schedule import Schedule
 

@@ -1,10 +1,7 @@
-"""What a method is asked to do, and what it answers. These values cross the process boundary as JSON."""
+"""What a method is asked to train, and what it answers. These values cross the process boundary as JSON."""
 
-import json
-from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,38 +20,6 @@ from tunegate.templates.spec import Rendering
 
 CURVES = "curves.json"
 MOST_SQUEEZE = 3
-RESULTS = tables.schema(id=pa.int64(), result=pa.string())
-Kind = Literal["loss", "answers"]
-"""The result for a record is the JSON of a `gate.metrics.Loss`, or of what the method's `exhibit` takes.
-
-For a method whose answers are measured, that is a list of `gate.metrics.Answer`.
-"""
-Reading = tuple[float, int]
-"""A metric's total on one record, and the record's weight in the mean."""
-
-
-class Script(NamedTuple):
-    """What serves a version under MLflow, where tunegate may not be installed."""
-
-    path: Path
-    libraries: tuple[str, ...]
-    """Besides torch and transformers."""
-    usage: str = ""
-    """For a whole model's card: how to load it from `{repo}` without the script."""
-
-    def open(self, folder: Path) -> Any:
-        """The version, as MLflow would load it."""
-        inner = self.path.relative_to(Path(__file__).parents[2]).with_suffix("")
-        return import_module(".".join(inner.parts))._load_pyfunc(str(folder))
-
-
-class Exhibit(BaseModel):
-    prompt: str
-    expected: str = ""
-    rival: str = ""
-    candidate: str = ""
-    are_pictures: bool = False
-    """Whether the last three are PNG files in base64."""
 
 
 class TrainJob(BaseModel):
@@ -147,33 +112,3 @@ class Training(TrainingSummary):
     activation_checkpointing: bool
     workers: int
     peak_memory_bytes: int
-
-
-class Contender(BaseModel):
-    """A model to score, which reads each record through its own tokenizer, template and system prompt."""
-
-    base: Base
-    rendering: Rendering
-    weights: Path | None
-    """The folder of a version, which is an adapter or a whole model. None for the base alone."""
-
-
-class Assignment(BaseModel):
-    contender: Contender
-    kind: Kind
-    records: Path
-    output: Path
-    """The folder to store a table of RESULTS in. A record that the model cannot read has the result null."""
-
-    def read(self) -> dict[int, Any]:
-        return {row["id"]: json.loads(row["record"]) for row in tables.rows(tables.read(self.records))}
-
-    def hand_in(self, results: Mapping[int, Any]) -> None:
-        ids = tables.keys(tables.read(self.records), "id").tolist()
-        tables.store_rows(self.output, RESULTS, ({"id": id_, "result": json.dumps(results.get(id_))} for id_ in ids))
-
-
-class ScoreJob(BaseModel):
-    assignments: list[Assignment]
-    attachments: list[Path] = []
-    max_new_tokens: int | None = None

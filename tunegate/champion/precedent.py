@@ -1,18 +1,14 @@
-"""What a run comes to: skipped because of an earlier one, or decided by the gate."""
+"""Whether an earlier run has done the work of this one."""
 
 from pydantic import BaseModel
 
-from tunegate.champion import chain
 from tunegate.champion.bases import as_served
 from tunegate.champion.heritage import insist_on_comparable
-from tunegate.champion.history import Action
 from tunegate.champion.mirror import Mirror
-from tunegate.champion.succession import OvertakenError, Succession
-from tunegate.champion.version import Decision, Version
-from tunegate.config.schema import Pipeline
-from tunegate.gate.verdict import Verdict
+from tunegate.champion.succession import Succession
+from tunegate.champion.version import Version
 from tunegate.identity import Identity
-from tunegate.outcome import Outcome, TrainingSummary
+from tunegate.outcome import Outcome
 
 
 class Precedent(BaseModel):
@@ -53,47 +49,6 @@ def _precedent(mirror: Mirror, succession: Succession, identity: Identity, champ
         return skip(last.number, ", which awaits approval")
     is_usable = not last.is_removed and not succession.continues_deposed(last)
     return Precedent(champion=champion, candidate=last if is_usable else None)
-
-
-def conclude(
-    pipeline: Pipeline, identity: Identity, candidate: Version, verdict: Verdict, run_id: str
-) -> Outcome | None:
-    """None if a champion has changed since the candidate was judged, so that the verdict no longer holds."""
-    mirror = Mirror(pipeline)
-    decision = Decision(
-        gate=identity.syllabus.fingerprint, reasons=verdict.reasons, metrics=verdict.metrics, run_id=run_id
-    )
-    action: Action = (
-        "rejected" if not verdict.passed else "passed" if pipeline.gate.approval == "manual" else "promoted"
-    )
-    reasons = verdict.reasons
-    has_lost_origin = verdict.passed and identity.origin and chain.is_deposed(pipeline, identity.origin)
-    with Succession.open(mirror) as succession:
-        if succession.event_of(run_id):
-            mirror.champion(repair=True)
-        elif succession.champion == candidate.number:
-            action, reasons = "promoted", ["it was made the champion while this run was judging it"]
-            mirror.registry.note_decision(candidate, decision)
-        elif succession.champion != verdict.rival or has_lost_origin:
-            return None
-        else:
-            try:
-                succession.enact(candidate, decision, action)
-            except OvertakenError:
-                return None
-    folder = mirror.folder(candidate)
-    return Outcome.model_validate(
-        {
-            "outcome": "challenger" if action == "passed" else action,
-            "version": candidate.number,
-            "champion": succession.champion,
-            "path": folder.path,
-            "reasons": reasons,
-            "metrics": verdict.metrics,
-            "training": TrainingSummary(**dict(folder.report().training)) if candidate.run_id == run_id else None,
-            "mlflow_run_id": run_id,
-        }
-    )
 
 
 def _skipped(mirror: Mirror, succession: Succession, number: int, reason: str) -> Outcome:

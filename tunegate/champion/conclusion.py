@@ -1,0 +1,52 @@
+"""Acts on the gate's verdict, unless the champion has changed since."""
+
+from tunegate.champion import chain
+from tunegate.champion.history import Action
+from tunegate.champion.mirror import Mirror
+from tunegate.champion.succession import OvertakenError, Succession
+from tunegate.champion.version import Decision, Version
+from tunegate.config.schema import Pipeline
+from tunegate.gate.verdict import Verdict
+from tunegate.identity import Identity
+from tunegate.outcome import Outcome, TrainingSummary
+
+
+def conclude(
+    pipeline: Pipeline, identity: Identity, candidate: Version, verdict: Verdict, run_id: str
+) -> Outcome | None:
+    """None if a champion has changed since the candidate was judged, so that the verdict no longer holds."""
+    mirror = Mirror(pipeline)
+    decision = Decision(
+        gate=identity.syllabus.fingerprint, reasons=verdict.reasons, metrics=verdict.metrics, run_id=run_id
+    )
+    action: Action = (
+        "rejected" if not verdict.passed else "passed" if pipeline.gate.approval == "manual" else "promoted"
+    )
+    reasons = verdict.reasons
+    has_lost_origin = verdict.passed and identity.origin and chain.is_deposed(pipeline, identity.origin)
+    with Succession.open(mirror) as succession:
+        if succession.event_of(run_id):
+            mirror.champion(repair=True)
+        elif succession.champion == candidate.number:
+            action, reasons = "promoted", ["it was made the champion while this run was judging it"]
+            mirror.registry.note_decision(candidate, decision)
+        elif succession.champion != verdict.rival or has_lost_origin:
+            return None
+        else:
+            try:
+                succession.enact(candidate, decision, action)
+            except OvertakenError:
+                return None
+    folder = mirror.folder(candidate)
+    return Outcome.model_validate(
+        {
+            "outcome": "challenger" if action == "passed" else action,
+            "version": candidate.number,
+            "champion": succession.champion,
+            "path": folder.path,
+            "reasons": reasons,
+            "metrics": verdict.metrics,
+            "training": TrainingSummary(**dict(folder.report().training)) if candidate.run_id == run_id else None,
+            "mlflow_run_id": run_id,
+        }
+    )

@@ -1,0 +1,114 @@
+"""The settings that say where the rows are, how to read them, and which are held out."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    WrapSerializer,
+    field_validator,
+    model_validator,
+)
+
+from tunegate.config.values import Count, Number, Section, Text, listed
+from tunegate.wording import redacted
+
+
+class Columns(Section):
+    prompt: Text | None = Field(None, description="What the user says.")
+    input: Text | None = Field(None, description="Appended to the prompt after a blank line.")
+    completion: Text | None = Field(None, description="What the model should answer.")
+    system: Text | None = Field(None, description="The row's own system prompt.")
+    history: Text | None = Field(None, description="Earlier turns, as [prompt, answer] pairs.")
+    reasoning: Text | None = Field(None, description="The reasoning that precedes the answer.")
+    messages: Text | None = Field(None, description="A whole conversation.")
+    tools: Text | None = Field(None, description="The tools that the conversation may call.")
+    text: Text | None = Field(None, description="Plain text, trained on from end to end.")
+    chosen: Text | None = Field(None, description="The better answer of a pair.")
+    rejected: Text | None = Field(None, description="The worse answer of a pair.")
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        named = set(self.model_dump(exclude_none=True))
+        pair = {"prompt", "completion"}
+        if self.chosen or self.rejected:
+            if not (self.chosen and self.rejected) or named & {"completion", "reasoning", "messages", "text"}:
+                raise ValueError("a pair has both chosen and rejected, and its prompt, if any, under prompt")
+            if len({self.prompt, self.chosen, self.rejected}) < 3:
+                raise ValueError("prompt, chosen and rejected must be different columns")
+        elif not (
+            named == {"text"}
+            or {"messages"} <= named <= {"messages", "system", "tools"}
+            or (pair <= named and not named & {"messages", "text"})
+        ):
+            raise ValueError("name either prompt and completion, or messages, or text")
+        if self.prompt and self.prompt == self.completion:
+            raise ValueError("prompt and completion must be different columns")
+        return self
+
+
+class HubSource(Section):
+    hub: Text = Field(description="Id or URL of a dataset on the Hub.")
+    subset: Text | None = Field(None, description="The dataset's subset, if it has several.")
+    split: Text | None = Field(None, description="The split to read. Default: train.")
+    revision: Text | None = Field(None, description="Branch, tag or commit.")
+
+
+class SqlSource(Section):
+    sql: Text = Field(description="A query that returns the rows.")
+    url_env: Text = Field("DATABASE_URL", description="The environment variable that holds the SQLAlchemy URL.")
+
+
+def _source(value: Any) -> Any:
+    """Validate a long form by its own model, so that an error names one key and not every alternative."""
+    if isinstance(value, dict):
+        return (SqlSource if "sql" in value else HubSource).model_validate(value)
+    return str(value) if isinstance(value, Path) else value
+
+
+def _without_secrets(source: Any, as_usual: Callable[[Any], Any]) -> Any:
+    """JSON is what reaches Prefect, MLflow and the reports."""
+    return redacted(source) if isinstance(source, str) else as_usual(source)
+
+
+Source = Annotated[
+    Text | HubSource | SqlSource, BeforeValidator(_source), WrapSerializer(_without_secrets, when_used="json")
+]
+Sources = Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
+
+
+class Data(Section):
+    source: Sources = Field(description="File, folder, glob, URL, Hub dataset or query, or a list of these.")
+    validation_source: Sources | None = Field(None, description="Held-out rows, instead of a share of `source`.")
+    columns: Columns | None = Field(None, description="Which column holds what. Detected when left out.")
+    encoding: Text | None = Field(None, description="For text files in neither Unicode nor Windows-1252.")
+    system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
+    max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
+    max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")
+    max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
+    max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")
+    forbid: Annotated[list[Text], BeforeValidator(listed)] = Field([], description="Drop rows with these strings.")
+    vocab_size: Count | None = Field(None, le=2**31, description="Says that the sources are files of ids below it.")
+    token_type: Literal["uint16", "uint32"] | None = Field(None, description="Default: the smaller that holds the ids.")
+    resolution: Count | None = Field(None, description="Larger pictures are scaled down to about this many squared.")
+    min_size: Count | None = Field(None, description="Leave out pictures with a side of fewer pixels.")
+    max_size: Count | None = Field(None, description="Leave out pictures with a side of more pixels.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("unknown encoding") from None
+        return name
+
+
+class Split(Section):
+    validation: Number = Field(0.1, gt=0, lt=1, description="Share of groups held out for the gate.")
+    group_by: Text | None = Field(
+        None, description="Rows with one value in this column stay on one side. Default: the prompt."
+    )
+    max_groups: Count | None = Field(None, ge=2, description="Cap on the groups that one run chooses to hold out.")

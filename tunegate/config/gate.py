@@ -1,0 +1,67 @@
+"""The settings that say what a candidate has to show."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from tunegate.config.data import Columns, Sources
+from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.values import Count, Number, Section, Text, listed
+
+_OF_ANSWERS = ("exact_match", "token_f1", "rouge_l", "json_valid", "tool_call_match", "stop_rate")
+SHARES = (*_OF_ANSWERS, "preference_accuracy")
+METRICS = tuple(dict.fromkeys(["loss", *_OF_ANSWERS, *LIKELIHOODS]))
+
+
+def known_metric(name: str) -> str:
+    if name not in METRICS and not re.fullmatch(r".+\.py:\w+", name):
+        raise ValueError(f"should be one of {', '.join(METRICS)}, or a scorer as in file.py:function")
+    return name
+
+
+MetricName = Annotated[str, AfterValidator(known_metric)]
+
+
+class Check(Section):
+    metric: MetricName = Field(description="What to measure.")
+    min: Number | None = Field(None, description="The lowest value that passes.")
+    max: Number | None = Field(None, description="The highest value that passes.")
+    max_regression: Number | None = Field(None, ge=0, description="How much worse than champion and base it may be.")
+    data: Sources | None = Field(None, description="Rows of its own, instead of the held-out ones.")
+    columns: Columns | None = Field(None, description="Which column of its own data holds what.")
+    by: Text | None = Field(None, description="Also check the rows of each value in this column.")
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if self.min is None and self.max is None and self.max_regression is None:
+            raise ValueError("a check needs min, max or max_regression")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        if self.metric in SHARES and any(limit and limit > 1 for limit in (self.min, self.max, self.max_regression)):
+            raise ValueError(f"{self.metric} runs from 0 to 1, so write 80% as 0.8")
+        if self.columns and not self.data:
+            raise ValueError("columns describes the check's own data, and it names none")
+        return self
+
+
+class Gate(Section):
+    metric: MetricName = Field("loss", description="What must improve.")
+    min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
+    confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")
+    retention: Number | None = Field(0.05, ge=0, description="Loss it may give up on the champion's held-out rows.")
+    likelihood_drop: Number | None = Field(
+        None, ge=0, description="How far the chosen answers' loss may rise above the reference's."
+    )
+    checks: Annotated[list[Check], BeforeValidator(listed)] = Field([], description="What must also hold.")
+    max_new_tokens: Count | None = Field(None, description="Cap on an answer. Default: twice the expected, plus 32.")
+    approval: Literal["auto", "manual"] = Field("auto", description="`manual` leaves the promotion to a person.")
+
+    def metrics(self) -> list[str]:
+        """What is measured on the held-out rows."""
+        return list(dict.fromkeys([self.metric, "loss", *(check.metric for check in self.checks if not check.data)]))
