@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-gpu benchmark-gpu lint docs
+.PHONY: install demo test test-slow test-gpu benchmark-gpu lint docs release-record
 
 install: $(INSTALLED)
 
@@ -32,6 +32,9 @@ benchmark-gpu: install
 
 docs: install
 	$(BIN)/python -m tunegate.config.reference
+
+release-record: install
+	PYTHONPATH=tests $(BIN)/python tests/releases/record.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -83,8 +83,7 @@ def champion_now(pipeline: Pipeline) -> str:
     """A run may have crashed between a promotion and its announcement."""
     try:
         with Succession.open(Mirror(pipeline)) as now:
-            waiting = f" Version {now.challenger} awaits approval." if now.challenger else ""
-            return (f"Version {now.champion} is the champion." if now.champion else "There is no champion.") + waiting
+            return now.standing()
     except Exception as error:
         return f"The registry could not be read. {explained(error)}"
 

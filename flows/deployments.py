@@ -58,12 +58,28 @@ class Roster:
     def _tag(self) -> str:
         return f"project:{self.project}"
 
+    def _take_over(self, flow: Flow[..., Any], name: str) -> DeploymentResponse | None:
+        """The deployment as it has been. What a person has paused in it stays paused."""
+        with get_client(sync_client=True) as client:
+            try:
+                before = client.read_deployment_by_name(f"{flow.name}/{name}")
+            except ObjectNotFound:
+                return None
+            if other := next((tag for tag in before.tags if tag.startswith("project:") and tag != self._tag), None):
+                raise InputError(
+                    f'On this Prefect server, {name} belongs to the project "{other.removeprefix("project:")}".\n'
+                    "If that is this one, name it with --project. Otherwise rename the pipeline."
+                )
+            for each in before.schedules:
+                if each.slug:  # an update would neither replace it nor be accepted beside it
+                    client.delete_deployment_schedule(before.id, each.id)
+        return before
+
     def _describe(
         self, flow: Flow[..., Any], name: str, schedule: Schedule | None, env: dict[str, str] | None
     ) -> RunnerDeployment:
-        before = _existing(f"{flow.name}/{name}")  # what a person has paused stays paused
-        is_active = not before or all(each.active for each in before.schedules)
-        timing = [_timing(schedule)] if schedule else []
+        timing, before = [_timing(schedule)] if schedule else [], self._take_over(flow, name)
+        is_active = not (before and before.schedules) or any(each.active for each in before.schedules)
         deployment = RunnerDeployment.from_flow(
             flow,
             name,
@@ -81,8 +97,16 @@ class Roster:
         return deployment
 
 
-def deploy(config: Config, pipelines: list[Pipeline], project: str, work_pool: str) -> list[str]:
-    """Returns the names that were retired."""
+def timetable(pipeline: Pipeline, deployments: list[RunnerDeployment]) -> str:
+    """When it trains."""
+    training = deployments[0]
+    is_paused = training.paused or not all(getattr(each, "active", True) for each in training.schedules or [])
+    when = f"{pipeline.name}: runs {pipeline.schedule or 'only when it is started'}"
+    return when + (", once it is resumed in Prefect's UI." if pipeline.schedule and is_paused else ".")
+
+
+def deploy(config: Config, pipelines: list[Pipeline], project: str, work_pool: str) -> dict[str, str]:
+    """Returns a sentence on each pipeline, also on those that were retired."""
     with get_client(sync_client=True) as client:
         try:
             client.read_work_pool(work_pool)
@@ -95,15 +119,8 @@ def deploy(config: Config, pipelines: list[Pipeline], project: str, work_pool: s
     for deployments in described:
         for deployment in deployments:
             deployment.apply()
-    return roster.retire(but=config.names)
-
-
-def _existing(full_name: str) -> DeploymentResponse | None:
-    with get_client(sync_client=True) as client:
-        try:
-            return client.read_deployment_by_name(full_name)
-        except ObjectNotFound:
-            return None
+    own = {each.name: timetable(each, deployments) for each, deployments in zip(pipelines, described, strict=True)}
+    return own | {name: f"{name}: no longer scheduled." for name in roster.retire(but=config.names)}
 
 
 def _timing(schedule: Schedule) -> CronSchedule | IntervalSchedule:

@@ -10,7 +10,6 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelled
 
 _MAKE_UP = "make-up"
-_PAGE = 200
 
 
 def is_scheduled(run: FlowRun) -> bool:
@@ -48,7 +47,7 @@ def _scheduled(client: SyncPrefectClient, run: FlowRun, states: list[str], **whe
         {"deployment_id": {"any_": [run.deployment_id]}, "state": {"type": {"any_": states}}, **when}
     )
     found: list[FlowRun] = []
-    while page := client.read_flow_runs(flow_run_filter=wanted, limit=_PAGE, offset=len(found)):
+    while page := client.read_flow_runs(flow_run_filter=wanted, offset=len(found)):
         found += page
     return [other for other in found if is_scheduled(other) and _form(other) == _form(run)]
 

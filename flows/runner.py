@@ -14,7 +14,7 @@ from tunegate.config import handover
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, explained
 from tunegate.flows.abandoned import mark_abandoned
-from tunegate.flows.deployments import QUEUES, Roster
+from tunegate.flows.deployments import QUEUES, Roster, timetable
 from tunegate.wording import printable
 from tunegate.worker.lifeline import RUNNER, when_parent_lets_go
 from tunegate.worker.service import READY
@@ -44,6 +44,8 @@ class _Keeper:
                     await self._deploy(config.pipeline(name))
                 except InputError as error:
                     problems.add(str(error))
+                except httpx.HTTPStatusError as error:
+                    problems.add(f"{name}: Prefect refuses its deployment. {explained(error)}")
             if config.names != self._names:
                 for name in await asyncio.to_thread(self._roster.retire, but=config.names):
                     _say(f"{name}: no longer scheduled.")
@@ -73,9 +75,9 @@ class _Keeper:
         """Each run reads the file itself, so a deployment changes only with its schedule."""
         before = self._pipelines.get(pipeline.name)
         if not before or before.schedule != pipeline.schedule:
-            for deployment in await asyncio.to_thread(self._roster.describe, pipeline):
+            for deployment in (described := await asyncio.to_thread(self._roster.describe, pipeline)):
                 await self.runners[QUEUES[str(deployment.flow_name)]].aadd_deployment(deployment)
-            _say(f"{pipeline.name}: runs {pipeline.schedule or 'only when it is started'}.")
+            _say(timetable(pipeline, described))
         self._pipelines[pipeline.name] = pipeline
         notify.check(pipeline.notify)
 

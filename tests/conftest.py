@@ -1,5 +1,9 @@
 import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import certifi
 import pytest
 import stand_ins
 import zygote
@@ -8,11 +12,13 @@ from hypothesis import settings
 import tunegate  # noqa: F401  switches telemetry off before any library is imported
 from tunegate.flows.launch import embedded_server
 from tunegate.store.home import Home
+from tunegate.worker.start import spare_full_collections
 
 for variable in ("TUNEGATE_HOME", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "TUNEGATE_NOTIFY"):
     os.environ.pop(variable, None)
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # or a CPU that has bf16 would train in it, and not as exactly
 
+spare_full_collections()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 _LONGEST = ["test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"]
@@ -21,6 +27,16 @@ _LONGEST = ["test_up", "test_kills", "test_demo", "test_workers", "test_compose"
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    folder = TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    _trust_one_certificate(Path(folder.name))
+
+
+def _trust_one_certificate(folder):
+    """Prefect reads all that it trusts for each client, which takes a tenth of a run here, and no test uses TLS."""
+    first = re.search(r"(?s)-----BEGIN.*?END CERTIFICATE-----", Path(certifi.where()).read_text())[0]
+    (folder / "trusted.pem").write_text(first)
+    os.environ["PREFECT_API_SSL_CERT_FILE"] = str(folder / "trusted.pem")
 
 
 def pytest_collection_modifyitems(items):
@@ -57,6 +73,12 @@ def zygote_address():
 def quick_workers(zygote_address):
     with zygote.in_use(zygote_address):
         yield
+
+
+@pytest.fixture
+def quick_workers_elsewhere(quick_workers, monkeypatch):
+    """Also for the runs that a command or Prefect starts."""
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(Path(__file__).parent / each) for each in ("site", ".")))
 
 
 @pytest.fixture

@@ -96,6 +96,7 @@ class Account:
     token: str = "hf_writes"
     role: str = "write"
     is_down: bool = False
+    ignored: tuple = ()
     models: dict = field(default_factory=dict)
     datasets: dict = field(default_factory=dict)
     objects: dict = field(default_factory=dict)
@@ -156,8 +157,8 @@ class Account:
             def modes(self):
                 paths = [file["path"] for file in json.loads(self.body)["files"]]
                 modes = ["lfs" if path.endswith((".gguf", ".safetensors")) else "regular" for path in paths]
-                files = zip(paths, modes, strict=True)
-                return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in files]}
+                files = [{"path": path, "uploadMode": mode} for path, mode in zip(paths, modes, strict=True)]
+                return {"files": [each | {"shouldIgnore": each["path"] in account.ignored} for each in files]}
 
             def places(self):
                 def place(each):

@@ -213,6 +213,8 @@ def test_a_method_has_its_own_defaults_and_records_only_its_own_keys(load):
         ("p", {"model.preset": None}, "model is required. Name one, or build one"),
         ("p", {"method": "diffusion", "publish.gguf": "f16"}, "publish.gguf has no effect"),
         ("p", {"method": "diffusion", "train.noise": {"levels": "uniform", "shift": 1}}, "apply to logit_normal"),
+        ("p", {"data.token_type": "uint16"}, "need data.vocab_size too"),
+        ("p", {"data.vocab_size": 65, "publish.gguf": "f16"}, "checked on held-out text"),
         ("a", {"model": "org/m"}, "since the model is the champion of p"),
         ("a", {"method": "diffusion"}, "cannot continue a model of the method pretrain"),
         ("a", {"start_from": "base"}, "model is required"),

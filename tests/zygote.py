@@ -1,8 +1,9 @@
 """Forks tunegate's workers from a process that has done their imports, which take ten seconds each time.
 
-The runs that tests start from the command line start their workers as a user's do.
+Runs in other processes start their workers as a user's do, unless a test asks for `quick_workers_elsewhere`.
 """
 
+import gc
 import json
 import os
 import signal
@@ -69,14 +70,17 @@ def become_worker(order, streams):
 
 
 def serve():
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     for module in (
         "tunegate.worker.child",
         "tunegate.methods.adapter.training",
+        "tunegate.methods.adapter.scoring",
         "tunegate.methods.diffusion.course",
         "diffusers.pipelines.prx.pipeline_prx",
         "transformers.models.llama.modeling_llama",
     ):
         import_module(module)
+    gc.freeze()  # or each worker's first collection would copy all of this memory
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = socket.socket(fileno=os.dup(0))
     while True:

@@ -3,8 +3,8 @@
 from tunegate import telemetry as _telemetry
 from tunegate.api import load, resolve, run
 from tunegate.errors import AlreadyRunningError, InputError, TunegateError
-from tunegate.outcome import Outcome
+from tunegate.outcome import Outcome, TrainingSummary
 
-__all__ = ["AlreadyRunningError", "InputError", "Outcome", "TunegateError", "load", "resolve", "run"]
+__all__ = ["AlreadyRunningError", "InputError", "Outcome", "TrainingSummary", "TunegateError", "load", "resolve", "run"]
 
 _telemetry.switch_off()

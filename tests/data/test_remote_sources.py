@@ -26,6 +26,10 @@ def as_jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+def card(*files):
+    return {"configs": [{"config_name": "default", "data_files": [{"split": "train", "path": [*files]}]}]}
+
+
 SUBSETS = [
     {"config_name": "en", "data_files": [{"split": "train", "path": "en/a*"}, {"split": "dev", "path": "en/b*"}]},
     {"config_name": "pt", "data_dir": "pt"},
@@ -34,6 +38,14 @@ REPOSITORIES = {
     "acme/tickets": {
         "main": ({"README.md": b"# x", "train.csv": as_csv(ROWS[:30]), "test.csv": as_csv(ROWS[30:50])}, None),
         "v2": ({"train.csv": as_csv(ROWS[50:])}, None),
+    },
+    "acme/listed": {
+        "main": (
+            {"a.csv": as_csv(ROWS[:30]), "b.csv": as_csv(ROWS[30:]), "c.zip": b""},
+            card("a.csv", "b.csv", "c.zip"),
+        ),
+        "lost": ({"a.csv": as_csv(ROWS)}, card("a.csv", "b.csv")),
+        "outside": ({"a.csv": as_csv(ROWS)}, card("a.csv", "../*")),
     },
     "acme/languages": {
         "main": (
@@ -76,12 +88,32 @@ def test_a_hub_dataset_is_read_as_typed(project, hub, source, rows):
         ("acme/nothing", "neither a path nor a dataset"),
         ({"hub": "acme/tickets", "revision": "v9"}, "neither a path nor a dataset and revision"),
         ({"hub": "acme/tickets", "split": "dev"}, 'no split "dev". It has: train, test'),
+        ({"hub": "acme/listed", "revision": "lost"}, 'lists "b.csv", and it has no such file'),
+        ({"hub": "acme/listed", "revision": "outside"}, "and it has no such file"),
         ("acme/languages", "the subsets of acme/languages are: en, pt"),
     ],
 )
 def test_a_wrong_hub_source_is_refused_with_the_choices(project, hub, source, message):
     with pytest.raises(InputError, match=message):
         project.ingest(source)
+
+
+def test_a_file_of_a_split_that_cannot_be_read_is_named(project, hub):
+    records = project.ingest("acme/listed")
+    assert (records.account.rows.kept, records.notes) == (
+        100,
+        ["acme/listed/c.zip was skipped: it is not a data file."],
+    )
+
+
+def test_a_hub_model_that_is_withdrawn_is_not_taken_from_the_cache(project, point_hub_at, tiny_model):
+    repositories = {"acme/tiny": {"main": ({path.name: path.read_bytes() for path in tiny_model.iterdir()}, None)}}
+    with stand_ins.serving(stand_ins.hub(repositories)) as url:
+        point_hub_at(url)
+        Identity.of(project.pipeline(model="acme/tiny"), project.ingest())
+        repositories.clear()
+        with pytest.raises(InputError, match="that you can read"):
+            Identity.of(project.pipeline(model="acme/tiny"), project.ingest())
 
 
 def test_a_hub_model_is_pinned_to_its_commit_without_downloading_weights(project, hub):

@@ -37,6 +37,21 @@ def test_scores_are_the_losses_that_plain_peft_gives(project, tiny_model):
             assert scores[name, row["id"]]["total"] == pytest.approx(loss.item() * len(reply), rel=1e-4)
 
 
+def test_each_key_of_the_optimizer_reaches_the_adapter(project):
+    changes = [{}, {"warm_up": 0.9}, {"final_rate": 1}, {"weight_decay": 10}, {"clip": 1e-9}]
+    trials = [Trial(project, str(at), train={"max_steps": 3} | each).train() for at, each in enumerate(changes)]
+    usual, *others = (trial.weights() for trial in trials)
+    assert [torch.allclose(usual, each) for each in others] == [False] * 4
+
+
+def test_dropout_that_peft_cannot_put_on_experts_is_bad_input(project, monkeypatch):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "qwen3_moe", tiny.ARCHITECTURES["qwen3"] | experts)
+    model = tiny.save_model(project.root / "experts", "qwen3_moe")
+    with pytest.raises(InputError, match=r"train\.lora does not fit"):
+        Trial(project, model=model, train__lora__dropout=0.1).train()
+
+
 def test_the_adapter_covers_every_linear_layer_with_the_given_rank(project):
     trial = Trial(project, train__max_steps=1, train__lora={"rank": 3, "alpha": 5}).train()
     config = json.loads((trial.job.output / "adapter_config.json").read_text())

@@ -68,7 +68,7 @@ def test_deployments_follow_the_file_and_keep_a_pause(project, prefect, deploy):
     prefect.post(f"/deployments/{first['id']}/pause_deployment")
 
     project.set(schedule="{interval: 6h}")
-    assert deploy() == "topics: runs every 6 h.\n"
+    assert deploy() == "topics: runs every 6 h, once it is resumed in Prefect's UI.\n"
     second = prefect.deployment()
     timing = second["schedules"][0]["schedule"]
     assert (second["id"], second["paused"], timing["interval"], timing["anchor_date"][:10]) == (
@@ -81,6 +81,26 @@ def test_deployments_follow_the_file_and_keep_a_pause(project, prefect, deploy):
     project.set(schedule=None)
     deploy()
     assert prefect.deployment()["schedules"] == []
+
+
+@pytest.mark.parametrize("slug", [None, "mine"])
+def test_a_schedule_that_was_added_in_the_ui_neither_blocks_nor_pauses_that_of_the_file(project, prefect, deploy, slug):
+    deploy()
+    project.set(schedule="{interval: 6h}")
+    for is_active in (True, False):
+        added = [{"schedule": {"interval": 60}, "active": is_active, "slug": slug}]
+        prefect.http.post(f"/deployments/{prefect.deployment()['id']}/schedules", json=added).raise_for_status()
+        deploy()
+        assert [(each["schedule"]["interval"], each["active"]) for each in prefect.deployment()["schedules"]] == [
+            (21600, True)
+        ]
+
+
+def test_another_projects_pipeline_of_the_same_name_is_not_taken_over(project, prefect, deploy, monkeypatch):
+    deploy("--project", "theirs")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:9")
+    refused = project.invoke("deploy", "--work-pool", prefect.pool)
+    assert (refused.exit_code, 'belongs to the project "theirs"' in refused.output) == (2, True)
 
 
 def test_a_removed_pipeline_is_retired_and_another_projects_is_not(project, prefect, deploy):

@@ -69,6 +69,12 @@ def test_a_token_that_will_not_do_is_found_before_training(
     assert not project.home.work.exists()
 
 
+def test_a_push_that_the_repository_would_ignore_a_part_of_is_refused(promoted, account):
+    account.ignored = ("adapter_model.safetensors",)
+    assert "would leave out adapter_model.safetensors" in promoted.json("push")["error"]
+    assert account.models["me/topics"].commits == []
+
+
 def test_hub_lists_the_users_datasets_and_models(project, account):
     account.models = {"me/b": stand_ins.Repository(True), "acme/c": stand_ins.Repository(False)}
     account.datasets = {"me/a": stand_ins.Repository(False)}

@@ -1,55 +1,20 @@
 """Promotions, rollbacks and the clean-up, on a real registry whose versions are copies of one adapter."""
 
-import json
 import os
 import shutil
-import uuid
 
 import pytest
+from versions import add_version, add_versions, pointed, roll_back, verdicts
 
 import tunegate
 from tunegate.champion.cleanup import clean_up
 from tunegate.champion.history import GATE, MLFLOW, this_user
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.succession import OvertakenError, Succession
-from tunegate.champion.version import REPORT, Decision, VersionFolder
 from tunegate.identity import Identity
-from tunegate.store.process import Process
 from tunegate.tracking.connection import connect
 from tunegate.tracking.journal import Journal
 from tunegate.tracking.registry import Registry
-from tunegate.tracking.run import Owner, Run
-
-
-def add_version(project, action, parent=None, fingerprint=None):
-    mirror = Mirror(project.pipeline())
-    run = Run.open(
-        project.home, Owner(flow_run_id=str(uuid.uuid4()), process=Process.this()), name="copy", flow_run_url=None
-    )
-    folder = VersionFolder(shutil.copytree(project.home.models / "versions/1", project.root / run.id))
-    changes = {"fingerprint": fingerprint or run.id, "parent": parent, "continues": bool(parent)}
-    folder.report().model_copy(update=changes).write(folder.path / REPORT)
-    version = mirror.registry.register(folder, run.id)
-    decision = Decision(gate="", reasons=["so it seemed"], metrics={"candidate": {"loss": 1}}, run_id=run.id)
-    with Succession.open(mirror) as succession:
-        succession.enact(version, decision, action)
-
-
-def add_versions(project, actions):
-    for action in actions.split():
-        add_version(project, action)
-
-
-def verdicts(project):
-    return [version.verdict for version in Registry(project.home).versions()]
-
-
-def pointed(project):
-    return json.loads((project.home.models / "active_adapter.json").read_text())["version"]
-
-
-def roll_back(project):
-    return project.json("rollback", "--reason", "Customers complain.")
 
 
 def test_each_rollback_goes_further_back_and_is_recorded(promoted):

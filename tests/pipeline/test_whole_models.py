@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM
 
 import tunegate
 from tunegate import InputError
-from tunegate.tracking.connection import connect, embedded_uri
+from tunegate.tracking.connection import connect
+from tunegate.tracking.embedded import embedded_uri
 
 pytestmark = pytest.mark.usefixtures("on_shared_prefect", "quick_workers")
 QUESTION = {"role": "user", "content": "apple"}

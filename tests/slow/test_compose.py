@@ -101,7 +101,9 @@ def wait_until_healthy(process, check):
     wait_for(is_healthy, pause=1)
 
 
-def test_two_workers_with_no_shared_disk_never_promote_over_each_other(project, tmp_path_factory, monkeypatch):
+def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
+    project, tmp_path_factory, monkeypatch, quick_workers_elsewhere
+):
     stack = Stack(project, tmp_path_factory.mktemp("stack"))
     project.set(
         data="{source: data, system_prompt: 'Name the {{ topic }}.'}", gate="{min_improvement: -100, retention: null}"

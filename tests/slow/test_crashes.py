@@ -78,7 +78,9 @@ def test_an_interrupted_run_leaves_no_process_or_lock_and_the_next_one_resumes(p
         assert database.execute("SELECT name FROM task_run WHERE state_type = 'RUNNING'").fetchall() == []
 
 
-def test_a_full_disk_loses_neither_the_champion_nor_the_training(project, tmp_path_factory, monkeypatch, quick_workers):
+def test_a_full_disk_loses_neither_the_champion_nor_the_training(
+    project, tmp_path_factory, monkeypatch, quick_workers_elsewhere
+):
     disk = tmp_path_factory.mktemp("disk")
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", disk], capture_output=True).returncode:
         pytest.skip("a small disk of its own takes the right to mount one")

@@ -48,7 +48,7 @@ def test_the_wheel_installs_one_top_level_name(wheel):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_and_run_work_beside_the_users_own_flows_and_tasks(source, wheel, checkout, tmp_path, tiny_model, request):
+def test_init_and_run_work_beside_the_users_own_flows_and_tasks(source, wheel, checkout, tmp_path, tiny_model):
     environment, folder = tmp_path / "venv", tmp_path / "work"
     venv.create(environment, with_pip=True)
     python, tunegate = environment / "bin" / "python", environment / "bin" / "tunegate"
@@ -60,8 +60,10 @@ def test_init_and_run_work_beside_the_users_own_flows_and_tasks(source, wheel, c
         (folder / own).write_text("raise SystemExit('a file of the user was imported')")
 
     assert call(python, "-c", "import tunegate.flows as f; print(f.__file__)", cwd=folder).startswith(str(environment))
-    if source == "git":  # one start of the embedded server is enough
-        request.getfixturevalue("on_shared_prefect")
     call(tunegate, "init", cwd=folder)
-    outcome = json.loads(call(tunegate, "run", "support", "--set", f"model={tiny_model}", "--json", cwd=folder))
-    assert (outcome["outcome"], outcome["champion"]) == ("promoted", 1)
+    arguments = ("support", "--set", f"model={tiny_model}", "--json")
+    if source == "git":  # pip builds the same wheel of it, but without going through a source distribution
+        assert json.loads(call(tunegate, "check", *arguments, cwd=folder))["rows"]["kept"] == 320
+    else:
+        outcome = json.loads(call(tunegate, "run", *arguments, cwd=folder))
+        assert (outcome["outcome"], outcome["champion"]) == ("promoted", 1)

@@ -1,5 +1,6 @@
 """SIGKILL inside every step, and between each pair of the writes that register and promote a version."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -45,13 +46,16 @@ INSIDE = {  # the kill follows the step's first call of this
     "tidy": "tunegate.champion.succession:Succession._catch_up",
 }
 FORKS = multiprocessing.get_context("forkserver")  # each run is a new process, and the imports are done once
-_IMPORTS = "projects tunegate.flows.finetune tunegate.methods.adapter.examples mlflow.store.tracking.sqlalchemy_store"
+_IMPORTS = """projects servers pytest tunegate.flows.finetune tunegate.methods.adapter.examples mlflow.pyfunc
+mlflow.store.tracking.sqlalchemy_store mlflow.store.model_registry.sqlalchemy_store
+transformers.models.llama.configuration_llama transformers.models.auto.tokenization_auto"""
 FORKS.set_forkserver_preload(_IMPORTS.split())
 
 
 def run_until(root, env, step, calls, nth):
     from prefect.runtime import task_run
 
+    gc.freeze()
     os.environ.update(env)
     parent.child, made = zygote.child, count(1)
 
@@ -89,6 +93,7 @@ def prefect(tmp_path_factory, zygote_address):
         zygote.in_use(zygote_address),
     ):
         env.setenv("PREFECT_API_URL", url)
+        env.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the fork server preloads without our sys.path
         yield Prefect(url)
 
 

@@ -12,7 +12,7 @@ from tunegate.store import progress
 from tunegate.tracking.connection import connect
 from tunegate.tracking.registry import Registry
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers", "on_shared_prefect")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers_elsewhere", "on_shared_prefect")]
 SERVER = "server --backend-store-uri sqlite:///mlflow.db"
 
 

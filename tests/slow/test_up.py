@@ -54,7 +54,7 @@ def in_training(project, stack):
     return run, family(stack.process)
 
 
-def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project):
+def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quick_workers_elsewhere):
     with up(project) as stack, browser() as page:
         page.goto(f"{stack.ui}/v2/deployments/deployment/{stack.api.deployment()['id']}/run")
         expect(page.get_by_text("The LoRA rank, which sets")).to_be_visible()
@@ -99,7 +99,9 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project):
         assert (stack.process.wait(), have_ended(processes)) == (0, True)
 
 
-def test_a_schedule_skips_unchanged_data_trains_on_a_new_file_and_collapses_what_it_missed(project, quick_workers):
+def test_a_schedule_skips_unchanged_data_trains_on_a_new_file_and_collapses_what_it_missed(
+    project, quick_workers_elsewhere
+):
     def ended(stack, name):
         return stack.api.runs(state={"name": {"any_": [name]}})
 
@@ -137,7 +139,7 @@ def test_a_schedule_skips_unchanged_data_trains_on_a_new_file_and_collapses_what
 
 
 def test_a_run_is_cancelled_then_killed_in_three_ways_and_ends_as_an_unbroken_one(
-    project, inbox, tmp_path_factory, tiny_model, quick_workers
+    project, inbox, tmp_path_factory, tiny_model, quick_workers, request
 ):
     project.set(train="{learning_rate: 2e-3, checkpoint_steps: 10}", notify="true")
 
@@ -158,6 +160,7 @@ def test_a_run_is_cancelled_then_killed_in_three_ways_and_ends_as_an_unbroken_on
         run, processes = stop(stack, lambda *_: stack.process.kill())
         wait_for(lambda: have_ended(processes), seconds=120)
 
+    request.getfixturevalue("quick_workers_elsewhere")
     with up(project) as stack:
         assert stack.api.end_of(run)["name"] == "Crashed"
         stack.api.set_state(run, "SCHEDULED")  # the Retry button
@@ -166,5 +169,6 @@ def test_a_run_is_cancelled_then_killed_in_three_ways_and_ends_as_an_unbroken_on
     assert [message["title"] for message in inbox] == ["tunegate: topics failed"] * 3 + ["tunegate: topics promoted"]
     folder = tunegate.resolve("topics", config=project.config)
     assert json.loads((folder / "training_report.json").read_text())["training"]["resumed_from"] >= 20
+    request.getfixturevalue("on_shared_prefect")
     unbroken = Project.create(tmp_path_factory.mktemp("unbroken"), tiny_model).run(train__epochs=40).path
     assert (folder / "adapter_model.safetensors").read_bytes() == (unbroken / "adapter_model.safetensors").read_bytes()

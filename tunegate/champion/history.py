@@ -45,7 +45,7 @@ class Event(Stored):
 
     def headline(self) -> str:
         words = {
-            "restored": f"Rolled back from version {self.previous} to",
+            "restored": f"Rolled back from version {self.previous} to" if self.previous else "Restored",
             "passed": "Passed, for a person to approve,",
             "withdrawn": "Withdrew",
         }
@@ -56,15 +56,13 @@ class History:
     def __init__(self, events: Iterable[Event]) -> None:
         self.events = sorted(events, key=lambda event: event.sequence)
         self.line: list[int] = []
-        """The champion, preceded by the versions that rollbacks would restore."""
+        """The versions that rollbacks would restore, oldest first, and then the champion if there is one."""
+        self.head: int | None = None
+        """The champion."""
         self.deposed: set[int] = set()
         """Champions that a person has gone back from, and not returned to."""
         for event in self.events:
             self._follow(event)
-
-    @property
-    def head(self) -> int | None:
-        return self.line[-1] if self.line else None
 
     @property
     def next_sequence(self) -> int:
@@ -77,8 +75,9 @@ class History:
 
     def _follow(self, event: Event) -> None:
         version = event.version
+        self.head = version if event.crowns else self.head
         if event.action == "withdrawn":
-            self.line, self.deposed = [], self.deposed | {version}
+            self.head, self.line, self.deposed = None, self.line[:-1], self.deposed | {version}
         elif event.action == "restored" and version in self.line:
             end = self.line.index(version) + 1
             self.line, self.deposed = self.line[:end], self.deposed.union(self.line[end:]) - {version}

@@ -7,7 +7,7 @@ from pathlib import Path
 from tunegate.champion.pointer import Pointer, insist_inside, pointer_path, read_pointer
 from tunegate.champion.version import Origin, Version, VersionFolder
 from tunegate.config.schema import Pipeline
-from tunegate.errors import TunegateError
+from tunegate.errors import InputError, TunegateError
 from tunegate.store.files import atomic, digest_files, remove
 from tunegate.store.home import Home
 from tunegate.tracking.registry import Registry
@@ -30,6 +30,7 @@ class Mirror:
             version = self.registry.champion()
             if version is None:
                 if pointer_path(self.home).exists():
+                    self._insist_on_same_registry()
                     logger.warning("The registry has no champion, so %s was removed.", pointer_path(self.home))
                     remove(pointer_path(self.home))
                 return None
@@ -67,6 +68,14 @@ class Mirror:
 
     def path(self, version: Version) -> Path:
         return self.home.models / "versions" / str(version.number)
+
+    def _insist_on_same_registry(self) -> None:
+        """One that does not know the model would start it afresh, and promote whatever beats the base."""
+        if not self.registry.has_model():
+            raise InputError(
+                f'MLflow has no model "{self.home.name}", although that has had a champion here.\n'
+                f"Check MLFLOW_TRACKING_URI, or undo its renaming. To start afresh, delete {self.home.models}"
+            )
 
     def _verify(self, path: Path, version: Version) -> None:
         insist_inside(self.home, path, culprit=path)
@@ -110,4 +119,10 @@ def mirror_of(pipeline: Pipeline, origin: Origin) -> Mirror:
 
 def folder_of(pipeline: Pipeline, origin: Origin) -> VersionFolder:
     mirror = mirror_of(pipeline, origin)
-    return mirror.folder(mirror.registry.version(origin.version), repair=True)
+    version = mirror.registry.version(origin.version)
+    if version.files != origin.files:  # MLflow numbers from 1 again once a model has been deleted
+        raise InputError(
+            f"In MLflow, {origin} is no longer the one that {pipeline.name} was trained from.\n"
+            f"Restore the registry, or remove the champion alias of {pipeline.name} and run it again."
+        )
+    return mirror.folder(version, repair=True)

@@ -7,6 +7,7 @@ from tunegate.champion.heritage import insist_on_comparable
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.succession import Succession
 from tunegate.champion.version import Version
+from tunegate.errors import InputError
 from tunegate.identity import Identity
 from tunegate.outcome import Outcome
 
@@ -23,11 +24,24 @@ class Precedent(BaseModel):
 def find_precedent(mirror: Mirror, identity: Identity, *, force: bool) -> Precedent:
     with Succession.open(mirror) as succession:
         champion = mirror.champion(repair=True)
+        if not force:
+            _insist_on_a_rival(succession)
         precedent = Precedent(champion=champion) if force else _precedent(mirror, succession, identity, champion)
         if champion and not precedent.skip:  # one that cannot be scored stops the run before it trains
             insist_on_comparable(identity.base, mirror.folder(champion))
             as_served(mirror.pipeline, mirror.folder(champion), identity.base)
         return precedent
+
+
+def _insist_on_a_rival(succession: Succession) -> None:
+    """Deleting a version takes its aliases along. A candidate would then have only the base model to beat."""
+    name, targets = succession.pipeline.name, succession.rollback_targets()
+    last = succession.history.events[-1] if targets else None
+    if last and last.action == "withdrawn" and last.version not in succession.versions:
+        raise InputError(
+            f"Version {last.version}, the champion of {name}, was deleted in MLflow.\n"
+            f"Restore version {targets[0]} with: tunegate rollback {name} --reason TEXT. Or start afresh with --force."
+        )
 
 
 def _precedent(mirror: Mirror, succession: Succession, identity: Identity, champion: Version | None) -> Precedent:
@@ -43,8 +57,8 @@ def _precedent(mirror: Mirror, succession: Succession, identity: Identity, champ
     if last is None or last.fingerprint != identity.training:
         return Precedent(champion=champion)
     same_gate = last.decision and last.decision.gate == identity.syllabus.fingerprint
-    if last.verdict == "promoted" or (last.verdict == "rejected" and same_gate):
-        return skip(last.number, f" was {last.verdict}")
+    if last.verdict in ("promoted", "rolled_back") or (last.verdict == "rejected" and same_gate):
+        return skip(last.number, f" was {last.verdict.replace('_', ' ')}")
     if last.verdict == "passed" and same_gate:
         return skip(last.number, ", which awaits approval")
     is_usable = not last.is_removed and not succession.continues_deposed(last)

@@ -66,7 +66,12 @@ class Succession:
         return self._decide("restored", self.versions[targets[0]], who or this_user(), _checked(reason))
 
     def rollback_targets(self) -> list[int]:
-        return [number for number in self.history.line[-2::-1] if number in self.versions]
+        return [number for number in self.history.line[::-1] if number in self.versions and number != self.champion]
+
+    def standing(self) -> str:
+        sentences = [f"Version {self.champion} is the champion." if self.champion else "There is no champion."]
+        sentences += [f"A rollback would restore version {number}." for number in self.rollback_targets()[:1]]
+        return " ".join(sentences + [f"Version {self.challenger} awaits approval."] * bool(self.challenger))
 
     def event_of(self, run_id: str) -> Event | None:
         return next((event for event in self.history.events if event.mlflow_run_id == run_id), None)

@@ -2,8 +2,17 @@ from typing import Annotated
 
 import typer
 
-from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Overrides, out, print_json, working
-from tunegate.config.loading import Config, parse_override
+from tunegate.cli.terminal import (
+    DEFAULT_CONFIG,
+    AsJson,
+    ConfigFile,
+    Name,
+    Overrides,
+    out,
+    pipeline_with,
+    print_json,
+    working,
+)
 
 
 def check(
@@ -15,7 +24,7 @@ def check(
 ) -> None:
     """Read, render and split the data, with no server and no weights."""
     with working(as_json):
-        pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
+        pipeline = pipeline_with(config, name, overrides)
         from tunegate.champion.heritage import shrinkage
         from tunegate.champion.pointer import mirrored_champion
         from tunegate.data.summary_text import as_text

@@ -36,12 +36,7 @@ def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
         out.print(
             f"  {printable(' '.join((capitalised(event.reason) if event.mlflow_run_id else event.reason).split()))}"
         )
-    standing_lines = [
-        f"Version {succession.champion} is the champion." if succession.champion else "There is no champion."
-    ]
-    standing_lines += [f"A rollback would restore version {number}." for number in targets[:1]]
-    standing_lines += [f"Version {succession.challenger} awaits approval."] * bool(succession.challenger)
-    out.print("\n" * bool(events) + " ".join(standing_lines))
+    out.print("\n" * bool(events) + succession.standing())
 
 
 def promote(
@@ -65,7 +60,7 @@ def rollback(name: Name, reason: Reason, config: ConfigFile = DEFAULT_CONFIG, as
     with _opened(name, config, as_json) as succession:
         event = succession.roll_back(reason)
     _follow_up(succession.pipeline, event, as_json)
-    if not as_json:
+    if event.previous and not as_json:
         out.print(f"  Runs are skipped while the data and settings are those of version {event.previous}.")
 
 

@@ -16,11 +16,11 @@ from tunegate.cli.terminal import (
     VersionNumber,
     err,
     out,
+    pipeline_with,
     print_json,
     working,
 )
 from tunegate.config.gate import known_metric
-from tunegate.config.loading import Config, parse_override
 from tunegate.errors import InputError
 from tunegate.wording import printable
 
@@ -39,7 +39,7 @@ def evaluate(
 ) -> None:
     """Score a version beside its base model and the champion. Nothing is trained or promoted."""
     with working(as_json):
-        pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
+        pipeline = pipeline_with(config, name, overrides)
         try:
             metrics = [known_metric(each) for each in metric or []]
             pipeline.traits.insist_on_metrics(metrics)

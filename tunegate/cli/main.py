@@ -2,6 +2,8 @@
 
 import atexit
 from gc import freeze
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -21,6 +23,7 @@ from tunegate.cli import (
     terminal,
     unattended,
 )
+from tunegate.worker.start import spare_full_collections
 
 app = typer.Typer(
     help="Retrain a model, and ship it only when it is provably better.",
@@ -54,7 +57,22 @@ for command in (
     app.command()(command)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tunegate {version('tunegate')}")
+        raise typer.Exit
+
+
+_Version = Annotated[bool, typer.Option("--version", callback=_show_version, help="Show tunegate's release.")]
+
+
+@app.callback()
+def _options(_: _Version = False) -> None:
+    pass
+
+
 def main() -> None:
+    spare_full_collections()
     terminal.quieten()
     atexit.register(freeze)  # or Python spends two seconds on collecting the libraries' objects
     app(prog_name="tunegate")

@@ -2,8 +2,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Overrides, err, out, print_json, working
-from tunegate.config.loading import Config, parse_override
+from tunegate.cli.terminal import (
+    DEFAULT_CONFIG,
+    AsJson,
+    ConfigFile,
+    Name,
+    Overrides,
+    err,
+    out,
+    pipeline_with,
+    print_json,
+    working,
+)
 from tunegate.wording import counted, duration, gibibytes
 
 if TYPE_CHECKING:
@@ -19,7 +29,7 @@ def probe(
 ) -> None:
     """Train a few steps, and say what fits in memory and how long a run will take. Nothing is kept."""
     with working(as_json):
-        pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
+        pipeline = pipeline_with(config, name, overrides)
         from tunegate import probing
         from tunegate.preparation import prepare_as_next_run
 

@@ -4,8 +4,17 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Overrides, out, print_json, working
-from tunegate.config.loading import Config, parse_override
+from tunegate.cli.terminal import (
+    DEFAULT_CONFIG,
+    AsJson,
+    ConfigFile,
+    Name,
+    Overrides,
+    out,
+    pipeline_with,
+    print_json,
+    working,
+)
 from tunegate.outcome import Outcome
 from tunegate.wording import capitalised, counted, duration, printable
 
@@ -26,7 +35,7 @@ def run(
     already running.
     """
     with working(as_json):
-        pipeline = Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
+        pipeline = pipeline_with(config, name, overrides)
         from tunegate.cli.live import showing_progress
         from tunegate.flows.launch import launch
         from tunegate.store.home import Home

@@ -40,18 +40,17 @@ def sample(
         if target:
             insist_on_free(pipeline, target)
         from tunegate.champion.serving import resolve_folder
-        from tunegate.config.methods import METHODS
         from tunegate.methods import method
         from tunegate.store.files import atomic
 
         folder = resolve_folder(pipeline, version)
-        made_by = folder.report().method
+        script = method(folder.report().method).SCRIPT
         if not folder.report().is_whole:
             raise InputError(f"{name} answers messages. Talk to it with: tunegate chat {name}")
-        is_picture = METHODS[made_by].reads == "pictures"
+        is_picture = script.task == "text-to-image"
         if is_picture and not (target and target.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")):
             raise InputError("A picture needs a .png, .jpg or .webp file, as in: --out picture.png")
-        model = method(made_by).SCRIPT.open(folder.path)
+        model = script.open(folder.path)
         try:
             answer = model.predict({"prompt": prompt} | {key: own for key, own in options.items() if own is not None})
         except ValueError as error:

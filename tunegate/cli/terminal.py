@@ -16,6 +16,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from tunegate.config.loading import Config, parse_override
+from tunegate.config.schema import Pipeline
 from tunegate.errors import TunegateError, explained
 from tunegate.wording import printable
 
@@ -54,6 +56,10 @@ class _Notes(logging.Handler):
         if (message := record.getMessage()) not in self._said:
             self._said.add(message)
             err.print(Text(printable(message), "yellow"))
+
+
+def pipeline_with(config: Path, name: str, overrides: list[str] | None) -> Pipeline:
+    return Config(config).pipeline(name, dict(map(parse_override, overrides or [])))
 
 
 def debugging() -> bool:

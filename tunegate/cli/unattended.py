@@ -68,17 +68,17 @@ def deploy(
         from tunegate.flows.launch import reporting_to
 
         with reporting_to(os.environ["PREFECT_API_URL"]):
-            retired = deployments.deploy(file, pipelines, project or _project(config), work_pool)
+            sentences = deployments.deploy(file, pipelines, project or _project(config), work_pool)
     for pipeline in pipelines:
-        out.print(f"{pipeline.name}: runs {pipeline.schedule or 'only when it is started'}.")
+        out.print(sentences.pop(pipeline.name))
         if pipeline.notify:
             out.print(f"  Workers need {pipeline.notify.url_env} to send notifications.")
         if handover.has_secret(file, pipeline.name):
             out.print(
                 f"  A source's URL may hold a secret, so its settings were not sent. Workers need {handover.FILE}."
             )
-    for name in retired:
-        out.print(printable(f"{name}: no longer scheduled."))
+    for about_a_retired_one in sentences.values():
+        out.print(printable(about_a_retired_one))
 
 
 @contextmanager

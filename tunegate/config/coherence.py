@@ -21,9 +21,13 @@ def problems(pipeline: Pipeline) -> Iterator[Problem]:
         yield "gate", f"gate: {error}"
     if traits.pairs and pipeline.train.beta is None:
         yield "train.beta", "train.beta should be a number"
+    if pipeline.data.token_type and not pipeline.data.vocab_size:
+        yield "data.token_type", "data.token_type applies to files of token ids, which need data.vocab_size too"
+    if pipeline.data.vocab_size and pipeline.publish and pipeline.publish.gguf:
+        yield "publish.gguf", "publish.gguf: a GGUF file is checked on held-out text, and the data is token ids"
     if pipeline.train.fsdp and pipeline.model.quantization != "none":
         yield "train.fsdp", "train: fsdp cannot shard 4-bit weights, so it needs model.quantization: none"
-    if (upstream := pipeline.upstream) and upstream.method not in traits.follows:
+    if (upstream := pipeline.upstream) and not traits.can_follow(upstream.traits):
         yield "start_from", f"start_from: the method {method} cannot continue a model of the method {upstream.method}"
     else:
         yield from _model_problems(pipeline)

@@ -4,7 +4,7 @@ import base64
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import yaml
@@ -22,6 +22,7 @@ _PARCEL, _TRACKING = "TUNEGATE_DEPLOYED", "MLFLOW_TRACKING_URI"
 
 
 class _Parcel(BaseModel):
+    format: Literal[1] = 1
     path: Path
     text: str | None
     tracking_uri: str | None

@@ -20,8 +20,6 @@ class Traits:
     """What is read off every model for every row."""
     keys: frozenset[str]
     """The keys that apply to it, of those that do not apply to every method."""
-    follows: tuple[str, ...]
-    """The methods whose champion it can start from."""
     defaults: Callable[["Settings"], dict[str, Any]] = lambda settings: {}
     is_whole: bool = False
     """Whether a version is a whole model, and not an adapter."""
@@ -33,6 +31,10 @@ class Traits:
     @property
     def foreign_keys(self) -> list[str]:
         return sorted({key for other in METHODS.values() for key in other.keys} - self.keys)
+
+    def can_follow(self, other: "Traits") -> bool:
+        """An adapter goes on any language model. Training all weights needs a model of its own kind."""
+        return other.is_whole and other.reads == self.reads if self.is_whole else other.reads != "pictures"
 
     def insist_on_metrics(self, metrics: Iterable[str]) -> None:
         gives_answers = "gate.max_new_tokens" in self.keys
@@ -65,15 +67,13 @@ _ADAPTER = _keys(
 _WHOLE = _keys(
     model="preset width layers heads context", train="gradients saved_precision micro_batch activation_checkpointing"
 )
-_LANGUAGE = ("sft", "dpo", "pretrain")
 
 METHODS = {
-    "sft": Traits("chats", ("loss", "loss_per_byte"), _ADAPTER, follows=_LANGUAGE),
+    "sft": Traits("chats", ("loss", "loss_per_byte"), _ADAPTER),
     "dpo": Traits(
         "pairs",
         ("loss", "preference_accuracy", "chosen_loss"),
         _ADAPTER | _keys(train="beta", gate="likelihood_drop"),
-        follows=_LANGUAGE,
         defaults=lambda settings: {"train": {"beta": 0.1}, "gate": {"likelihood_drop": 0.5}},
     ),
     "pretrain": Traits(
@@ -82,7 +82,6 @@ METHODS = {
         _WHOLE
         | _keys(model="kv_heads dropout vocab_size tokenizer", data="vocab_size token_type")
         | _keys(publish="gguf converter tolerance"),
-        follows=("pretrain",),
         defaults=_pretraining_defaults,
         is_whole=True,
     ),
@@ -92,7 +91,6 @@ METHODS = {
         _WHOLE
         | _keys(model="patch text_encoder vae", data="resolution min_size max_size")
         | _keys(train="noise caption_dropout word_dropout samples"),
-        follows=("diffusion",),
         defaults=lambda settings: {
             "split": {"max_groups": 1000},
             "train": {"batch_size": 32, "final_rate": 0.1},

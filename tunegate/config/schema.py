@@ -28,7 +28,7 @@ class Gc(Section):
 class Settings(Section):
     """What stands under a pipeline's name in pipelines.yaml."""
 
-    method: Text = Field("sft", description="sft, dpo, pretrain or diffusion.")
+    method: Text = Field("sft", description=f"One of {', '.join(METHODS)}.")
     model: Model = Model()
     start_from: Text = Field(
         "base", description="`champion` continues its own champion, and a pipeline's name that one's."

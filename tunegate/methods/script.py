@@ -1,18 +1,21 @@
 """How a version is used where tunegate is not installed."""
 
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from tunegate.models.base import Base
 
 
 class Script(NamedTuple):
-    """What serves a version under MLflow, where tunegate may not be installed."""
-
     path: Path
+    """The module that serves it under MLflow."""
     libraries: tuple[str, ...]
-    """Besides torch and transformers."""
-    usage: str = ""
-    """For a whole model's card: how to load it from `{repo}` without the script."""
+    """Besides torch and transformers. The first, if there is any, is the one that loads it."""
+    task: Literal["text-generation", "text-to-image"]
+    usage: Callable[[str, Base, str | None], str]
+    """The code on its model card, from its repository, its base and its system prompt."""
 
     def open(self, folder: Path) -> Any:
         """The version, as MLflow would load it."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import resolve_revision, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from pydantic import BaseModel
 
@@ -37,6 +37,11 @@ class Base(BaseModel, frozen=True):
     @property
     def is_local(self) -> bool:
         return Path(self.id).is_absolute()
+
+    @property
+    def name(self) -> str:
+        """For the public, and so without the path of a folder."""
+        return Path(self.id).name if self.is_local else self.id
 
     def loading_options(self) -> dict[str, Any]:
         return {"revision": None if self.is_local else self.revision, "trust_remote_code": self.trust_remote_code}
@@ -101,7 +106,8 @@ def _download_description(name: str, revision: str | None, root: Path, key: str)
         "Check the spelling. For a private or gated model, accept its terms and set HF_TOKEN."
     )
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(DESCRIPTION_FILES)))
+        commit = resolve_revision(name, revision=revision)  # the download alone would answer a refusal from its cache
+        return Path(snapshot_download(name, revision=commit, allow_patterns=list(DESCRIPTION_FILES)))
     except RevisionNotFoundError as error:
         raise InputError(f'model.revision: {name} has no branch, tag or commit "{revision}".') from error
     except HFValidationError as error:

@@ -13,6 +13,9 @@ from tunegate.errors import InputError, brief
 
 logger = logging.getLogger(__name__)
 
+WORKSPACE_BYTES = 256 * 2**20
+"""What kernels take beside the tensors."""
+
 
 @dataclass(frozen=True)
 class Device:

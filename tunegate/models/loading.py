@@ -25,7 +25,7 @@ def budget_for(base: Base, device: Device, *, longest: int, crew: Crew = ALONE) 
     return Budget(
         Size.of(load_config(base), base.trust_remote_code),
         device,
-        free=min(crew.gather(device.free_bytes() // crew.neighbours(device.kind))),  # so that all cut a step alike
+        free=crew.free_bytes(device),
         longest=longest,
         nf4=device.quantization(base.quantization) == "nf4",
         shards=crew.shards,

@@ -8,14 +8,13 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from tunegate.errors import InputError, brief
-from tunegate.models.hardware import Device
+from tunegate.models.hardware import WORKSPACE_BYTES, Device
 from tunegate.training.job import MOST_SQUEEZE
 from tunegate.wording import gibibytes
 
 _NF4_BYTES = 0.52  # half a byte a weight, and the doubly quantized scales
 _ADAPTER_BYTES = 16  # weight, gradient and two Adam moments, all in fp32
 _ALLOCATOR_SLACK = 1.25
-_WORKSPACE_BYTES = 256 * 2**20
 _FUSED_SHARE = 0.75  # of the linear layers' inputs and outputs, what the fused path keeps for its backward pass
 # A row that outgrows its longest example by more than this takes more memory, and its products run no faster.
 _EXTRA_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -112,4 +111,4 @@ class Budget:
         if self.shards > 1:  # and those that are gathered: the embedding, the head, a layer and the next
             gathered = size.parameters - size.linear_parameters * (1 - 2 / size.layers)
             weights = weights / self.shards + gathered * item
-        return weights + size.linear_features * (self.rank or 0) * _ADAPTER_BYTES + _WORKSPACE_BYTES
+        return weights + size.linear_features * (self.rank or 0) * _ADAPTER_BYTES + WORKSPACE_BYTES

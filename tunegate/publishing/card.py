@@ -6,7 +6,6 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from tunegate.champion.version import Report, Version
-from tunegate.config.methods import METHODS
 from tunegate.export.job import MERGED, Exported
 from tunegate.gate.findings import spoken
 from tunegate.gate.scores import BASE, CANDIDATE
@@ -16,11 +15,11 @@ from tunegate.wording import capitalised, counted, escaped, fenced, table
 
 
 def model_card(repo: str, version: Version, report: Report, exports: list[Exported]) -> str:
-    draws = METHODS[report.method].reads == "pictures"
+    script = method(report.method).SCRIPT
     about = ModelCardData(
         base_model=None if report.base.is_local or report.base.id == SCRATCH else report.base.id,
-        library_name="diffusers" if draws else "transformers" if report.is_whole else "peft",
-        pipeline_tag="text-to-image" if draws else "text-generation",
+        library_name=[*script.libraries, "transformers"][0],
+        pipeline_tag=script.task,
         tags=[
             "tunegate",
             *["lora"] * (not report.is_whole),
@@ -33,12 +32,11 @@ def model_card(repo: str, version: Version, report: Report, exports: list[Export
 
 def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]) -> Iterator[str]:
     base = report.base
-    base_name = Path(base.id).name if base.is_local else base.id
     yield f"# {escaped(report.pipeline)}, version {version.number}"
     what = "A whole model from" if report.is_whole else "A LoRA adapter for"
-    yield f"{what} {escaped(base_name)}, trained and judged by tunegate."
+    yield f"{what} {escaped(base.name)}, trained and judged by tunegate."
     facts = {
-        "Base model": f"{base_name}, at revision {base.revision}",
+        "Base model": f"{base.name}, at revision {base.revision}",
         "Method": f"{report.method}, from {report.start or report.base_name}",
         "Training": f"{counted(report.training.steps, 'step')} on {counted(report.split['train'], 'row')}",
         "Quantization of the base": report.training.quantization,
@@ -54,7 +52,7 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
             ([spoken(Path(name).name), _figure(own[name]), _figure(rival.get(name))] for name in own),
         )
     yield "## Use"
-    yield fenced(_usage(repo, report, base_name), "python").rstrip()
+    yield fenced(method(report.method).SCRIPT.usage(repo, base, report.system_prompt), "python").rstrip()
     if measured := [each for each in exports if each.precision]:
         yield "## Exports"
         yield "Their chat template supplies any system prompt. Drift is the mean difference from the adapter's loss."
@@ -62,23 +60,6 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
             ["Path", "Precision", "Drift a token", "Load with"],
             ([each.name, str(each.precision), _figure(each.drift), _loader(repo, each)] for each in measured),
         )
-
-
-def _usage(repo: str, report: Report, base_name: str) -> str:
-    if report.is_whole:
-        return method(report.method).SCRIPT.usage.format(repo=repo)
-    revision = "" if report.base.is_local else f", revision={report.base.revision!r}"
-    system = [{"role": "system", "content": report.system_prompt}] * bool(report.system_prompt)
-    return f"""from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-repo = {repo!r}
-tokenizer = AutoTokenizer.from_pretrained(repo)
-model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base_name!r}{revision}), repo)
-messages = {[*system, {"role": "user", "content": "Your message"}]!r}
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-output = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(repo, max_new_tokens=256))
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
 def _loader(repo: str, export: Exported) -> str:

@@ -75,6 +75,9 @@ class Repository:
             gone = sorted(present.intersection(before.files if before else []).difference(files))
             listing = manifest.model_copy(update={"files": tuple(sorted(files))}).model_dump_json(indent=2).encode()
             additions = [CommitOperationAdd(name, content) for name, content in {**files, MANIFEST: listing}.items()]
+            self._api.preupload_lfs_files(self.id, additions, free_memory=False)
+            if ignored := [each.path_in_repo for each in additions if each._should_ignore]:
+                raise InputError(f"The .gitignore of {self.id} would leave out {ignored[0]}. Remove that rule.")
             self._api.create_commit(
                 self.id,
                 [*map(CommitOperationDelete, gone), *additions],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tunegate.config.publishing import Exports
 from tunegate.config.schema import Pipeline
-from tunegate.errors import InputError, TunegateError, explained
+from tunegate.errors import TunegateError, explained
 from tunegate.export.gguf.programs import OWN_TYPES, insist_on_quantizer
 from tunegate.publishing.hub import Repository
 from tunegate.templates.spec import Rendering
@@ -16,8 +16,6 @@ logger = logging.getLogger(__name__)
 def insist_on_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
     if not (settings := pipeline.publish):
         return
-    if settings.gguf and pipeline.data.vocab_size:
-        raise InputError("publish.gguf: a GGUF file is checked on held-out text, and the data is token ids.")
     if pipeline.model.design and not pipeline.model.tokenizer:  # a Llama and a BPE, which tunegate writes itself
         insist_on_quantizer(settings, OWN_TYPES)
     else:

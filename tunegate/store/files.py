@@ -101,7 +101,11 @@ class Stored(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        return cls.parse(path.read_bytes(), str(path))
+
+    @classmethod
+    def parse(cls, text: str | bytes, place: str) -> Self:
         try:
-            return cls.model_validate_json(path.read_bytes())
+            return cls.model_validate_json(text)
         except ValidationError as error:
-            raise TunegateError(f"{path} is damaged, or was written by a newer tunegate: {brief(error)}") from error
+            raise TunegateError(f"{place} is damaged, or was written by a newer tunegate: {brief(error)}") from error

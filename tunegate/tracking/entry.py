@@ -1,22 +1,35 @@
 """A version as the registry shows it: tags and a description for people, and tags in JSON for tunegate."""
 
 import re
+from typing import get_args
 
 from mlflow.entities.model_registry import ModelVersion
 
-from tunegate.champion.version import Decision, Report, Version
+from tunegate.champion.version import Decision, Report, Standing, Version
 from tunegate.errors import TunegateError
+from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
 
-FILES = "files"
+REMOVED = {"files": "removed"}
 ABOUT_THE_MODEL = (
     "Trained and judged by tunegate. The version with the alias `champion` is in production, "
     "and one with the alias `challenger` has passed the gate and awaits approval."
 )
-_FORMAT, _DIGEST, _DECISION = "tunegate.format", "tunegate.digest", "tunegate.decision"
+_FACTS, _DECISION = "tunegate.facts", "tunegate.decision"
+_DESCRIPTION_CHARACTERS = 5000  # the width of MLflow's column
+
+
+class _Facts(Stored):
+    """Some are shown in tags of their own too, which people may edit."""
+
+    fingerprint: str
+    files: str
+    parent: int | None
+    continues: bool
 
 
 def tags(report: Report, digest: str) -> dict[str, str]:
+    facts = _Facts(fingerprint=report.fingerprint, files=digest, parent=report.parent, continues=report.continues)
     return ({"origin": report.origin.uri} if report.origin else {}) | {
         "method": report.method,
         "verdict": "pending",
@@ -25,8 +38,7 @@ def tags(report: Report, digest: str) -> dict[str, str]:
         "base_model": report.base.id,
         "data_fingerprint": report.data_fingerprint,
         "fingerprint": report.fingerprint,
-        _FORMAT: "1",
-        _DIGEST: digest,
+        _FACTS: facts.model_dump_json(),
     }
 
 
@@ -60,27 +72,28 @@ def description(report: Report) -> str:
 
 def with_headline(old: str, headline: str) -> str:
     """Only the first paragraph is replaced, so what people have added below it stays."""
-    return "\n\n".join([headline, *old.split("\n\n")[1:]])
+    below = old[len(old.partition("\n\n")[0]) :]
+    return headline[: max(0, _DESCRIPTION_CHARACTERS - len(below))] + below
 
 
 def is_ours(found: ModelVersion) -> bool:
-    return _FORMAT in found.tags
+    return _FACTS in found.tags
+
+
+def is_removed(found: ModelVersion) -> bool:
+    return REMOVED.items() <= found.tags.items()
 
 
 def read(found: ModelVersion) -> Version:
-    own = found.tags
-    if own.get(_FORMAT) != "1":
-        maker = "a newer tunegate" if is_ours(found) else "something other than tunegate"
-        raise TunegateError(f"Version {found.version} of the registered model {found.name} was made by {maker}.")
+    own, name = found.tags, f"Version {found.version} of the registered model {found.name}"
+    if not is_ours(found):
+        raise TunegateError(f"{name} was made by something other than tunegate.")
     return Version(
         number=found.version,
         run_id=found.run_id,
         description=found.description or "",
-        fingerprint=own["fingerprint"],
-        files=own[_DIGEST],
-        is_removed=own.get(FILES) == "removed",
-        parent=None if own["parent"] == "none" else own["parent"],
-        continues=own["start_from"] == "champion",
-        verdict=own["verdict"],
-        decision=Decision.model_validate_json(own[_DECISION]) if _DECISION in own else None,
+        is_removed=is_removed(found),
+        verdict=own["verdict"] if own.get("verdict") in get_args(Standing) else "pending",
+        decision=Decision.parse(own[_DECISION], name) if _DECISION in own else None,
+        **_Facts.parse(own[_FACTS], name).model_dump(exclude={"format"}),
     )

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
 from tunegate.champion.history import Event
 from tunegate.errors import TunegateError
-from tunegate.tracking.connection import is_missing
+from tunegate.tracking.connection import is_missing, registered_model
 
 TAG = "tunegate.history"
 _EXPERIMENT, _DONE = "tunegate.history", "carried_out"
-_PARAM_CHARACTERS = 6000
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Journal:
     def read(self) -> tuple[list[Event], bool]:
         """The events, and whether the last of them has been carried out."""
         run = self._run()
-        events = [Event.model_validate_json(text) for text in run.data.params.values()] if run else []
+        events = [Event.parse(text, f"The history of {self.name}") for text in run.data.params.values()] if run else []
         return events, not run or int(run.data.tags.get(_DONE, 0)) >= len(events)
 
     def append(self, event: Event) -> bool:
         """False if another event has taken its place in the sequence."""
         run_id, key, text = self._writable(), f"{event.sequence:06}", event.model_dump_json()
-        if len(text) > _PARAM_CHARACTERS:  # MLflow would cut it short
+        if len(text) > MAX_PARAM_VAL_LENGTH:  # MLflow would cut it short
             text = event.model_copy(update={"metrics": None, "reason": event.reason[:800]}).model_dump_json()
         try:
             self.client.log_param(run_id, key, text)
@@ -58,13 +58,18 @@ class Journal:
         return run_id
 
     def _run(self) -> Run | None:
+        model = registered_model(self.client, self.name)
+        if not (model and (run_id := model.tags.get(TAG))):
+            return None
         try:
-            run_id = self.client.get_registered_model(self.name).tags.get(TAG)
-            return self.client.get_run(run_id) if run_id else None
+            return self.client.get_run(run_id)
         except MlflowException as error:
-            if is_missing(error):
-                return None
-            raise
+            if not is_missing(error):
+                raise
+            raise TunegateError(
+                f"The history of {self.name} has been purged from MLflow, and with it what was rolled back.\n"
+                f"Restore the database. To go on without it, remove the tag {TAG} from the registered model."
+            ) from None
 
     def _writable(self) -> str:
         """A model gets its journal when it is created. One that someone else has created gets it here."""

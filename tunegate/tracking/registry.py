@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlflow.entities import FileInfo
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -12,7 +13,7 @@ from tunegate.errors import InputError, TunegateError
 from tunegate.store.files import digest_files, remove, scratch
 from tunegate.store.home import Home
 from tunegate.tracking import entry, flavor, journal
-from tunegate.tracking.connection import connect, is_missing
+from tunegate.tracking.connection import connect, is_missing, registered_model
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 _ARTIFACT = "model"
@@ -23,15 +24,13 @@ class Registry:
         self._client, self._name, self._temporary = connect(home), home.name, home.tables
         self.journal = journal.Journal(self._client, self._name)
 
+    def has_model(self) -> bool:
+        return registered_model(self._client, self._name) is not None
+
     def aliases(self) -> dict[str, int]:
         # Asking by alias would not tell "no such alias" from other faults, which share its error code.
-        try:
-            found = self._client.get_registered_model(self._name).aliases
-        except MlflowException as error:
-            if is_missing(error):
-                return {}
-            raise
-        return {alias: int(number) for alias, number in found.items()}
+        model = registered_model(self._client, self._name)
+        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
 
     def champion(self) -> Version | None:
         number = self.aliases().get(CHAMPION)
@@ -47,16 +46,16 @@ class Registry:
 
     def versions(self) -> list[Version]:
         """Oldest first. Those that others have registered under this name are left out."""
-        return sorted((entry.read(found) for found in self._search() if entry.is_ours(found)), key=lambda v: v.number)
+        return [entry.read(found) for found in self._search(f"name = '{self._name}'") if entry.is_ours(found)]
 
     def made_by(self, run_id: str) -> Version | None:
-        return next(map(entry.read, self._search(f" AND run_id = '{run_id}'")), None)
+        return next(map(entry.read, self._search(f"name = '{self._name}' AND run_id = '{run_id}'")), None)
 
     def register(self, folder: VersionFolder, run_id: str) -> Version:
         """A run has one version, however often this is called."""
         if found := self.made_by(run_id):
             return found
-        if not self._client.search_registered_models(f"name = '{self._name}'"):
+        if not self.has_model():
             self._create()
         report = folder.report()
         self._client.log_artifacts(run_id, str(folder.path), _ARTIFACT)
@@ -91,21 +90,32 @@ class Registry:
             try:
                 Path(self._client.download_artifacts(version.run_id, _ARTIFACT, str(place))).replace(target)
             except MlflowException as error:
-                if self._client.list_artifacts(version.run_id, _ARTIFACT):
+                if self._files(version, _ARTIFACT):
                     raise
                 raise TunegateError(f"The registry has no files for {self._name} version {version.number}.") from error
         for name in flavor.FILES:
             remove(target / name)
 
     def size(self, version: Version, folder: str = _ARTIFACT) -> int:
-        files = self._client.list_artifacts(version.run_id, folder)
+        files = self._files(version, folder)
         return sum(self.size(version, file.path) if file.is_dir else file.file_size or 0 for file in files)
 
     def remove_files(self, version: Version) -> None:
-        if self._client.list_artifacts(version.run_id, _ARTIFACT):
+        """A version that was copied in MLflow, also to another model, shares its files with the copy."""
+        users = self._search(f"run_id = '{version.run_id}'")
+        others = (each for each in users if (each.name, int(each.version)) != (self._name, version.number))
+        if all(map(entry.is_removed, others)) and self._files(version, _ARTIFACT):
             uri = self._client.get_run(version.run_id).info.artifact_uri
             get_artifact_repository(uri, tracking_uri=self._client.tracking_uri).delete_artifacts(_ARTIFACT)
-        self._tag(version, {entry.FILES: "removed"})
+        self._tag(version, entry.REMOVED)
+
+    def _files(self, version: Version, folder: str) -> list[FileInfo]:
+        try:
+            return self._client.list_artifacts(version.run_id, folder)
+        except MlflowException as error:
+            if is_missing(error):  # `mlflow gc` has purged its run
+                return []
+            raise
 
     def _create(self) -> None:
         try:
@@ -120,10 +130,9 @@ class Registry:
         for key, value in tags.items():
             self._client.set_model_version_tag(self._name, str(version.number), key, value)
 
-    def _search(self, condition: str = "") -> Iterator[ModelVersion]:
+    def _search(self, query: str) -> Iterator[ModelVersion]:
         token = None
         while True:
-            query = f"name = '{self._name}'{condition}"
             page = self._client.search_model_versions(query, 1000, ["version_number ASC"], page_token=token)
             yield from page
             if not (token := page.token):

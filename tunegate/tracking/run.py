@@ -10,6 +10,7 @@ from threading import Event, Thread
 from typing import Any, Self
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 from pydantic import BaseModel
 
 from tunegate.errors import brief
@@ -19,7 +20,6 @@ from tunegate.tracking.connection import connect, experiment_id, ui_url
 from tunegate.wording import escaped, flattened
 
 logger = logging.getLogger(__name__)
-_PARAM_CHARACTERS = 6000
 _SEND_EVERY_SECONDS = 2
 _FLOW_RUN, _FLOW_RUN_URL, _OWNER = "prefect_flow_run_id", "prefect_url", "tunegate.owner"
 
@@ -62,7 +62,7 @@ class Run:
         self.log_tags({"mlflow.note.content": escaped(text) + (f" [The run in Prefect]({url})" if url else "")})
 
     def log_params(self, values: Mapping[str, Any]) -> None:
-        params = [Param(key, value[:_PARAM_CHARACTERS]) for key, value in flattened(values)]
+        params = [Param(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in flattened(values)]
         self._client.log_batch(self.id, params=params)
 
     def log_tags(self, values: Mapping[str, Any]) -> None:

@@ -11,7 +11,8 @@ from tunegate.worker.service import serve
 def _app() -> Any:
     from mlflow.server import constants
 
-    from tunegate.tracking.connection import connect, embedded_artifacts, embedded_uri
+    from tunegate.tracking.connection import connect
+    from tunegate.tracking.embedded import embedded_artifacts, embedded_uri
 
     home = Home.at(Path(os.environ["TUNEGATE_HOME"]))
     connect(home)  # creates the tables, under the lock that runs take for that

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed.fsdp import FSDPModule
 
+from tunegate.models.hardware import Device
+
 T = TypeVar("T")
 _GROUP_NUMBERS = 2**26
 
@@ -74,9 +76,10 @@ class Crew:
         results: list[Any] = self.gather(work() if self.writes else None)
         return cast(T, results[0])
 
-    def neighbours(self, device_kind: str) -> int:
-        """How many of the processes share this one's memory."""
-        return self.gather(socket.gethostname()).count(socket.gethostname()) if device_kind == "cpu" else 1
+    def free_bytes(self, device: Device) -> int:
+        """The least that any of them has to itself, so that all cut a step alike."""
+        neighbours = self.gather(socket.gethostname()).count(socket.gethostname()) if device.kind == "cpu" else 1
+        return min(self.gather(device.free_bytes() // neighbours))
 
 
 ALONE = Crew()

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 RUNNER = "TUNEGATE_RUNNER_PID"
+_PYTHON = (sys.executable, "-P", "-m", "tunegate.worker.start")  # -P: the user's files must not shadow a library
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def child(
     with log.open("ab") as sink:
         options.setdefault("stdout", sink)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],  # -P: the user's files must not shadow a library
+            [*_PYTHON, module, *arguments],
             stdin=subprocess.PIPE,
             stderr=sink,
             env={**os.environ, **env},

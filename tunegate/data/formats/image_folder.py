@@ -8,7 +8,7 @@ from pathlib import Path
 from tunegate.data.accounting import RowError, malformed
 from tunegate.data.formats.delimited import read_delimited
 from tunegate.data.formats.json_rows import read_json
-from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet
+from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, is_hidden
 from tunegate.data.formats.text import Decoded
 from tunegate.data.shapes.detect import find
 from tunegate.data.shapes.values import as_text
@@ -58,5 +58,5 @@ def _rows(folder: File, paths: list[Path], images: set[Path]) -> Iterator[Row]:
 
 def _visible(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "__")):
+        if not is_hidden(path.name):
             yield from _visible(path) if path.is_dir() else [path]

@@ -38,6 +38,10 @@ class File:
     note: Callable[[str], None]
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__"))  # Excel keeps a ~$ file beside a workbook that is open
+
+
 def too_large(name: str, line: int) -> InputError:
     return InputError(
         f"{place(name, line)}: this record has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit.\n"

@@ -18,7 +18,7 @@ def open_sheets(
             yield sql.query(source)
             continue
         if isinstance(source, HubSource) or hub.is_dataset(source, root):
-            found = hub.download(source if isinstance(source, HubSource) else HubSource(hub=source))
+            found = hub.download(source if isinstance(source, HubSource) else HubSource(hub=source), note)
         elif (folder := files.folder_at(source, root)) and (
             sheet := readers.folder(File(source.rstrip("/"), folder, data, note))
         ):

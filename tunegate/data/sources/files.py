@@ -12,6 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from tunegate.data.formats.read import Readers
+from tunegate.data.formats.sheet import is_hidden
 from tunegate.errors import InputError, TransientError, TunegateError, brief, explained
 from tunegate.store.files import scratch
 from tunegate.wording import redacted
@@ -106,12 +107,12 @@ def _data_files(
             continue
         else:
             inside = (PurePosixPath(entry) for entry in sorted(system.ls(match, detail=False)))
-            visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not _is_hidden(entry.name)]
+            visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not is_hidden(entry.name)]
             found += _data_files(system, visible, named=False, readers=readers, note=note, shown=shown)
             continue
         for file in candidates:
             name = PurePosixPath(file).name
-            if readers.of(name) and not _is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(name.partition(".")[0]):
+            if readers.of(name) and not is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(name.partition(".")[0]):
                 found.append(file)
             else:
                 note(f"{shown(file)} was skipped: it is not a data file.")
@@ -127,7 +128,3 @@ def _saved_dataset(system: Any, folder: str) -> list[str]:
     if not system.exists(f"{folder}/state.json"):
         return []
     return sorted(file for file in system.ls(folder, detail=False) if re.search(r"/data-\d+-of-\d+\.arrow$", file))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$", "__"))  # Excel keeps a ~$ file beside a workbook that is open

@@ -3,10 +3,12 @@
 The `datasets` library only finds a split's files. It does not read them, since it guesses types and merges schemas.
 """
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,14 +34,18 @@ def is_dataset(source: str, root: Path) -> bool:
     return bool(_ID.fullmatch(source)) and not ROWS.of(source) and not (root / source).parent.exists()
 
 
-def download(given: HubSource) -> Iterator[tuple[str, Path]]:
+def download(given: HubSource, note: Callable[[str], None]) -> Iterator[tuple[str, Path]]:
     url = _URL.match(given.hub)
     pasted = {part: unquote(value) for part, value in url.groupdict().items() if value} if url else {"hub": given.hub}
     path = pasted.pop("path", "").rstrip("/")
     source, api = HubSource(**pasted | given.model_dump(exclude={"hub"}, exclude_none=True)), HfApi()
     try:
         info = api.dataset_info(source.hub, revision=source.revision)
-        files = _files_at(info, path) if path else _split_files(info, source)
+        held = api.list_repo_files(info.id, revision=info.sha, repo_type="dataset")
+        named = {file for file in held if f"{file}/".startswith(f"{path}/")} if path else _split(info, source, held)
+        files = {file for file in named if file == path or ROWS.of(file)}
+        for file in sorted(named - files):
+            note(f"{info.id}/{file} was skipped: it is not a data file.")
         if not files:
             raise InputError(f"data.source: found no data file in {given.hub}.")
         for file in sorted(files):  # all from one commit, even if the branch moves meanwhile
@@ -54,29 +60,37 @@ def download(given: HubSource) -> Iterator[tuple[str, Path]]:
         ) from error
 
 
-def _files_at(info: DatasetInfo, path: str) -> list[str]:
-    held = [sibling.rfilename for sibling in info.siblings or []]
-    return [file for file in held if file == path or (file.startswith(f"{path}/") and ROWS.of(file))]
-
-
-def _split_files(info: DatasetInfo, source: HubSource) -> list[str]:
+def _split(info: DatasetInfo, source: HubSource, held: list[str]) -> set[str]:
+    """Looked up among empty stand-ins for the files, since on the Hub the library takes an outage for "no match"."""
     from datasets import data_files
 
-    subset = _subset(info, source.subset)
-    top = f"hf://datasets/{info.id}@{info.sha}"
-    folder = f"{top}/{subset.get('data_dir') or ''}".rstrip("/")
-    try:
-        patterns = data_files.sanitize_patterns(subset.get("data_files") or data_files.get_data_patterns(folder))
-    except data_files.EmptyDatasetError:
-        return []
-    split = source.split or "train"
-    if split not in patterns:
-        raise InputError(f'data.source: {info.id} has no split "{split}". It has: {", ".join(patterns)}.')
-    files = set()
-    for pattern in patterns[split]:
-        with suppress(FileNotFoundError):  # the default patterns are alternatives
-            files.update(data_files.resolve_pattern(pattern, folder))
-    return [file.removeprefix(f"{top}/") for file in files if ROWS.of(file)]
+    subset, split, found = _subset(info, source.subset), source.split or "train", set[str]()
+    with TemporaryDirectory() as top:
+        for stand_in in (Path(top, file) for file in held if _is_inside(file)):
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.touch()
+        inner, listed = subset.get("data_dir") or "", subset.get("data_files")
+        if not _is_inside(inner):
+            return found
+        folder = os.path.join(top, inner).rstrip("/")
+        try:
+            patterns = data_files.sanitize_patterns(listed or data_files.get_data_patterns(folder))
+        except data_files.EmptyDatasetError:
+            return found
+        if split not in patterns:
+            raise InputError(f'data.source: {info.id} has no split "{split}". It has: {", ".join(patterns)}.')
+        for pattern in patterns[split]:
+            matches: list[str] = []
+            with suppress(FileNotFoundError):
+                matches = data_files.resolve_pattern(pattern, folder) if _is_inside(pattern) else []
+            if listed and not matches:  # the default patterns are alternatives
+                raise InputError(f'data.source: the card of {info.id} lists "{pattern}", and it has no such file.')
+            found.update(os.path.relpath(match, top) for match in matches)
+    return found
+
+
+def _is_inside(name: str) -> bool:
+    return not re.search(r"^/|://|::|(^|/)\.\.(/|$)", name)
 
 
 def _subset(info: DatasetInfo, wanted: str | None) -> dict[str, Any]:

@@ -5,12 +5,13 @@ from typing import Any
 
 from tunegate.config.schema import Pipeline
 from tunegate.gate.metrics import Answer, turns_of
+from tunegate.methods.adapter.usage import usage
 from tunegate.methods.assignments import Contender, Exhibit
 from tunegate.methods.script import Script
 from tunegate.models import base
 from tunegate.templates.spec import Rendering
 
-SCRIPT = Script(Path(__file__).parents[2] / "tracking" / "tunegate_chat.py", ("peft",))
+SCRIPT = Script(Path(__file__).parents[2] / "tracking" / "tunegate_chat.py", ("peft",), "text-generation", usage)
 describe = Rendering.of
 
 

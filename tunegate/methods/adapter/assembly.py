@@ -7,7 +7,7 @@ from typing import Any, Self
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from transformers import set_seed
 
-from tunegate.errors import TunegateError
+from tunegate.errors import InputError, TunegateError, brief
 from tunegate.fastpath.choice import can_fuse, choose_losses, plain
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model
@@ -72,7 +72,10 @@ def _add_adapter(base: Model, job: TrainJob) -> Model:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
     )
-    model = get_peft_model(base, config, revision=job.base.loading_options()["revision"])
+    try:
+        model = get_peft_model(base, config, revision=job.base.loading_options()["revision"])
+    except ValueError as error:  # as for dropout on the experts of a mixture
+        raise InputError(f"train.lora does not fit {job.base.id}: {brief(error)}") from error
     if job.start:
         loaded: Any = set_peft_model_state_dict(model, load_peft_weights(str(job.start), device="cpu"))
         if loaded.unexpected_keys or any("lora_" in name for name in loaded.missing_keys):

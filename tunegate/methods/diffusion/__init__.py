@@ -19,7 +19,8 @@ __all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer
 SCRIPT = Script(
     Path(__file__).with_name("tunegate_picture.py"),
     ("diffusers", "ftfy"),
-    usage="from diffusers import DiffusionPipeline\n\npipe = DiffusionPipeline.from_pretrained({repo!r})",
+    "text-to-image",
+    lambda repo, *_: f"from diffusers import DiffusionPipeline\n\npipe = DiffusionPipeline.from_pretrained({repo!r})",
 )
 
 

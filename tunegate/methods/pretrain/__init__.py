@@ -21,7 +21,8 @@ __all__ = ["SCRIPT", "describe", "exhibit", "load", "pin", "readings", "renderer
 SCRIPT = Script(
     Path(__file__).with_name("tunegate_text.py"),
     (),
-    usage='from transformers import pipeline\n\nprint(pipeline("text-generation", {repo!r})("Your opening words"))',
+    "text-generation",
+    lambda repo, *_: f'from transformers import pipeline\n\nprint(pipeline("text-generation", {repo!r})("Your words"))',
 )
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from tunegate.config.training import Train
 from tunegate.errors import InputError
 from tunegate.methods.whole.course import Batch, Course
+from tunegate.models.hardware import WORKSPACE_BYTES
 from tunegate.training.job import MOST_SQUEEZE
 from tunegate.wording import gibibytes
 
 _SLACK = 2  # what is kept, and as much again for its gradients and the allocator
-_WORKSPACE_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def fit(course: Course, losses: Callable[[Batch], Tensor], settings: Train, *, f
     """`free` is what is left beside the weights."""
     parameters = sum(weight.numel() for weight in course.model.parameters())
     gradients, moments = 2 if settings.gradients == "bf16" else 4, 2 if settings.optimizer == "adamw_8bit" else 8
-    fixed = parameters * (gradients + moments + 2) + _WORKSPACE_BYTES  # and autocast's copy of the weights
+    fixed = parameters * (gradients + moments + 2) + WORKSPACE_BYTES  # and autocast's copy of the weights
     heaviest = course.heaviest()
     each = whole = _kept_bytes(course, losses, heaviest) * _SLACK
     recomputes = settings.activation_checkpointing

@@ -32,8 +32,7 @@ def train_whole(
         with device.autocast():
             return course.losses(model, batch)
 
-    free = min(crew.gather(device.free_bytes() // crew.neighbours(device.kind)))  # so that all cut a step alike
-    plan = fit(course, losses, settings, free=free, squeeze=job.squeeze)
+    plan = fit(course, losses, settings, free=crew.free_bytes(device), squeeze=job.squeeze)
     schedule = Schedule.of(settings, epoch_steps=course.epoch_steps, width=course.width, rate_factor=course.rate_factor)
     stepper, pacer = Stepper(model, settings, device, crew), Pacer(job, schedule, device, crew, report)
     if pacer.checkpoint:
