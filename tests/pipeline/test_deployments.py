@@ -108,8 +108,9 @@ def test_a_removed_pipeline_is_retired_and_another_projects_is_not(project, pref
     project.config.write_text(project.config.read_text().replace("topics:", "other:"))
     deploy("--project", "another")
     assert prefect.deployment()
+    project.config.write_text(project.config.read_text().replace("other:", "third:"))
     assert "topics: no longer scheduled." in deploy()
-    assert {each["name"] for each in prefect.post("/deployments/filter")} == {"other"}
+    assert {each["name"] for each in prefect.post("/deployments/filter")} == {"other", "third"}
 
 
 def test_the_form_has_described_fields_and_takes_nothing_else(prefect, deploy):
