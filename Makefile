@@ -13,7 +13,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: install
+$(BIN)/tunegate:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+
+demo: $(BIN)/tunegate
 	$(BIN)/tunegate run support
 
 test: install

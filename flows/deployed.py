@@ -117,7 +117,7 @@ def sweep() -> State[Any]:
 
 def _decide(decision: Callable[[Succession, str], Event]) -> State[Any]:
     who = f"Prefect run {runtime.flow_run.get_id()}"
-    with _deployed({}) as pipeline, attended(pipeline):
+    with _deployed() as pipeline, attended(pipeline):
         with Succession.open(Mirror(pipeline)) as succession:
             # A Retry must not roll back a second time.
             earlier = [event for event in succession.history.events if event.who == who]
@@ -130,12 +130,12 @@ def _decide(decision: Callable[[Succession, str], Event]) -> State[Any]:
 
 
 @contextmanager
-def _deployed(overrides: dict[str, Any]) -> Iterator[Pipeline]:
-    """The pipeline as its file has it now, under what the form says."""
+def _deployed(overrides: dict[str, Any] | None = None) -> Iterator[Pipeline]:
+    """The pipeline as its file has it now, under what the form of a training says."""
     name = str(runtime.deployment.get_name())
     try:
         try:
-            pipeline = handover.pipeline(name, overrides)
+            pipeline = handover.unpacked().for_use(name) if overrides is None else handover.pipeline(name, overrides)
         except Exception as error:
             notify.send(handover.notify_settings(name), name, "failed", explained(error), flow_run_url())
             raise

@@ -52,7 +52,8 @@ def describe_data(pipeline: Pipeline, identity: Identity, examples: Examples, si
     run.log_text("dropped.jsonl", "".join(examples.account.listing()))
     publish(pipeline, "data", markdown)
     if summary.faults:
-        logger.warning("Some rows were dropped, such as %s. All are listed in %s", summary.faults[0], home.dropped)
+        dropped = f"{summary.rows.read - summary.rows.kept:,} of {summary.rows.read:,}"
+        logger.warning("Dropped %s rows, such as %s. See %s", dropped, summary.faults[0], home.dropped)
     for note in summary.notes:
         logger.warning("%s", note)
 

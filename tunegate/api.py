@@ -27,7 +27,7 @@ def run(
 
 def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str | None = None) -> Path:
     """The champion's folder, after checking that its files are the ones that were registered."""
-    pipeline = Config(config).pipeline(name)
+    pipeline = Config(config).for_use(name)
     from tunegate.champion.serving import resolve_folder
 
     return resolve_folder(pipeline, expected_base=expected_base).path
@@ -35,7 +35,7 @@ def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str |
 
 def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrainedTokenizerBase"]:
     """The champion, ready to generate, as a model or a diffusers pipeline, and its tokenizer."""
-    pipeline = Config(config).pipeline(name)
+    pipeline = Config(config).for_use(name)
     from tunegate.champion.bases import as_served
     from tunegate.champion.serving import resolve_folder
     from tunegate.methods import method

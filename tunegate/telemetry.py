@@ -4,11 +4,12 @@ import logging
 import os
 
 _OFF = {
-    "DO_NOT_TRACK": "true",  # MLflow ignores "1"
+    "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     # On a CPU with bf16, importing bitsandbytes would download this kernel and run it. tunegate has no use for it.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # it ignores the usual DO_NOT_TRACK=1
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
 }

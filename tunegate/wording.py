@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,6 +40,10 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
 def excerpt(text: str, most: int = 90) -> str:
     line = " ".join(text.split())
     return line if len(line) <= most else f"{line[:most]}…"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(choices), n=1))
 
 
 def capitalised(sentence: str) -> str:

@@ -99,3 +99,10 @@ def test_losses_on_different_text_are_not_compared():
 def test_a_candidate_that_continues_a_rolled_back_version_is_rejected():
     verdict = decide(Gate(), Evidence(around(1.0, 2.0), champion=1, rolled_back_parent="version 2"))
     assert (verdict.passed, "version 2, which has been rolled back" in verdict.reasons[0]) == (False, True)
+
+
+def test_a_rise_on_the_champions_rows_that_may_be_chance_passes_and_is_marked():
+    retained = exam(candidate=[0.1, 0.1, 0.1, 0.1, 3], champion=[0.1] * 5)
+    verdict = judge(around(1.0, 2.0), retained=retained)
+    assert (verdict.passed, verdict.findings[-1].result) == (True, "unclear")
+    assert verdict.findings[-1].reason.endswith("too few to tell that from chance")

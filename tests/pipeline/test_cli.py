@@ -32,6 +32,11 @@ def test_importing_tunegate_switches_telemetry_off_unless_the_user_has_chosen():
     assert subprocess.check_output([sys.executable, "-c", code], env={"HF_HUB_DISABLE_TELEMETRY": "0"}) == b"true 0\n"
 
 
+def test_mlflows_telemetry_is_off_also_under_the_usual_do_not_track():
+    code = "import tunegate; from mlflow.telemetry.utils import is_telemetry_disabled as off; print(off())"
+    assert subprocess.check_output([sys.executable, "-c", code], env={"DO_NOT_TRACK": "1"}) == b"True\n"
+
+
 def test_bitsandbytes_fetches_no_code_and_says_nothing_on_a_cpu_with_bf16():
     asked = []
 

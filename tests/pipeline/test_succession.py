@@ -36,6 +36,14 @@ def test_each_rollback_goes_further_back_and_is_recorded(promoted):
     assert "Rolled back from version 2 to version 1" in promoted.invoke("history", "topics").stdout
 
 
+def test_a_slip_in_the_training_settings_stops_neither_a_rollback_nor_serving(promoted):
+    add_version(promoted, "promoted")
+    promoted.set(train="{max_step: 3}")
+    assert (roll_back(promoted)["champion"], tunegate.resolve("topics", config=promoted.config).name) == (1, "1")
+    promoted.set(publsh="{merged: true}")
+    assert 'unknown key "publsh"' in promoted.json("promote", "2", "--reason", "Again.")["error"]
+
+
 def test_a_rollback_skips_versions_that_were_rolled_back_before(promoted):
     add_version(promoted, "promoted")
     roll_back(promoted)

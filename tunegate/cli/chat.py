@@ -27,7 +27,7 @@ def chat(
         print(printable(text), end="", file=answers, flush=True)
 
     with working():
-        pipeline = Config(config).pipeline(name)
+        pipeline = Config(config).for_use(name)
         if message is not None and not message.strip():
             raise InputError("The message is empty.")
         from tunegate.champion.bases import as_served

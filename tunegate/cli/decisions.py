@@ -67,7 +67,7 @@ def rollback(name: Name, reason: Reason, config: ConfigFile = DEFAULT_CONFIG, as
 @contextmanager
 def _opened(name: str, config: Path, as_json: bool) -> Iterator["Succession"]:
     with working(as_json):
-        pipeline = Config(config).pipeline(name)
+        pipeline = Config(config).for_use(name)
         from tunegate.champion.mirror import Mirror
         from tunegate.champion.succession import Succession
 

@@ -42,7 +42,10 @@ def run(
 
         home = Home.of(pipeline)
         with showing_progress([Home.of(each) for each in pipeline.chain()]):
-            outcome = launch(pipeline, force=force)
+            try:
+                outcome = launch(pipeline, force=force)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt("The next run goes on from the last checkpoint, if there is one.") from None
     if as_json:
         print_json(outcome.model_dump(mode="json"))
     else:

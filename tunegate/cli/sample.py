@@ -36,7 +36,7 @@ def sample(
     options = {"width": width, "height": height, "steps": steps, "guidance": guidance}
     options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with working():
-        pipeline, target = Config(config).pipeline(name), out_path and out_path.expanduser().absolute()
+        pipeline, target = Config(config).for_use(name), out_path and out_path.expanduser().absolute()
         if target:
             insist_on_free(pipeline, target)
         from tunegate.champion.serving import resolve_folder

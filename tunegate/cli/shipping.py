@@ -10,7 +10,7 @@ from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Vers
 from tunegate.config.loading import Config
 from tunegate.config.publishing import Exports, Hub
 from tunegate.errors import InputError
-from tunegate.wording import printable
+from tunegate.wording import excerpt, printable
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _FLAGS = {"gguf": "--quant"}
@@ -32,7 +32,7 @@ def export(
 ) -> None:
     """Write the champion as an adapter, as a whole model, or as GGUF with an Ollama Modelfile."""
     with working(as_json):
-        pipeline = Config(config).pipeline(name)
+        pipeline = Config(config).for_use(name)
         kind = kind or ("merged" if pipeline.traits.is_whole else "adapter")
         if kind != "gguf" and (quant or converter):
             raise InputError("--quant and --converter apply to --format gguf.")
@@ -50,6 +50,7 @@ def export(
 
         mirror = Mirror(pipeline)
         found = find_version(mirror, version)
+        system_prompt = mirror.folder(found).report().system_prompt
         done = export_to(pipeline, mirror.folder(found), kind, settings, out_path.expanduser().resolve())
     if as_json:
         files = [{"path": str(path)} | each.model_dump(exclude={"name"}) for path, each in done.items()]
@@ -59,6 +60,8 @@ def export(
     for path, each in done.items():
         drift = "not scored" if each.drift is None else f"its loss drifts by {each.drift:.2g} a token"
         out.print(printable(f"  {path}") + (f" ({each.precision}, {drift})" if each.precision else ""))
+    if kind == "adapter" and system_prompt:
+        out.print(printable(f"  Give it the system prompt that it was trained with: {excerpt(system_prompt, 200)}"))
 
 
 def push(
@@ -71,7 +74,7 @@ def push(
 ) -> None:
     """Upload the champion to the Hub, with a model card and the pipeline's exports."""
     with working(as_json):
-        pipeline = Config(config).pipeline(name)
+        pipeline = Config(config).for_use(name)
         own = (pipeline.publish and pipeline.publish.hub) or Hub()
         own = own if repo in (None, own.repo) else Hub()  # leave to publish one repository is none for another
         settings = _validated(Hub, repo=repo or own.repo, private=own.private and not public)

@@ -1,3 +1,4 @@
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +17,7 @@ def status(
     """Show the champion, and what a run is doing."""
     with working(as_json):
         file = Config(config)
-        found = {each: _status(file.pipeline(each)) for each in ([name] if name else file.names)}
+        found = {each: _status(file.for_use(each)) for each in ([name] if name else file.names)}
     if as_json:
         print_json(found[name][0] if name else {each: document for each, (document, _) in found.items()})
         return
@@ -43,7 +44,10 @@ def _status(pipeline: Pipeline) -> tuple[dict[str, Any], list[str]]:
     if now.is_active:
         lines.append(f"Running: {now}")
     elif now.status != "idle":
-        lines.append(f"Last run: {now.status}")
+        ended = datetime.fromtimestamp(mirror.home.progress.stat().st_mtime)
+        lines.append(f"Last run: {now.status}, {ended:%Y-%m-%d %H:%M}")
+    if pipeline.schedule:
+        lines.append(f"Schedule: {pipeline.schedule}")
     number = champion.number if champion else None
     standing = {"champion": number, "path": path, "challenger": challenger, "stale": bool(stale)}
     return standing | {"progress": now.model_dump()}, lines

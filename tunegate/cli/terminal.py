@@ -101,7 +101,7 @@ def working(as_json: bool = False) -> Iterator[None]:
 
 def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted.", INTERRUPTED
+        return f"Interrupted. {error}".strip(), INTERRUPTED
     if isinstance(error, TunegateError):
         return str(error), error.exit_code
     return f"{explained(error)}\nFor the traceback, set TUNEGATE_DEBUG=1.", 1

@@ -29,11 +29,7 @@ class Document:
         try:
             node = yaml.compose(text, Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(
-                f"{name}:{line}: not valid YAML: {error.problem}.\n"
-                "Indent with spaces, and put 'single quotes' around text that has a colon or starts with a symbol."
-            ) from None
+            raise InputError(_syntax_problem(name, error)) from None
         except yaml.YAMLError:
             raise InputError(f"{name}: not UTF-8 text. Save it as UTF-8.") from None
         except RecursionError:
@@ -73,3 +69,13 @@ class Document:
         return InputError(
             f"{self.name}: with aliases expanded, it passes the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels."
         )
+
+
+def _syntax_problem(name: str, error: yaml.MarkedYAMLError) -> str:
+    where = f"{name}:{error.problem_mark.line + 1 if error.problem_mark else 1}: not valid YAML"
+    if "expected <block end>, but found '<block" in str(error.problem):
+        return f"{where}: this line, or a key just above it, is indented unlike its neighbours."
+    return (
+        f"{where}: {error.problem}.\n"
+        "Indent with spaces, and put 'single quotes' around text that has one of : ? , # { [ or starts with a symbol."
+    )

@@ -1,5 +1,7 @@
 """Builds a pipeline from pipelines.yaml: its defaults, then its own keys, then any overrides."""
 
+import copy
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,23 +14,27 @@ from tunegate.config.coherence import problems
 from tunegate.config.document import Document, Key
 from tunegate.config.methods import METHODS
 from tunegate.config.places import insist_apart
-from tunegate.config.problems import did_you_mean, explain
+from tunegate.config.problems import explain
 from tunegate.config.schema import OWN_STARTS, Pipeline, Settings
 from tunegate.errors import InputError
+from tunegate.wording import did_you_mean
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",), ("gc",)}
+_OF_TRAINING = ("data", "split", "train", "gate", "gc", "schedule")
 _INHERITED = (("model",), ("train", "lora"), ("data", "system_prompt"))
 
 
 class Config:
     """A pipelines.yaml. A pipeline is validated when it is asked for, so a slip in one does not stop the others."""
 
-    def __init__(self, path: str | os.PathLike[str], copy: bytes | None = None) -> None:
-        """`copy` stands in for the file, on a machine that does not have it."""
+    def __init__(self, path: str | os.PathLike[str], content: bytes | None = None) -> None:
+        """`content` stands in for the file, on a machine that does not have it."""
         self.path = Path(path).expanduser()
         try:
-            self._document = Document.parse(copy or self.path.read_bytes(), str(self.path))
+            self._document = Document.parse(content or self.path.read_bytes(), str(self.path))
         except OSError as error:
             raise InputError(
                 f"Cannot read {self.path}: {error.strerror}.\nName the file with --config, or start one: tunegate init"
@@ -77,6 +83,18 @@ class Config:
             raise InputError("\n".join(lines))
         insist_apart(pipeline, home, "Move that into a folder of its own, or set TUNEGATE_HOME to one outside.")
         return pipeline
+
+    def for_use(self, name: str) -> Pipeline:
+        """For serving and deciding. A slip in how the pipeline is trained must not stand in the way of a rollback."""
+        try:
+            return self.pipeline(name)
+        except InputError as error:
+            bare = copy.copy(self)
+            bare._defaults = _without_training(self._defaults) | {"data": {"source": "unused"}}
+            bare._pipelines = {each: _without_training(own) for each, own in self._pipelines.items()}
+            pipeline = bare.pipeline(name)
+            logger.warning("%s\nRuns fail until that is mended.", error)
+            return pipeline
 
     def written(self, name: str) -> dict[str, Any]:
         """A pipeline's own keys, over those that it inherits up its chain, over the defaults. Not yet validated."""
@@ -137,6 +155,11 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise InputError(f'--set takes KEY=VALUE, as in --set train.epochs=3, and got "{text}".')
     is_yaml = value.startswith(("[", "{", '"', "'")) or value in ("null", "~", "")
     return key.strip(), Document.parse(value, f"--set {key}").value if is_yaml else value
+
+
+def _without_training(own: Any) -> Any:
+    """An unknown key stays, since it may be a misspelt `publish`."""
+    return {key: value for key, value in own.items() if key not in _OF_TRAINING} if isinstance(own, dict) else own
 
 
 def _find(values: Any, key: tuple[str, ...]) -> Any:

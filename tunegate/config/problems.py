@@ -1,13 +1,13 @@
 """Words the schema's complaints for the person who edits the file."""
 
-from collections.abc import Callable, Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from tunegate.config.document import Key
 from tunegate.config.schema import Settings
+from tunegate.wording import did_you_mean
 
 
 def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
@@ -20,22 +20,20 @@ def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
         key: Key = tuple(part for part in found["loc"] if isinstance(part, str))
         if found["type"] == "extra_forbidden":
             problems[key] = f'unknown key "{_dotted(key)}".{_suggestion(key, valid)}'
+            if found["input"] is None:  # as YAML reads the rest of {cron: 0 3 * * 1,4}
+                problems[key] += " If it is the end of a value that has a comma, put 'quotes' around that."
             continue
         while key and key not in valid:  # pydantic appends the alternative of a union that it tried
             key = key[:-1]
         if found["type"] == "missing":
             problems[key] = f"{_dotted(key)} is required."
         else:
-            wanted = "expected keys below it" if found["type"] == "model_type" else found["msg"]
+            wanted = _section_wanted(key) if found["type"] == "model_type" else found["msg"]
             wanted = wanted.removeprefix("Value error, ").replace("Input should", "should").split(", unable")[0]
             is_secret = key[:1] == ("notify",) and "://" in str(found["input"])
             given = "" if is_secret or isinstance(found["input"], dict) else f" (found {str(found['input'])[:60]!r})"
             problems.setdefault(key, f"{_dotted(key)}: {wanted}{given}.")
     return "\n".join(f"{where(key)}: {problem}" for key, problem in problems.items())
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(choices), n=1))
 
 
 def valid_keys(section: type[BaseModel], above: Key = ()) -> Iterator[Key]:
@@ -50,6 +48,11 @@ def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for argument in get_args(annotation):
         yield from sections_in(argument)
+
+
+def _section_wanted(key: Key) -> str:
+    first = next((other[-1] for other in valid_keys(Settings) if other[:-1] == key), "name")
+    return f"expected keys below it, as in {{{first}: …}}"
 
 
 def _suggestion(key: Key, valid: set[Key]) -> str:

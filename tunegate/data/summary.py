@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from tunegate.data.accounting import Drop, Rows, place
+from tunegate.data.doubts import doubts
 from tunegate.data.examples import examples_of
 from tunegate.data.reading import SheetSummary
 from tunegate.data.records import key, normalise
@@ -67,7 +68,7 @@ def summarise(examples: Examples, sides: Sides, renderer: Renderer, *, show: int
         split=sides.counts(),
         sources=records.sheets,
         faults=list(examples.account.faults(_LISTED)),
-        notes=records.notes + remarks,
+        notes=records.notes + remarks + doubts(records, sides),
         unit=records.unit,
         lengths=_histogram(tables.keys(examples.table(), "longest")[examples.usable()]),
         conflicting_prompts=conflicting,

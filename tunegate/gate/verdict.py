@@ -78,6 +78,7 @@ def _improves(policy: Gate, exam: Exam, rival: str, name: str) -> Finding:
     if not passed and found.value > margin and policy.confidence:
         needed = float(f"{found.rows_needed(margin, policy.confidence):.2g}")
         reason += f", too few to tell that from chance: about {needed:,.0f} would be needed"
+        reason += ". Add rows, or promote it yourself"
     elif not passed and found.value > ROUNDING:
         reason += f", which is less than gate.min_improvement ({policy.min_improvement:g})"
     return Finding(name=f"improves on {name}", passed=passed, reason=reason, estimate=found, limit=limit)
@@ -115,4 +116,6 @@ def _retains(policy: Gate, allowance: float, exam: Exam, rival: str, name: str) 
     passed, reason = found.at_most >= limit - ROUNDING, change(found, name, where)
     if not passed:
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
-    return Finding(name=title, passed=passed, reason=reason, estimate=found, limit=limit)
+    if unclear := passed and found.value < limit - ROUNDING:
+        reason += ", too few to tell that from chance"
+    return Finding(name=title, passed=passed, unclear=unclear, reason=reason, estimate=found, limit=limit)

@@ -16,7 +16,7 @@ def as_markdown(story: Story, run_url: str | None) -> str:
 def _blocks(story: Story) -> Iterator[str]:
     yield f"**{escaped(story.outcome.sentence())}**"
     findings = (
-        ["passed" if each.passed else "FAILED", each.name, capitalised(each.reason), interval(each)]
+        [each.result if each.passed else "FAILED", each.name, capitalised(each.reason), interval(each)]
         for each in story.verdict.findings
     )
     yield table(["Result", "Check", "Finding", "Value and interval"], findings)

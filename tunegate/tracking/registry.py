@@ -41,7 +41,7 @@ class Registry:
             return entry.read(self._client.get_model_version(self._name, str(number)))
         except MlflowException as error:
             if is_missing(error):
-                raise InputError(f"{self._name} has no version {number}.") from None
+                raise InputError(f"{self._name} has no version {number}. See: tunegate history {self._name}") from None
             raise
 
     def versions(self) -> list[Version]:

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
@@ -39,6 +41,7 @@ class Pacer:
         self._saved_at = self.tally.seconds
         self._started = self._rate = self._loss = 0.0
         self._tokens = 0
+        self._recent_seconds = deque[float](maxlen=20)
         self.is_done = False
 
     def watch(self, model: torch.nn.Module, measure: Callable[[], float]) -> None:
@@ -72,6 +75,7 @@ class Pacer:
         tally, watcher = self.tally, self._watcher
         tally.steps += 1
         tally.seconds += seconds
+        self._recent_seconds.append(seconds)
         tally.tokens += self._tokens
         tally.curves.losses.append(self._loss)
         is_last = tally.steps >= self.schedule.steps or self.schedule.out_of_time(tally.steps, tally.seconds)
@@ -85,7 +89,7 @@ class Pacer:
                 learning_rate=self._rate,
                 tokens_per_second=self._tokens / seconds,
                 peak_memory_bytes=peak_bytes,
-                seconds_left=self.schedule.seconds_left(tally.steps, tally.seconds),
+                seconds_left=self.schedule.seconds_left(tally.steps, tally.seconds, fmean(self._recent_seconds)),
                 early_stopping_loss=watched,
                 picture=illustrate(tally.steps, self.is_done) if self._crew.writes else None,
             )

@@ -50,6 +50,6 @@ class Schedule:
         """Whether one more average step would overrun the budget."""
         return self.seconds is not None and elapsed + elapsed / done > self.seconds
 
-    def seconds_left(self, done: int, elapsed: float) -> float:
-        left = (self.steps - done) * elapsed / done
+    def seconds_left(self, done: int, elapsed: float, per_step: float) -> float:
+        left = (self.steps - done) * per_step
         return left if self.seconds is None else max(0.0, min(left, self.seconds - elapsed))

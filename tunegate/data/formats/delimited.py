@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import itemgetter
 from typing import Literal
 
 from tunegate.data.accounting import RowError, malformed
-from tunegate.data.formats.header import HEADER_WITHIN, rate_header
+from tunegate.data.formats.header import HEADER_WITHIN, rate_headers
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Sheet, cut_short, too_large, under_header
 from tunegate.data.formats.text import Decoded
 
@@ -47,13 +48,12 @@ def _find_header(head: list[str], file: File) -> tuple[_Dialect, int]:
     """The dialect, and the number of title lines above the header."""
     hint = _EXCEL_HINT.fullmatch(head[0])
     delimiters = hint[1] if hint else "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
-    candidates = [(_Dialect(d), at) for at in range(bool(hint), len(head)) for d in delimiters] or [(_Dialect(","), 0)]
-
-    def rating(candidate: tuple[_Dialect, int]) -> tuple[int, ...]:
-        dialect, at = candidate
-        return rate_header(next(dialect.reader([head[at]], strict=False), []), at, file.data.columns)
-
-    dialect, at = max(candidates, key=rating)
+    skipped, candidates = int(bool(hint)), []
+    for dialect in map(_Dialect, delimiters):
+        rows = [next(dialect.reader([line], strict=False), []) for line in head[skipped:]]
+        ratings = enumerate(rate_headers(rows, file.data.columns), skipped)
+        candidates += [(rating, dialect, at) for at, rating in ratings]
+    _, dialect, at = max(candidates, key=itemgetter(0), default=((), _Dialect(","), 0))
     return replace(dialect, spaced=f"{dialect.delimiter} " in head[at]), at
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from tunegate.data.formats.cells import shown
-from tunegate.data.formats.header import HEADER_WITHIN, rate_header
+from tunegate.data.formats.header import HEADER_WITHIN, rate_headers
 from tunegate.data.formats.sheet import File, Row, Sheet, insist_on_modest_inflation, under_header
 from tunegate.errors import InputError, brief
 
@@ -31,8 +31,9 @@ def read_workbook(file: File) -> Iterator[Sheet]:
             grids = [grid for grid in grids if grid.header]
             best = max((grid.known for grid in grids), default=0)
             chosen = [grid for grid in grids if grid.known == best][: None if best else 1]
-            for title in set(book.sheetnames) - {grid.title for grid in chosen}:
-                file.note(f"{file.name}: worksheet {title} was skipped. It is hidden, empty, or lacks the columns.")
+            for title in sorted(set(book.sheetnames) - {grid.title for grid in chosen}):
+                why = "lacks the columns" if title in {grid.title for grid in grids} else "is hidden or empty"
+                file.note(f"{file.name}: worksheet {title} was skipped. It {why}.")
             yield from (Sheet(grid.name, grid.rows()) for grid in chosen)
 
 
@@ -44,7 +45,7 @@ class _Grid:
         self._cells = self._read(sheet)
         self._head = list(islice(self._cells, HEADER_WITHIN))
         texts = [[cell if isinstance(cell, str) else "" for cell in cells] for cells in self._head] or [[]]
-        ratings = [rate_header(cells, at, file.data.columns) for at, cells in enumerate(texts)]
+        ratings = list(rate_headers(texts, file.data.columns))
         self._at = ratings.index(max(ratings))
         self.known = ratings[self._at][0]
         self.header = texts[self._at] if any(texts[self._at]) else []

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from tunegate.config.data import Columns
+from tunegate.wording import did_you_mean
 
 _SYNONYMS = {
     "messages": "messages conversations conversation dialogue dialog chat turns",
@@ -133,7 +134,8 @@ def _configured(names: Sequence[str], columns: Columns) -> dict[str, str]:
         if name := find(wanted, names):
             chosen[part] = name
         elif part in ("prompt", "completion", "messages", "text", "chosen", "rejected"):
-            raise ShapeError(f"no column {_list([wanted])} among {_list(names)}.\nCorrect data.columns.{part}.")
+            advice = f"Correct data.columns.{part}.{did_you_mean(wanted, names)}"
+            raise ShapeError(f"no column {_list([wanted])} among {_list(names)}.\n{advice}")
     return chosen
 
 

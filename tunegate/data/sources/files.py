@@ -15,7 +15,7 @@ from tunegate.data.formats.read import Readers
 from tunegate.data.formats.sheet import is_hidden
 from tunegate.errors import InputError, TransientError, TunegateError, brief, explained
 from tunegate.store.files import scratch
-from tunegate.wording import redacted
+from tunegate.wording import did_you_mean, redacted
 
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|changelog|dataset_infos?", re.IGNORECASE)
 
@@ -37,7 +37,9 @@ def fetch(
     found = _data_files(LocalFileSystem(), matches, named=path.exists(), readers=readers, note=note, shown=shown)
     if not found:
         problem = "holds no data file" if matches else "matches no file" if glob.has_magic(source) else "does not exist"
-        raise InputError(f'data.source: "{source}" {problem}. Relative paths start at {root}.')
+        beside = [] if matches else glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))
+        hint = did_you_mean(path.name, map(os.path.basename, beside))
+        raise InputError(f'data.source: "{source}" {problem}.{hint} Relative paths start at {root}.')
     yield from ((shown(file), Path(file)) for file in found)
 
 
