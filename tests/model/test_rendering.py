@@ -179,7 +179,8 @@ def test_a_long_row_loses_whole_turns_or_is_dropped_and_either_is_counted(projec
     summary = prepared.summary(show=99)
     assert summary.rows.dropped == {"too_long": 1}
     assert summary.notes == [
-        "In 2 rows, the conversation is longer than data.max_length, so its last turns are left out."
+        "In 2 rows, the conversation is longer than data.max_length, so its last turns are left out.",
+        "With 2 held-out rows, the gate can prove only a large improvement. Add rows to data.validation_source.",
     ]
     assert all(sample.text.endswith("<|im_end|>") and "0" not in sample.text for sample in summary.examples)
     assert json.loads(tables.read(prepared.sides.validation)["record"][0].as_py()) == chat("x", "a")

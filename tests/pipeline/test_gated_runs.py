@@ -94,9 +94,9 @@ def test_an_export_that_has_lost_most_of_its_rows_is_refused(promoted):
     with pytest.raises(InputError, match="shrunk from the champion's 160 rows to 70"):
         promoted.run()
     assert "A run would be refused" in promoted.invoke("check", "topics").stdout
-    assert promoted.json("check", "--set", "data.max_shrink=1")["notes"] == []
+    assert "refused" not in str(promoted.json("check", "--set", "data.max_shrink=1")["notes"])
     tiny.write_csv(promoted.root / "data/rows.csv", NEW)
-    assert promoted.json("check")["notes"] == []
+    assert "refused" not in str(promoted.json("check")["notes"])
 
 
 def test_a_champion_with_another_rank_cannot_be_continued(promoted):

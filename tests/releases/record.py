@@ -1,0 +1,105 @@
+"""Records this release's public surface, and a small project that it has worked on. Run by `make release-record`."""
+
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from contextlib import chdir
+from importlib.metadata import version
+from pathlib import Path
+from unittest.mock import patch
+
+import painters
+import surface
+import tiny
+import zygote
+from projects import Project
+
+import tunegate
+from tunegate.flows.launch import embedded_server
+from tunegate.store.home import Home
+
+PIPELINES = """\
+defaults:
+  gate: {confidence: null}
+pipelines:
+  topics:
+    model: ./base
+    data: {source: rows.csv, system_prompt: Name the topic.}
+    train: {max_steps: 6, learning_rate: 0.01, lora: {rank: 2}}
+  liked:
+    method: dpo
+    start_from: topics
+    data: {source: pairs.jsonl}
+    split: {validation: 0.3}
+    gate: {likelihood_drop: null}
+  writer:
+    method: pretrain
+    model: {width: 16, layers: 1, heads: 2, context: 16, vocab_size: 280}
+    data: {source: text.txt}
+    train: {max_steps: 20, batch_size: 8}
+  painter:
+    method: diffusion
+    model: {width: 16, layers: 1, heads: 2, context: 8, text_encoder: ./parts/encoder}
+    data: {source: images}
+    train: {epochs: 5, batch_size: 8, samples: false}
+"""
+NAMES = ("topics", "liked", "writer", "painter")
+_MADE_AGAIN = ("cache", "locks", "logs", "vae", "__pycache__")
+
+
+def work_on(project):
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
+    tiny.save_model(project.root / "base", **small)
+    painters.save_parts(project.root / "parts")
+    painters.write_folder(project.root / "images", 30)
+    tiny.write_csv(project.root / "rows.csv", tiny.pairs(80))
+    project.write("pairs.jsonl", [row | {"rejected": "old"} for row in tiny.preferences(140)[80:]])
+    project.write("text.txt", tiny.prose(4000))
+    project.write("pipelines.yaml", PIPELINES)
+
+    assert project.run().outcome == "promoted"
+    assert project.run(train__max_steps=1).outcome == "rejected"
+    assert project.json("promote", "2", "--reason", "To try it.")["champion"] == 2
+    assert project.json("rollback", "--reason", "It was worse.")["champion"] == 1
+    assert project.run(train__max_steps=50, gate__approval="manual").outcome == "challenger"
+    for name in NAMES[1:]:
+        assert tunegate.run(name, config=project.config).outcome == "promoted"
+    return {name: json.loads(project.invoke("history", name, "--json").stdout) for name in NAMES}
+
+
+def pack(project, target):
+    def anonymous(member):
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        return None if Path(member.name).name in _MADE_AGAIN else member
+
+    with tarfile.open(target, "w:xz") as archive:
+        archive.add(project.root, ".", filter=anonymous)
+
+
+def main():
+    folder = Path(__file__).with_name(version("tunegate"))
+    if folder.exists():
+        sys.exit(f"{folder} exists, and a record is never rewritten. Raise the version in pyproject.toml, and install.")
+    with (
+        tempfile.TemporaryDirectory(prefix="release-") as root,
+        chdir(root),  # MLflow notes the working folder
+        tempfile.TemporaryDirectory() as elsewhere,
+        embedded_server(Home(Path(elsewhere), "")) as url,
+        patch.dict(os.environ, PREFECT_API_URL=url),
+        zygote.running() as address,
+        zygote.in_use(address),
+        patch("socket.gethostname", lambda: "host"),
+        patch("getpass.getuser", lambda: "user"),
+    ):
+        project = Project(Path(root))
+        histories = work_on(project)
+        folder.mkdir()
+        pack(project, folder / "project.tar.xz")
+    (folder / "histories.json").write_text(json.dumps(histories, indent=1) + "\n")
+    (folder / "surface.txt").write_text("".join(f"{line}\n" for line in surface.lines()))
+
+
+if __name__ == "__main__":
+    main()

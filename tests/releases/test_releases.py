@@ -1,0 +1,59 @@
+"""What each release has offered and stored, under today's code."""
+
+import json
+import tarfile
+from importlib.metadata import version
+from pathlib import Path
+
+import mlflow
+import pytest
+import surface
+from projects import Project
+
+import tunegate
+from tunegate.store.files import remove
+from tunegate.tracking.connection import connect
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(release, tmp_path, on_shared_prefect, quick_workers):
+    with tarfile.open(release / "project.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Project(tmp_path)
+
+
+def test_this_release_is_recorded():
+    assert version("tunegate") in [release.name for release in RELEASES], "run: make release-record"
+
+
+def test_nothing_has_left_the_public_surface(release):
+    assert set((release / "surface.txt").read_text().splitlines()) - set(surface.lines()) == set()
+
+
+def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_trained_again(release, stored):
+    for name, then in json.loads((release / "histories.json").read_text()).items():
+        history, scored = (json.loads(stored.invoke(each, name, "--json").stdout) for each in ("history", "evaluate"))
+        assert {key: history[key] for key in then if key != "decisions"} | {"decisions": then["decisions"]} == then
+        assert all(old.items() <= new.items() for old, new in zip(then["decisions"], history["decisions"], strict=True))
+        assert scored["metrics"]["candidate"] == pytest.approx(then["decisions"][0]["metrics"]["candidate"], rel=1e-3)
+        outcome = tunegate.run(name, config=stored.config)
+        assert outcome.reasons == ["nothing has changed since version 1, the champion"]
+
+
+def test_a_stored_champion_is_fetched_served_defended_and_succeeded(stored):
+    remove(stored.home.models.parent)
+    assert stored.run(train__max_steps=1).reasons == ["nothing has changed since version 2 was rolled back"]
+    outcome = stored.run(train__max_steps=2)
+    assert (outcome.outcome, outcome.version, outcome.champion) == ("rejected", 4, 1)
+    assert "The 80 rows are the same" in stored.home.report.read_text()
+    assert stored.json("promote", "3", "--reason", "Approved.")["previous"] == 1
+    for name, answer in (("writer", "text"), ("painter", "png")):
+        served = mlflow.pyfunc.load_model(connect(stored.home).get_model_version(name, "1").source)
+        assert list(served.predict({"prompt": "green"})) == [answer]
