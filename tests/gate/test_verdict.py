@@ -71,6 +71,12 @@ def test_a_candidate_that_forgets_the_champions_rows_is_rejected():
     assert judge(today, retained=retained, retention=None).passed
     [reason] = judge(today, retained=retained).reasons
     assert "on 40 rows that it was judged on" in reason
+    assert reason.endswith("set gate.retention: null for one run")
+
+
+def test_a_candidate_that_is_worse_anyway_is_not_told_to_do_without_retention():
+    today, retained = around(0.4, 0.2), around(0.4, 0.2, title="rows that it was judged on")
+    assert judge(today, retained=retained).reasons[-1].endswith("on 40 rows that it was judged on")
 
 
 @pytest.mark.parametrize(

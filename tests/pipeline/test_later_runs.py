@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import shutil
 
 import httpx
@@ -102,6 +103,10 @@ def test_a_broken_export_wins_on_its_own_rows_and_is_still_rejected(promoted):
     assert outcome.metrics["candidate"]["loss"] < outcome.metrics["champion"]["loss"]
     assert (outcome.outcome, outcome.champion) == ("rejected", 1)
     assert "rows that it was judged on" in outcome.reasons[-1]
+    forgotten = promoted.home.report.read_text().split("of those that version 1 was judged on</h2>")[1]
+    shown = re.findall(r'<div class="text">(.*?)</div>', forgotten)
+    assert shown
+    assert set(zip(shown[::4], shown[1::4], strict=True)) <= {(row["prompt"], row["completion"]) for row in rows}
 
 
 def test_force_trains_again_and_an_equal_candidate_is_not_promoted(promoted):

@@ -14,7 +14,7 @@ from tunegate.data.ingest import Records
 from tunegate.data.sides import Ledger
 from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Marked, Paper
-from tunegate.evaluation.showcase import Showcase, pick_showcase
+from tunegate.evaluation.showcase import Showcase, pick_forgotten, pick_showcase
 from tunegate.evaluation.syllabus import title_of
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Evidence
@@ -31,6 +31,7 @@ class Contest(BaseModel):
     retained: Marked | None
     apart: dict[int, Marked]
     showcase: Showcase
+    forgotten: Showcase | None
     base_name: str
     rolled_back_parent: str | None
     """The version whose weights the candidate continues, if that has been rolled back."""
@@ -81,16 +82,17 @@ def hold_contest(pipeline: Pipeline, identity: Identity, candidate: Version) -> 
     holders: list[VersionFolder | Records] = [*folders.values(), *syllabus.apart.values()]
     with Examiner.start(pipeline, contenders, [path for each in holders for path in each.attachments]) as examiner:
         marked = dict(zip(papers, examiner.mark(list(papers.values())), strict=True))
-        showcase = pick_showcase(
-            examiner, method(pipeline.method), marked["today"], policy.metric, CHAMPION if champion else BASE
-        )
+        own, retained = method(pipeline.method), marked.get("retained")
+        showcase = pick_showcase(examiner, own, marked["today"], policy.metric, CHAMPION if champion else BASE)
+        forgotten = pick_forgotten(examiner, own, retained, policy.retention or 0) if retained else None
     return Contest(
         candidate=candidate,
         champion=champion,
         today=marked["today"],
-        retained=marked.get("retained"),
+        retained=retained,
         apart={place: marked[str(place)] for place in syllabus.apart},
         showcase=showcase,
+        forgotten=forgotten,
         base_name=folders[CANDIDATE].report().base_name,
         rolled_back_parent=rolled_back_parent,
     )

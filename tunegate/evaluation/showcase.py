@@ -7,7 +7,7 @@ from tunegate.data.accounting import place
 from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Marked, record_of
 from tunegate.gate.findings import ROUNDING
-from tunegate.gate.scores import CANDIDATE, LOSS, Exam, Values, is_loss
+from tunegate.gate.scores import CANDIDATE, CHAMPION, LOSS, Exam, Values, is_loss
 from tunegate.methods import Method
 from tunegate.methods.assignments import Exhibit
 from tunegate.store import tables
@@ -52,6 +52,14 @@ def pick_showcase(examiner: Examiner, method: Method, marked: Marked, metric: st
         )
 
     return Showcase(metric=shown, better=list(map(case, better)), worse=list(map(case, worse)))
+
+
+def pick_forgotten(examiner: Examiner, method: Method, retained: Marked, allowance: float) -> Showcase | None:
+    """The same of the rows that the champion was judged on, if the candidate loses more there than it may."""
+    scores = retained.exam().scores(LOSS, CANDIDATE, CHAMPION)
+    if scores.mean(CANDIDATE) - scores.mean(CHAMPION) > allowance * scores.per_token:
+        return pick_showcase(examiner, method, retained, LOSS, CHAMPION)
+    return None
 
 
 def _by_row(exam: Exam, metric: str, model: str) -> Values:

@@ -57,7 +57,7 @@ def _findings(policy: Gate, evidence: Evidence) -> Iterator[Finding]:
         if problem := unscored("scores", scores, today.title):
             yield problem
             return
-    yield _improves(policy, today, *next(iter(rivals.items())))
+    yield (improvement := _improves(policy, today, *next(iter(rivals.items()))))
     if evidence.champion or policy.min_improvement < 0:  # "not worse than" is no reason to ship a first adapter
         yield _beats_base(policy, today, rivals[BASE])
     if policy.likelihood_drop is not None:
@@ -65,7 +65,8 @@ def _findings(policy: Gate, evidence: Evidence) -> Iterator[Finding]:
     if evidence.retained and policy.retention is not None:
         # For pairs that is the reference too: a champion that was trained from another one is easy to beat.
         scored = (rival for rival in rivals.items() if (LOSS, rival[0]) in evidence.retained.readings)
-        yield from (_retains(policy, policy.retention, evidence.retained, *rival) for rival in scored)
+        for rival in scored:
+            yield _retains(policy, policy.retention, evidence.retained, *rival, has_improved=improvement.passed)
     for place, check in enumerate(policy.checks):
         yield from apply_check(check, evidence.apart[place] if check.data else today, rivals, policy.confidence)
 
@@ -104,17 +105,15 @@ def _stays_likely(policy: Gate, allowance: float, exam: Exam, rival: str, name: 
     return Finding(name=title, passed=passed, reason=reason, estimate=found, limit=-allowance)
 
 
-def _retains(policy: Gate, allowance: float, exam: Exam, rival: str, name: str) -> Finding:
-    scores, title = (
-        exam.scores(LOSS, CANDIDATE, rival),
-        "retention" if rival == CHAMPION else f"retention, against {name}",
-    )
+def _retains(policy: Gate, allowance: float, exam: Exam, rival: str, name: str, *, has_improved: bool) -> Finding:
+    scores = exam.scores(LOSS, CANDIDATE, rival)
+    title = "retention" if rival == CHAMPION else f"retention, against {name}"
     if problem := unscored(title, scores, exam.title):
         return problem
     found, limit = compare(scores, rival, policy.confidence), -allowance * scores.per_token
     where = exam.title if rival == CHAMPION else "rows that the champion was judged on"
     passed, reason = found.at_most >= limit - ROUNDING, change(found, name, where)
-    if not passed:
+    if not passed and has_improved:  # otherwise it would be rejected all the same
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
     if unclear := passed and found.value < limit - ROUNDING:
         reason += ", too few to tell that from chance"

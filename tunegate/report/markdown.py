@@ -28,7 +28,7 @@ def _blocks(story: Story) -> Iterator[str]:
         yield changes.sentence()
         if changes.settings:
             yield table(["Setting", "Before", "Now"], ([key, *values] for key, values in changes.settings.items()))
-    for title, cases in (("Improved most", story.showcase.better), ("Worsened most", story.showcase.worse)):
+    for title, _, cases in story.galleries():
         if cases and not cases[0].are_pictures:
             yield f"### {title}"
             texts = ([case.prompt, case.expected, case.rival, case.candidate] for case in cases[:_CASES])

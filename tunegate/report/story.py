@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from tunegate.champion.mirror import Mirror
 from tunegate.champion.version import Report
 from tunegate.config.schema import Pipeline
 from tunegate.evaluation.contest import Contest
-from tunegate.evaluation.showcase import Showcase
+from tunegate.evaluation.showcase import Case, Showcase
 from tunegate.gate.findings import Finding, spoken
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Verdict
@@ -17,6 +17,12 @@ from tunegate.outcome import Outcome
 from tunegate.report.changes import Changes
 from tunegate.training.job import Curves
 from tunegate.wording import capitalised, counted, duration
+
+
+class Gallery(NamedTuple):
+    title: str
+    metric: str
+    cases: list[Case]
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Story:
     champion_curves: Curves | None
     changes: Changes | None
     showcase: Showcase
+    forgotten: Showcase | None
 
     @classmethod
     def of(cls, pipeline: Pipeline, identity: Identity, contest: Contest, verdict: Verdict, outcome: Outcome) -> Self:
@@ -44,6 +51,7 @@ class Story:
             champion_curves=champion.curves() if champion else None,
             changes=Changes.between(champion, candidate, identity.syllabus.records.table) if champion else None,
             showcase=contest.showcase,
+            forgotten=contest.forgotten,
         )
 
     @property
@@ -64,6 +72,17 @@ class Story:
             for metric in models[0]
         }
 
+    def galleries(self) -> list[Gallery]:
+        today, forgotten = self.showcase, self.forgotten
+        shown = [
+            Gallery("Rows that improved most", today.metric, today.better),
+            Gallery("Rows that worsened most", today.metric, today.worse),
+        ]
+        if forgotten and _texts(forgotten.worse) != _texts(today.worse):
+            title = f"Rows that worsened most, of those that {self.rival.lower()} was judged on"
+            shown.append(Gallery(title, forgotten.metric, forgotten.worse))
+        return shown
+
     def training(self) -> str:
         report, done = self.report, self.report.training
         start = report.start or report.base_name
@@ -78,6 +97,10 @@ class Story:
         return meaning + (
             f" Each end of an interval holds with {self.confidence * 100:g}% confidence." if self.confidence else ""
         )
+
+
+def _texts(cases: list[Case]) -> set[tuple[str, str]]:
+    return {(case.prompt, case.expected) for case in cases}
 
 
 def figure(value: float | None, signed: bool = False) -> str:
