@@ -26,9 +26,10 @@ def test_captions_beside_the_images_in_a_listing_or_in_a_table_mean_the_same(dra
     for number, (content, _) in enumerate(pictures):
         drawing.write(f"listed/inner/{number}.PNG", content)
     rows = [{"File_Name": f"inner\\{number}.PNG", "caption": text} for number, (_, text) in enumerate(pictures)]
-    tiny.write_csv(drawing.root / "listed/metadata.csv", rows, delimiter=";", encoding="utf-8-sig")
+    tiny.write_csv(drawing.root / "listed/Metadata.CSV", rows, delimiter=";", encoding="utf-8-sig")
     table = pa.Table.from_pylist([{"image": {"bytes": content}, "text": text} for content, text in pictures])
     pq.write_table(table, drawing.root / "table.parquet")
+    (drawing.root / "images/0.txt").rename(drawing.root / "images/0.TXT")
     assert len({drawing.ingest(source).fingerprint for source in ("images", "listed", "table.parquet")}) == 1
 
 

@@ -34,8 +34,8 @@ def _rows(folder: File, paths: list[Path], images: set[Path]) -> Iterator[Row]:
         return replace(folder, name=f"{folder.name}/{inner(path)}", path=path)
 
     listed = set()
-    for listing in (path for path in paths if path.name in _METADATA):
-        for line, cells in (row for sheet in _METADATA[listing.name](file(listing)) for row in sheet.rows):
+    for listing in (path for path in paths if path.name.lower() in _METADATA):
+        for line, cells in (row for sheet in _METADATA[listing.name.lower()](file(listing)) for row in sheet.rows):
             if isinstance(cells, RowError):
                 yield f"{inner(listing)}:{line}", cells
                 continue
@@ -47,13 +47,15 @@ def _rows(folder: File, paths: list[Path], images: set[Path]) -> Iterator[Row]:
                 yield inner(image), cells | {"image": image}
             else:
                 yield f"{inner(listing)}:{line}", malformed(f'there is no image "{name}" in the folder')
+    captions = {path.with_suffix(".txt"): path for path in paths if path.suffix.lower() == ".txt"}
     for image in sorted(images - listed):
-        if (caption := image.with_suffix(".txt")).is_file():
+        name = image.with_suffix(".txt").name
+        if caption := captions.get(image.with_name(name)):
             text = Decoded(file(caption)).start(MAX_RECORD_CHARACTERS)
             columns = folder.data.columns
             yield inner(image), {(columns and columns.text) or "text": text, "image": image}
         else:
-            yield inner(image), RowError("empty", f"it has no caption, in {caption.name} or in a metadata.csv")
+            yield inner(image), RowError("empty", f"it has no caption, in {name} or in a metadata.csv")
 
 
 def _visible(folder: Path) -> Iterator[Path]:
