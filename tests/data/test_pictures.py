@@ -89,3 +89,9 @@ def test_latents_must_be_those_of_the_models_vae(drawing, picture_parts):
     with pytest.raises(InputError, match=r"shape \[4, 4, 4\], and the model's VAE would give \[8, 4, 4\]"):
         drawing.prepare("chunks", model__vae="other")
     assert drawing.prepare("chunks", model__vae=str(picture_parts / "vae")).examples.account.rows.kept == 30
+
+
+def test_a_caption_that_links_to_nothing_drops_its_picture_alone(drawing):
+    (caption := drawing.root / "images/0.txt").unlink()
+    caption.symlink_to("gone.txt")
+    assert drawing.ingest("images").account.rows.dropped == {"empty": 1}

@@ -49,13 +49,13 @@ def _rows(folder: File, paths: list[Path], images: set[Path]) -> Iterator[Row]:
                 yield f"{inner(listing)}:{line}", malformed(f'there is no image "{name}" in the folder')
     captions = {path.with_suffix(".txt"): path for path in paths if path.suffix.lower() == ".txt"}
     for image in sorted(images - listed):
-        name = image.with_suffix(".txt").name
-        if caption := captions.get(image.with_name(name)):
+        usual = image.with_suffix(".txt")
+        if (caption := captions.get(usual, usual)).is_file():
             text = Decoded(file(caption)).start(MAX_RECORD_CHARACTERS)
             columns = folder.data.columns
             yield inner(image), {(columns and columns.text) or "text": text, "image": image}
         else:
-            yield inner(image), RowError("empty", f"it has no caption, in {name} or in a metadata.csv")
+            yield inner(image), RowError("empty", f"it has no caption, in {caption.name} or in a metadata.csv")
 
 
 def _visible(folder: Path) -> Iterator[Path]:
