@@ -28,7 +28,9 @@ class Showcase(BaseModel):
     worse: list[Case]
 
 
-def pick_showcase(examiner: Examiner, method: Method, marked: Marked, metric: str, rival: str) -> Showcase:
+def pick_showcase(
+    examiner: Examiner, method: Method, marked: Marked, metric: str, rival: str, *, most_better: int = _EACH_WAY
+) -> Showcase:
     exam, rows = marked.exam(), list(tables.rows(tables.read(marked.rows)))
     shown = exam.scores(metric, CANDIDATE, rival).metric
     scores = {model: _by_row(exam, shown, model) for model in (CANDIDATE, rival)}
@@ -36,7 +38,7 @@ def pick_showcase(examiner: Examiner, method: Method, marked: Marked, metric: st
     # Many rows tie on a metric that is 0 or 1, and the loss then says which moved most.
     order = np.lexsort((_by_row(exam, LOSS, rival) - _by_row(exam, LOSS, CANDIDATE), gains)).tolist()
     worse = [at for at in order if gains[at] < -ROUNDING][:_EACH_WAY]
-    better = [at for at in reversed(order) if gains[at] > ROUNDING][:_EACH_WAY]
+    better = [at for at in reversed(order) if gains[at] > ROUNDING][:most_better]
     answers = examiner.results({(model, "answers"): [rows[at] for at in worse + better] for model in scores})
 
     def case(at: int) -> Case:
@@ -55,10 +57,10 @@ def pick_showcase(examiner: Examiner, method: Method, marked: Marked, metric: st
 
 
 def pick_forgotten(examiner: Examiner, method: Method, retained: Marked, allowance: float) -> Showcase | None:
-    """The same of the rows that the champion was judged on, if the candidate loses more there than it may."""
+    """The worst of the rows that the champion was judged on, if the candidate loses more there than it may."""
     scores = retained.exam().scores(LOSS, CANDIDATE, CHAMPION)
     if scores.mean(CANDIDATE) - scores.mean(CHAMPION) > allowance * scores.per_token:
-        return pick_showcase(examiner, method, retained, LOSS, CHAMPION)
+        return pick_showcase(examiner, method, retained, LOSS, CHAMPION, most_better=0)
     return None
 
 
