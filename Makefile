@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install demo test test-slow test-gpu benchmark-gpu lint docs release-record
 
@@ -24,7 +24,7 @@ test: install
 	$(PYTEST)
 
 test-slow: install
-	$(PYTEST) --no-loadscope-reorder -m slow
+	$(PYTEST) -m slow
 
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu tests/gpu

@@ -1,7 +1,11 @@
+import gc
 import os
 import re
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
+from urllib.parse import unquote
 
 import certifi
 import pytest
@@ -21,7 +25,10 @@ os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # or a CPU that has bf16 would train 
 spare_full_collections()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
-_LONGEST = ["test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"]
+_LONGEST = [
+    *("test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"),
+    *("first_run", "test_whole_models", "test_training", "test_deployments", "test_whole_training"),
+]
 
 
 def pytest_configure(config):
@@ -39,9 +46,43 @@ def _trust_one_certificate(folder):
     os.environ["PREFECT_API_SSL_CERT_FILE"] = str(folder / "trusted.pem")
 
 
+def _group(item):
+    """One process takes a whole file, or all the tests that share the first run, which is then made once."""
+    return "first_run" if "first_run" in item.fixturenames else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that none is left to run alone at the end."""
-    items.sort(key=lambda item: [*_LONGEST, item.path.stem].index(item.path.stem))
+    """The longest groups start first, so that none is left to run alone at the end."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=lambda item: [*_LONGEST, _group(item)].index(_group(item)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each training collects garbage, and would walk through all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_migration(tmp_path_factory):
+    """MLflow takes seconds to create its tables, so new stores in this process are copies of one empty store."""
+    from mlflow import MlflowClient
+
+    empty = tmp_path_factory.mktemp("empty") / "mlflow.db"
+
+    def client(uri, **options):
+        database = Path(unquote(uri.removeprefix("sqlite:///")))
+        if not database.exists():
+            if not empty.exists():
+                MlflowClient(f"sqlite:///{empty}")
+            shutil.copy(empty, database)
+        return MlflowClient(uri, **options)
+
+    with patch("tunegate.tracking.embedded.MlflowClient", client):
+        yield
 
 
 @pytest.fixture(scope="session")

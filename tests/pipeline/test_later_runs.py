@@ -40,6 +40,7 @@ def test_the_same_rows_in_another_order_and_format_are_skipped(promoted, prefect
     assert last_flow_state(prefect_url) == ("COMPLETED", "Skipped")
 
 
+@pytest.mark.usefixtures("quick_workers_elsewhere")
 def test_an_under_trained_candidate_is_rejected_skipped_next_time_and_judged_again_by_a_new_gate(promoted, prefect_url):
     result = promoted.cli("run", "topics", "--set", "train.max_steps=2", "--json")
     outcome = json.loads(result.stdout)
