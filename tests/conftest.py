@@ -27,7 +27,8 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 _LONGEST = [
     *("test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"),
-    *("first_run", "test_whole_models", "test_training", "test_deployments", "test_whole_training"),
+    *("test_servers", "test_install", "test_whole_models", "test_whole_chains"),
+    *("first_run", "test_training", "test_deployments", "test_whole_training", "test_releases"),
 ]
 
 

@@ -80,6 +80,7 @@ def serve():
         "transformers.models.llama.modeling_llama",
     ):
         import_module(module)
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # built on first use
     gc.freeze()  # or each worker's first collection would copy all of this memory
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = socket.socket(fileno=os.dup(0))

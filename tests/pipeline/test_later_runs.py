@@ -15,6 +15,8 @@ from tunegate import InputError, TunegateError
 from tunegate.champion.history import GATE
 from tunegate.champion.mirror import Mirror
 from tunegate.store import progress, tables
+from tunegate.tasks.promote import promote
+from tunegate.tasks.train import train
 from tunegate.tracking.connection import connect
 from tunegate.tracking.registry import Registry
 
@@ -81,6 +83,8 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
 
     for name in ("register", "set_alias", "mark"):
         failing_after(name)
+    for step in (train, promote):
+        monkeypatch.setattr(step, "retry_delay_seconds", 0)
     promoted.write("data/new.jsonl", [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(60)])
     outcome = promoted.run(gate__retention=0.5)
     assert failed == {"register", "set_alias", "mark"}

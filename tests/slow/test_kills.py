@@ -18,8 +18,6 @@ from servers import Prefect
 
 import tunegate
 from tunegate.champion.pointer import mirrored_champion
-from tunegate.flows.launch import embedded_server
-from tunegate.store.home import Home
 from tunegate.tracking.connection import connect
 from tunegate.worker import parent
 
@@ -86,15 +84,11 @@ def is_killed(project, step, calls, nth=1):
 
 
 @pytest.fixture(scope="module")
-def prefect(tmp_path_factory, zygote_address):
-    with (
-        embedded_server(Home(tmp_path_factory.mktemp("prefect"), "shared")) as url,
-        pytest.MonkeyPatch.context() as env,
-        zygote.in_use(zygote_address),
-    ):
-        env.setenv("PREFECT_API_URL", url)
+def prefect(zygote_address, prefect_url):
+    with pytest.MonkeyPatch.context() as env, zygote.in_use(zygote_address):
+        env.setenv("PREFECT_API_URL", prefect_url)
         env.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the fork server preloads without our sys.path
-        yield Prefect(url)
+        yield Prefect(prefect_url)
 
 
 @pytest.fixture(scope="module")

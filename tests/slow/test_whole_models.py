@@ -22,7 +22,7 @@ from tunegate import InputError
 from tunegate.tracking.connection import connect
 from tunegate.tracking.embedded import embedded_uri
 
-pytestmark = pytest.mark.usefixtures("on_shared_prefect", "quick_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_shared_prefect", "quick_workers")]
 QUESTION = {"role": "user", "content": "apple"}
 TUNED = "  tuned:\n    start_from: topics\n    data: {source: data}\n    train: {epochs: 2}\n"
 
