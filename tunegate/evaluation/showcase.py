@@ -8,6 +8,7 @@ from tunegate.evaluation.examiner import Examiner
 from tunegate.evaluation.papers import Marked, record_of
 from tunegate.gate.findings import ROUNDING
 from tunegate.gate.scores import CANDIDATE, CHAMPION, LOSS, Exam, Values, is_loss
+from tunegate.gate.verdict import forgets
 from tunegate.methods import Method
 from tunegate.methods.assignments import Exhibit
 from tunegate.store import tables
@@ -58,8 +59,7 @@ def pick_showcase(
 
 def pick_forgotten(examiner: Examiner, method: Method, retained: Marked, allowance: float) -> Showcase | None:
     """The worst of the rows that the champion was judged on, if the candidate loses more there than it may."""
-    scores = retained.exam().scores(LOSS, CANDIDATE, CHAMPION)
-    if scores.mean(CANDIDATE) - scores.mean(CHAMPION) > allowance * scores.per_token:
+    if forgets(retained.exam(), CHAMPION, allowance):
         return pick_showcase(examiner, method, retained, LOSS, CHAMPION, most_better=0)
     return None
 

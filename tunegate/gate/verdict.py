@@ -115,6 +115,12 @@ def _retains(policy: Gate, allowance: float, exam: Exam, rival: str, name: str, 
     passed, reason = found.at_most >= limit - ROUNDING, change(found, name, where)
     if not passed and has_improved:  # otherwise it would be rejected all the same
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
-    if unclear := passed and found.value < limit - ROUNDING:
+    if unclear := passed and forgets(exam, rival, allowance):
         reason += ", too few to tell that from chance"
     return Finding(name=title, passed=passed, unclear=unclear, reason=reason, estimate=found, limit=limit)
+
+
+def forgets(retained: Exam, rival: str, allowance: float) -> bool:
+    """Whether the loss on these rows rose by more than it may, clearly or not."""
+    scores = retained.scores(LOSS, CANDIDATE, rival)
+    return scores.mean(CANDIDATE) - scores.mean(rival) > allowance * scores.per_token + ROUNDING
