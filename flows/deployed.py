@@ -84,6 +84,7 @@ def finetune(
     if collapsed := _collapse():
         return collapsed
     with _deployed({key: value for key, value in form.items() if value not in (None, "")}) as pipeline:
+        _say(pipeline.name, f"The run {runtime.flow_run.get_name()} has started. {flow_run_url() or ''}".strip())
         ended = steps.finetune.fn(pipeline, force)
     _say(pipeline.name, cast(Outcome, ended.data).sentence())
     return ended

@@ -64,6 +64,7 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quic
         page.goto("about:blank")  # an open page keeps a core busy
         [run] = stack.api.runs()
         assert stack.api.end_of(run["id"])["name"] == "Completed"
+        assert f"topics: The run {run['name']} has started. {stack.ui}/v2/runs/flow-run/{run['id']}" in stack.said()
         page.goto(f"{stack.ui}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
         expect(page.get_by_text("Completed").first).to_be_visible()
         expect(page.get_by_text("topics-verdict").first).to_be_visible()
