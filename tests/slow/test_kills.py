@@ -27,6 +27,7 @@ WRITES = [
     *(f"mlflow:MlflowClient.{name}" for name in dir(MlflowClient) if re.match("(create|set|update|delete|log)_", name)),
     "os:replace",
 ]
+RUNNING = {"type": {"any_": ["RUNNING"]}}
 INSIDE = {  # the kill follows the step's first call of this
     "ingest": "os:replace",
     "fingerprint": "tunegate.models.base:pin",
@@ -88,7 +89,10 @@ def prefect(zygote_address, prefect_url):
     with pytest.MonkeyPatch.context() as env, zygote.in_use(zygote_address):
         env.setenv("PREFECT_API_URL", prefect_url)
         env.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # the fork server preloads without our sys.path
-        yield Prefect(prefect_url)
+        api = Prefect(prefect_url)
+        for left_by_another_file in api.runs(state=RUNNING):
+            api.set_state(left_by_another_file["id"], "CRASHED")
+        yield api
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +131,7 @@ def assert_recovers(project, prefect):
     assert versions == [(1, "promoted"), (2, "promoted")]
     assert [decision["version"] for decision in project.json("history")["decisions"]] == [1, 2]
     assert client.search_runs([client.get_experiment_by_name("topics").experiment_id], "status = 'RUNNING'") == []
-    assert prefect.runs(state={"type": {"any_": ["RUNNING"]}}) == []
+    assert prefect.runs(state=RUNNING) == []
     assert list(project.home.models.glob("**/.partial-*")) == []
 
 
