@@ -19,6 +19,7 @@ from tunegate.store import progress
 from tunegate.store.home import Home
 from tunegate.tasks.announce import announce
 from tunegate.tasks.artifacts import flow_run_url
+from tunegate.tasks.erase import erase
 from tunegate.tasks.evaluate import evaluate
 from tunegate.tasks.fingerprint import fingerprint
 from tunegate.tasks.gate import gate
@@ -43,6 +44,8 @@ logger = logging.getLogger(__name__)
 @flow(persist_result=False)
 def finetune(pipeline: Pipeline, force: bool = False) -> State[Any]:
     with monitored(pipeline), sole_run(pipeline):
+        if pipeline.data.exclude:
+            erase(pipeline)
         records = ingest(pipeline)
         if pipeline.upstream:
             _run_first(pipeline.upstream)

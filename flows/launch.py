@@ -12,7 +12,7 @@ from tunegate.flows import services
 from tunegate.outcome import Outcome
 from tunegate.registry.uris import require_supported_registry, server_uri
 from tunegate.store.home import Home
-from tunegate.store.process import Addresses
+from tunegate.store.process import Addresses, listen, url_of
 
 
 def launch(pipeline: Pipeline, *, force: bool = False) -> Outcome:
@@ -47,10 +47,10 @@ def _warm_up(home: Home) -> None:
 @contextmanager
 def embedded_server(home: Home, meanwhile: Callable[[Home], None] = lambda home: None) -> Iterator[str]:
     with (
-        services.listen() as listener,
+        listen() as listener,
         services.prefect_server(home, listener, with_ui=False, meanwhile=lambda: meanwhile(home)),
     ):
-        url = f"{services.url_of(listener)}/api"
+        url = f"{url_of(listener)}/api"
         listener.close()  # nothing restarts this server, so if it dies the run must be refused, not kept waiting
         yield url
 

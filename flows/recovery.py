@@ -28,7 +28,7 @@ from tunegate.registry.promotion import Promoter
 from tunegate.registry.run import Owner, Run
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.tasks.artifacts import flow_run_url
+from tunegate.tasks.artifacts import flow_run_url, pipeline_tag
 
 logger = logging.getLogger(__name__)
 SILENT_SECONDS = 900
@@ -41,7 +41,7 @@ _MAKE_UP = "make-up"
 
 
 def run_tags(name: str) -> list[str]:
-    return ["tunegate", f"pipeline:{name}"]
+    return ["tunegate", pipeline_tag(name)]
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 Nothing here imports Prefect, so they start without delay.
 """
 
-import errno
 import os
 import socket
 import time
@@ -16,14 +15,21 @@ from tunegate.config import deployed
 from tunegate.config.loading import home_of
 from tunegate.errors import InputError, TunegateError
 from tunegate.store.home import Home
-from tunegate.store.process import LOOPBACK, Addresses, Process
+from tunegate.store.process import LOOPBACK, Addresses, Process, listen, url_of
 from tunegate.worker.processes import Service
 
 Say = Callable[[str], None]
 _RESTART_PAUSE_SECONDS = 5
 
 
-def up(config: Path, prefect_port: int, mlflow_port: int, on_ready: Callable[[Addresses], None], say: Say) -> NoReturn:
+def up(
+    config: Path,
+    prefect_port: int,
+    mlflow_port: int,
+    endpoint_port: int | None,
+    on_ready: Callable[[Addresses], None],
+    say: Say,
+) -> NoReturn:
     _require_own_server("PREFECT_API_URL", prefect_port)
     _require_own_server("MLFLOW_TRACKING_URI", mlflow_port)
     home = Home.at(home_of(config))
@@ -32,6 +38,11 @@ def up(config: Path, prefect_port: int, mlflow_port: int, on_ready: Callable[[Ad
         for_prefect = stack.enter_context(listen(prefect_port, "--prefect-port"))
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
         addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow), process=Process.this())
+        endpoints = []
+        if endpoint_port is not None:
+            for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port"))
+            addresses.endpoint = f"{url_of(for_endpoint)}/v1"
+            endpoints.append(stack.enter_context(endpoint_server(home, config, for_endpoint, say)))
         mlflow = stack.enter_context(mlflow_server(home, for_mlflow))
         prefect = stack.enter_context(prefect_server(home, for_prefect, with_ui=True))
         mlflow.wait_until_ready()
@@ -44,8 +55,9 @@ def up(config: Path, prefect_port: int, mlflow_port: int, on_ready: Callable[[Ad
         }
         runner = stack.enter_context(runner_service(home, config, "up", env, say))
         on_ready(addresses)
-        runner.wait_until_ready()
-        _keep_going([prefect, mlflow, runner], say)
+        for service in (runner, *endpoints):
+            service.wait_until_ready()
+        _keep_going([prefect, mlflow, runner, *endpoints], say)
 
 
 def serve(config: Path, project: str, say: Say) -> NoReturn:
@@ -75,18 +87,6 @@ def _require_own_server(variable: str, port: int) -> None:
         )
 
 
-def listen(port: int = 0, flag: str = "") -> socket.socket:
-    try:
-        return socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        problem = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used: {os.strerror(error.errno or 0)}"
-        raise InputError(f"Port {port} {problem}. Choose another with {flag}.") from None
-
-
-def url_of(listener: socket.socket) -> str:
-    return f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-
-
 @contextmanager
 def prefect_server(
     home: Home, listener: socket.socket, *, with_ui: bool, meanwhile: Callable[[], object] = lambda: None
@@ -113,6 +113,16 @@ def prefect_server(
 def mlflow_server(home: Home, listener: socket.socket) -> Service:
     env = {"TUNEGATE_HOME": str(home.root), "MLFLOW_TRACKING_URI": "", "MLFLOW_REGISTRY_URI": ""}
     return Service("The MLflow server", "tunegate.registry.server", home.service_log("mlflow"), env, listener)
+
+
+def endpoint_server(home: Home, config: Path, listener: socket.socket, say: Say) -> Service:
+    env = {
+        deployed.FILE: str(config.absolute()),
+        "TUNEGATE_HOME": str(home.root),
+        "TUNEGATE_ENDPOINT_URL": f"{url_of(listener)}/v1",
+        "MLFLOW_TRACKING_URI": "",
+    }
+    return Service("The endpoint", "tunegate.serving.server", home.service_log("endpoint"), env, listener, say)
 
 
 def runner_service(home: Home, config: Path, project: str, env: dict[str, str], say: Callable[[str], None]) -> Service:

@@ -33,11 +33,11 @@ def flow_run_url(run_id: UUID | None = None) -> str | None:
 
 
 def publish(pipeline: Pipeline, subject: str, markdown: str) -> None:
-    create_markdown_artifact(markdown, key=_key(pipeline, subject))
+    create_markdown_artifact(markdown, key=artifact_key(pipeline, subject))
 
 
 def publish_link(pipeline: Pipeline, subject: str, url: str, text: str) -> None:
-    create_link_artifact(url, text, key=_key(pipeline, subject))
+    create_link_artifact(url, text, key=artifact_key(pipeline, subject))
     get_run_logger().info("%s: %s", text, url)
 
 
@@ -62,7 +62,7 @@ class ProgressBar:
     """A bar among the run's artifacts, and a line in its log."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._id = cast(UUID, create_progress_artifact(0, _key(pipeline, "training"), "Loading the model"))
+        self._id = cast(UUID, create_progress_artifact(0, artifact_key(pipeline, "training"), "Loading the model"))
         self._due = 0.0
 
     def show(self, now: Progress) -> None:
@@ -79,5 +79,9 @@ class ProgressBar:
             update_progress_artifact(self._id, percent, text)
 
 
-def _key(pipeline: Pipeline, subject: str) -> str:
+def artifact_key(pipeline: Pipeline, subject: str) -> str:
     return f"{pipeline.name}-{subject}".lower().replace("_", "-")
+
+
+def pipeline_tag(name: str) -> str:
+    return f"pipeline:{name}"

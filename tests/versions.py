@@ -4,15 +4,18 @@ import json
 import shutil
 import uuid
 
+import torch
+from safetensors.torch import load_file, save_file
+
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Owner, Run
-from tunegate.registry.version import REPORT, GateResult, VersionFolder
+from tunegate.registry.version import LABELS, REPORT, GateResult, VersionFolder
 from tunegate.store.process import Process
 
 
-def add_version(project, action, parent=None, fingerprint=None):
+def add_version(project, action, parent=None, fingerprint=None, change=None):
     mirror = Mirror(project.pipeline())
     run = Run.open(
         project.home, Owner(flow_run_id=str(uuid.uuid4()), process=Process.this()), name="copy", flow_run_url=None
@@ -20,10 +23,21 @@ def add_version(project, action, parent=None, fingerprint=None):
     folder = VersionFolder(shutil.copytree(project.home.models / "versions/1", project.root / run.id))
     changes = {"fingerprint": fingerprint or run.id, "parent": parent, "continues": bool(parent)}
     folder.report().model_copy(update=changes).write(folder.path / REPORT)
+    if change:
+        change(folder.path)
     version = mirror.registry.register(folder, run.id)
     gate_result = GateResult(gate="", reasons=["so it seemed"], metrics={"candidate": {"loss": 1}}, run_id=run.id)
     with Promoter.open(mirror) as promoter:
-        promoter.apply_verdict(version, gate_result, action)
+        is_undecided = action == "undecided"
+        promoter.apply_verdict(version, gate_result, "rejected" if is_undecided else action, undecided=is_undecided)
+
+
+def rambling(folder):
+    """Makes a version write free text, with an adapter so disturbed that it hardly ever stops."""
+    (folder / LABELS).unlink()
+    weights, generator = load_file(folder / "adapter_model.safetensors"), torch.Generator().manual_seed(1)
+    noise = {name: 0.1 * torch.randn(weight.shape, generator=generator) for name, weight in weights.items()}
+    save_file(noise, folder / "adapter_model.safetensors")
 
 
 def add_versions(project, actions):

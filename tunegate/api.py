@@ -27,6 +27,15 @@ def run(
         return launch(pipeline, force=force)
 
 
+def predict(name: str, frame: Any, config: ConfigPath = DEFAULT_CONFIG, *, version: int | None = None) -> Any:
+    """A copy of a pandas DataFrame, with the champion's `answer` to each row, and for labels its `confidence`."""
+    pipeline = Config(config).for_use(name)
+    with quiet_libraries("transformers"):
+        from tunegate.serving.predict import predict_frame
+
+        return predict_frame(pipeline, frame, version)
+
+
 def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str | None = None) -> Path:
     """The champion's folder, after checking that its files are the ones that were registered."""
     pipeline = Config(config).for_use(name)

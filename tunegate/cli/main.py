@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from tunegate.cli import doctor, generation, init, inspection, review, run, shipping, terminal, unattended, versions
+from tunegate.cli import (
+    answers,
+    doctor,
+    generation,
+    init,
+    inspection,
+    review,
+    run,
+    shipping,
+    status,
+    terminal,
+    unattended,
+    versions,
+)
 from tunegate.worker.start import spare_full_collections
 
 app = typer.Typer(
@@ -24,11 +37,13 @@ for command in (
     review.audit,
     inspection.probe,
     run.run,
-    versions.status,
+    status.status,
     versions.history,
     review.diff,
     generation.chat,
     generation.sample,
+    answers.predict,
+    answers.feedback,
     inspection.evaluate,
     versions.promote,
     versions.close,
@@ -37,6 +52,7 @@ for command in (
     shipping.push,
     shipping.hub,
     unattended.up,
+    unattended.endpoint,
     unattended.serve,
     unattended.deploy,
     versions.gc,

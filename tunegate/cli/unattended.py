@@ -1,4 +1,4 @@
-"""The commands that have pipelines run without anyone there."""
+"""The commands that have pipelines run and serve without anyone there."""
 
 import os
 import signal
@@ -18,7 +18,8 @@ from tunegate.config import deployed
 from tunegate.config.loading import Config
 from tunegate.errors import InputError
 from tunegate.registry.uris import require_supported_registry
-from tunegate.store.process import MLFLOW_PORT, PREFECT_PORT, Addresses
+from tunegate.serving.access import API_KEY, require_guarded, served_names
+from tunegate.store.process import ENDPOINT_PORT, LOOPBACK, MLFLOW_PORT, PREFECT_PORT, Addresses, listen, url_of
 from tunegate.wording import printable
 
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="On 127.0.0.1. 0 takes any free one.")]
@@ -28,19 +29,53 @@ Project = Annotated[
 ]
 
 
-def up(prefect_port: Port = PREFECT_PORT, mlflow_port: Port = MLFLOW_PORT, config: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Start both UIs and the scheduler on this machine, until Ctrl-C."""
+def up(
+    prefect_port: Port = PREFECT_PORT,
+    mlflow_port: Port = MLFLOW_PORT,
+    endpoint_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="P", help=f"Default: {ENDPOINT_PORT}, if a pipeline has `endpoint`."),
+    ] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Start both UIs, the scheduler and the endpoint on this machine, until Ctrl-C."""
 
     def on_ready(addresses: Addresses) -> None:
         print_line(f"Prefect  {addresses.prefect}            start and follow runs")
         print_line(f"MLflow   {addresses.mlflow}/#/models   browse the models")
+        if addresses.endpoint:
+            print_line(f"Endpoint {addresses.endpoint}         ask the champions, with any OpenAI client")
         print_line("Ctrl-C stops all.")
 
     with _until_stopped(config) as print_line:
         from tunegate.flows import services
 
+        file = Config(config)
+        if endpoint_port is not None:
+            served_names(file, [])
+        elif any("endpoint" in file.written(name) for name in file.names):
+            endpoint_port = ENDPOINT_PORT
         err.print("Starting Prefect and MLflow.", style="dim")
-        services.up(config.expanduser(), prefect_port, mlflow_port, on_ready, lambda line: print_line(_timed(line)))
+        ports = prefect_port, mlflow_port, endpoint_port
+        services.up(config.expanduser(), *ports, on_ready, lambda line: print_line(_timed(line)))
+
+
+def endpoint(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Pipelines. Default: all.")] = None,
+    host: Annotated[str, typer.Option(metavar="H", help=f"Any other than loopback needs {API_KEY}.")] = LOOPBACK,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="0 takes any free one.")] = ENDPOINT_PORT,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Serve the champions to OpenAI clients, and follow each promotion and rollback, until Ctrl-C."""
+    with _until_stopped(None) as print_line:
+        file = Config(config)
+        served = served_names(file, names or [])
+        require_guarded(host)
+        with listen(port, "--port", host) as listener:
+            print_line(f"Endpoint {url_of(listener)}/v1   for {', '.join(served)}. Ctrl-C stops it.")
+            from tunegate.serving import server
+
+            server.run(file, served, listener, lambda line: print_line(_timed(line)))
 
 
 def serve(project: Project = None, config: ConfigFile = DEFAULT_CONFIG) -> None:
@@ -84,14 +119,13 @@ def deploy(
 
 
 @contextmanager
-def _until_stopped(config: Path) -> Iterator[Callable[[str], None]]:
+def _until_stopped(config: Path | None) -> Iterator[Callable[[str], None]]:
     """Mistakes in the file are refused now, while someone is looking. Yields a way to standard output."""
     stdout = sys.stdout
     for stop in (signal.SIGINT, signal.SIGTERM):  # a shell has a command in the background ignore the first
         signal.signal(stop, signal.default_int_handler)
     with working(), suppress(KeyboardInterrupt):
-        file = Config(config)
-        for name in file.names:
+        for name in (file := Config(config)).names if config else []:
             notify.check(file.pipeline(name).notify)
         yield lambda line: print(printable(line), file=stdout, flush=True)
     out.print("Stopped.")

@@ -1,10 +1,9 @@
-"""The commands that show and manage versions: status, history, promote, close, rollback and gc."""
+"""The commands that show and manage versions: history, promote, close, rollback and gc."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -23,56 +22,6 @@ if TYPE_CHECKING:
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
 _COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan", "withdrawn": "cyan"}
 _ROLLBACKS = 10
-
-
-def status(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")] = None,
-    config: ConfigFile = DEFAULT_CONFIG,
-    as_json: AsJson = False,
-) -> None:
-    """Show the champion, and what a run is doing."""
-    with working(as_json):
-        file = Config(config)
-        found = {each: _status(file.for_use(each)) for each in ([name] if name else file.names)}
-    if as_json:
-        print_json(found[name][0] if name else {each: document for each, (document, _) in found.items()})
-        return
-    for each, (_, lines) in found.items():
-        out.print(Text.assemble((each, "bold"), *(f"\n  {line}" for line in lines)))
-
-
-def _status(pipeline: Pipeline) -> tuple[dict[str, Any], list[str]]:
-    from tunegate.gate.findings import shown, spoken
-    from tunegate.pipeline.fingerprint import staleness
-    from tunegate.registry.lookup import current_champion
-    from tunegate.registry.mirror import Mirror
-    from tunegate.registry.registry import CHALLENGER
-    from tunegate.store import progress
-
-    mirror = Mirror(pipeline)
-    champion = current_champion(mirror)
-    path = str(mirror.folder(champion).path) if champion else None
-    now = progress.current(mirror.home)
-    lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]
-    metrics = champion.gate_result.metrics.get("candidate", {}) if champion and champion.gate_result else {}
-    if scores := [f"{spoken(metric)} {shown(metric, value)}" for metric, value in metrics.items() if value is not None]:
-        lines.append(printable(f"Scores when it was judged: {', '.join(scores)}"))
-    if stale := champion and staleness(pipeline, mirror.folder(champion)):
-        lines.append(f"Stale: {stale}")
-    if challenger := mirror.registry.aliases().get(CHALLENGER):
-        lines.append(f"Awaiting approval: version {challenger}")
-    if undecided := [version.number for version in mirror.registry.versions() if version.verdict == "undecided"]:
-        lines.append(f"Undecided, and scored on later rows: {versions_listed(undecided)}")
-    if now.is_active:
-        lines.append(f"Running: {now}")
-    elif now.status != "idle":
-        ended = datetime.fromtimestamp(mirror.home.progress.stat().st_mtime)
-        lines.append(f"Last run: {now.status}, {ended:%Y-%m-%d %H:%M}")
-    if pipeline.schedule:
-        lines.append(f"Schedule: {pipeline.schedule}")
-    number = champion.number if champion else None
-    standing = {"champion": number, "path": path, "challenger": challenger, "stale": bool(stale)}
-    return standing | {"metrics": metrics, "undecided": undecided, "progress": now.model_dump()}, lines
 
 
 def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:

@@ -79,10 +79,19 @@ class SqlSource(Section):
     url_env: Text = Field("DATABASE_URL", description="The environment variable that holds the SQLAlchemy URL.")
 
 
+class FeedbackSource(Section):
+    feedback: Literal[True] = Field(description="The corrections that the endpoint has collected.")
+
+
+FEEDBACK = FeedbackSource(feedback=True)
+
+
 def _source(value: Any) -> Any:
     """Validate a long form by its own model, so that an error names one key and not every alternative."""
     if isinstance(value, dict):
-        return (SqlSource if "sql" in value else HubSource).model_validate(value)
+        return (SqlSource if "sql" in value else FeedbackSource if "feedback" in value else HubSource).model_validate(
+            value
+        )
     return str(value) if isinstance(value, Path) else value
 
 
@@ -92,13 +101,15 @@ def _without_secrets(source: Any, as_usual: Callable[[Any], Any]) -> Any:
 
 
 Source = Annotated[
-    Text | HubSource | SqlSource, BeforeValidator(_source), WrapSerializer(_without_secrets, when_used="json")
+    Text | HubSource | SqlSource | FeedbackSource,
+    BeforeValidator(_source),
+    WrapSerializer(_without_secrets, when_used="json"),
 ]
 Sources = Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
 
 
 class Data(Section):
-    source: Sources = Field(description="File, folder, glob, URL, Hub dataset or query, or a list of these.")
+    source: Sources = Field(description="File, folder, glob, URL, Hub dataset, query or feedback, or a list of these.")
     validation_source: Sources | None = Field(None, description="Held-out rows, instead of a share of `source`.")
     columns: Columns | None = Field(None, description="The column or JMESPath of each part. Detected when left out.")
     ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(
@@ -111,6 +122,7 @@ class Data(Section):
     max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
     max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")
     forbid: Annotated[list[Text], BeforeValidator(listed)] = Field([], description="Drop rows with these strings.")
+    exclude: Path | None = Field(None, description="A file that lists what to erase: rows with it are kept nowhere.")
     vocab_size: Count | None = Field(None, le=2**31, description="Says that the sources are files of ids below it.")
     token_type: Literal["uint16", "uint32"] | None = Field(None, description="Default: the smaller that holds the ids.")
     resolution: Count | None = Field(None, description="Larger pictures are scaled down to about this many squared.")

@@ -21,7 +21,7 @@ from tunegate.wording import did_you_mean
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",), ("gc",)}
+_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",), ("endpoint",), ("gc",)}
 _OF_TRAINING = ("data", "split", "train", "gate", "gc", "schedule")
 _INHERITED = (("model",), ("train", "lora"), ("data", "system_prompt"))
 

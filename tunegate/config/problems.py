@@ -5,7 +5,9 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from tunegate.config.data import FEEDBACK
 from tunegate.config.document import Key
+from tunegate.config.endpoint import Endpoint
 from tunegate.config.schema import Pipeline, Settings
 from tunegate.wording import did_you_mean
 
@@ -33,7 +35,7 @@ def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
         else:
             wanted = _section_wanted(key) if found["type"] == "model_type" else found["msg"]
             wanted = wanted.removeprefix("Value error, ").replace("Input should", "should").split(", unable")[0]
-            is_secret = key[:1] == ("notify",) and "://" in str(found["input"])
+            is_secret = key[:1] in (("notify",), ("endpoint",)) and "://" in str(found["input"])
             given = "" if is_secret or isinstance(found["input"], dict) else f" (found {str(found['input'])[:60]!r})"
             problems.setdefault(key, f"{_dotted(key)}: {wanted}{given}.")
     return "\n".join(f"{where(key)}: {problem}" for key, problem in problems.items())
@@ -86,12 +88,25 @@ def problems(pipeline: Pipeline) -> Iterator[Problem]:
         yield "data.token_type", "data.token_type applies to files of token ids, which need data.vocab_size too"
     if pipeline.data.vocab_size and pipeline.publish and pipeline.publish.gguf:
         yield "publish.gguf", "publish.gguf: a GGUF file is checked on held-out text, and the data is token ids"
+    yield from _feedback_problems(pipeline)
     if pipeline.train.fsdp and pipeline.model.quantization != "none":
         yield "train.fsdp", "train: fsdp cannot shard 4-bit weights, so it needs model.quantization: none"
     if (upstream := pipeline.upstream) and not traits.can_follow(upstream.traits):
         yield "start_from", f"start_from: the method {method} cannot continue a model of the method {upstream.method}"
     else:
         yield from _model_problems(pipeline)
+
+
+def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
+    data, checked = pipeline.data, [source for check in pipeline.gate.checks for source in check.data or []]
+    for key, sources in (("data.validation_source", data.validation_source or []), ("gate.checks", checked)):
+        if FEEDBACK in sources:
+            yield key, f"{key}: corrections are mostly the champion's mistakes, so no model is judged on them"
+    if pipeline.traits.is_full_model and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
+        key = "data.source" if FEEDBACK in data.source else "endpoint"
+        yield key, f"{key}: the endpoint serves chat models, and the method {pipeline.method} makes none"
+    elif data.source == [FEEDBACK] and not data.validation_source:
+        yield "data.source", "data.source: no model is judged on corrections, so it needs other rows beside them"
 
 
 def _model_problems(pipeline: Pipeline) -> Iterator[Problem]:

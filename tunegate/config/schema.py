@@ -10,6 +10,7 @@ from pydantic import (
 )
 
 from tunegate.config.data import Data, Split
+from tunegate.config.endpoint import Endpoint
 from tunegate.config.gate import Gate
 from tunegate.config.methods import METHODS, Traits
 from tunegate.config.models import Model
@@ -41,6 +42,7 @@ class Settings(Section):
     train: Train = Train()
     gate: Gate = Gate()
     publish: Publish | None = None
+    endpoint: Endpoint = Endpoint()
     gc: Gc = Gc()
     schedule: Schedule | None = None
     notify: Annotated[Notify | None, BeforeValidator(switch)] = Field(None, description="Send the outcomes to people.")
@@ -79,7 +81,7 @@ class Pipeline(Settings):
 
     def settings(self) -> dict[str, Any]:
         """The settings to store and show: without other methods' keys, or the secrets that a source's URL may hold."""
-        own = self.model_dump(mode="json", include=set(Settings.model_fields))
+        own = self.model_dump(mode="json", include=Settings.model_fields.keys() - {"endpoint"})
         for section, key in (dotted.split(".") for dotted in self.traits.foreign_keys):
             (own[section] or {}).pop(key, None)
         return own

@@ -1,6 +1,5 @@
 """The settings that say when a pipeline runs, and who hears of it."""
 
-import re
 from datetime import datetime
 from typing import Annotated, Literal, Self, get_args
 from zoneinfo import available_timezones
@@ -8,7 +7,7 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunegate.config.values import Seconds, Section, Text, listed, spelt_seconds
+from tunegate.config.values import Seconds, Section, Text, Variable, listed, spelt_seconds
 
 News = Literal["promoted", "rejected", "challenger", "rolled_back", "failed"]
 
@@ -52,12 +51,5 @@ class Schedule(Section):
 
 
 class Notify(Section):
-    url_env: Text = Field("TUNEGATE_NOTIFY", description="The environment variable that holds the Apprise URLs.")
+    url_env: Variable = Field("TUNEGATE_NOTIFY", description="The environment variable that holds the Apprise URLs.")
     events: Annotated[list[News], BeforeValidator(listed)] = Field([*get_args(News)], description="What is sent.")
-
-    @field_validator("url_env")
-    @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError("should name an environment variable, since the URLs themselves are secrets")
-        return name

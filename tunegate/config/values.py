@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -42,9 +42,16 @@ def seconds(value: Any) -> int:
     return int(found[1]) * _UNITS[found[2]]
 
 
+def _is_a_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise ValueError("should name an environment variable, since the URLs themselves are secrets")
+    return name
+
+
 Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0)]
 Number = Annotated[float, BeforeValidator(not_boolean)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Seconds = Annotated[int, BeforeValidator(seconds)]
 Text = Annotated[str, Field(min_length=1)]
+Variable = Annotated[str, AfterValidator(_is_a_variable)]

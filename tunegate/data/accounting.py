@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
@@ -18,8 +19,8 @@ DROPS = tables.schema(source=pa.string(), line=pa.int64(), reason=pa.string(), d
 MIN_ROWS = 20
 DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP = "duplicate", "not_sampled", "overlaps_validation"
 IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
-MARKED_BAD, MARKED_TEST = "marked_bad", "marked_test"
-_NOT_FAULTS = {DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE, MARKED_BAD, MARKED_TEST}
+MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
+_NOT_FAULTS = {DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE, MARKED_BAD, MARKED_TEST, ERASED}
 _QUOTED_DROPS = 5
 
 
@@ -57,8 +58,8 @@ class Rows(BaseModel):
 
     @property
     def offered(self) -> int:
-        """The usable rows before any sample was drawn."""
-        return self.kept + self.dropped.get(NOT_SAMPLED, 0)
+        """The usable rows before any were erased, or a sample was drawn."""
+        return self.kept + self.dropped.get(NOT_SAMPLED, 0) + self.dropped.get(ERASED, 0)
 
 
 class Account(BaseModel):
@@ -89,7 +90,8 @@ class Account(BaseModel):
     def faults(self, most: int | None = None) -> Iterator[Drop]:
         """The dropped rows that someone should look at."""
         table = tables.read(*self.drops)
-        return islice(map(Drop.model_validate, tables.rows(table, table["reason"].to_numpy() != DUPLICATE)), most)
+        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED])
+        return islice(map(Drop.model_validate, tables.rows(table, ~is_meant)), most)
 
     def listing(self) -> Iterator[str]:
         """The faults as JSON Lines."""

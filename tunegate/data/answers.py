@@ -8,7 +8,7 @@ from typing import Any
 from tunegate.data.records import Record
 
 _LONGEST_LABEL = 200
-_REPEATED_SHARE = 0.8
+_REPEATED_SHARE, _OPEN_SHARE = 0.8, 0.02
 _DEEPEST = 16
 
 
@@ -44,6 +44,16 @@ def are_labels(records: Iterable[Record]) -> bool:
     counts = Counter(map(label_of, records))
     repeated = sum(count for label, count in counts.items() if label and count > 1)
     return repeated >= _REPEATED_SHARE * counts.total()
+
+
+def closed_labels(records: Iterable[Record]) -> list[str]:
+    """The labels as they are written, if they are practically all that a right answer can be. Otherwise none.
+
+    The share of JSON objects that occur once estimates how often the right one is a new combination of fields.
+    """
+    counts = Counter(answer_of(record).strip() if label_of(record) else "" for record in records)
+    others = counts[""] + sum(count == 1 and label.startswith("{") for label, count in counts.items())
+    return sorted(counts.keys() - {""}) if others <= _OPEN_SHARE * counts.total() else []
 
 
 def are_json(records: Iterable[Record]) -> bool:

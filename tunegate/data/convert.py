@@ -1,12 +1,14 @@
 """Converts the rows of one sheet into records."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
 from tunegate.config.data import Data
-from tunegate.data.accounting import MARKED_BAD, RowError, malformed, place
+from tunegate.data.accounting import ERASED, MARKED_BAD, RowError, malformed, place
+from tunegate.data.exclusion import Exclusion
 from tunegate.data.formats.sheet import Sheet
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.kinds.text import PAIRS
@@ -31,6 +33,7 @@ class Reading:
     kind: Kind
     group_by: str | None
     slice_by: Sequence[str]
+    exclusion: Exclusion
     is_training: bool = True
     """Rows that are only scored may well be marked as test data."""
 
@@ -71,6 +74,7 @@ class Converter:
         self._require_paths_that_lead_somewhere()
         for line, cells in chain(head, self._sheet.rows):
             try:
+                self._refuse_excluded(line, cells, is_text)
                 yield line, cells if isinstance(cells, RowError) else self._convert(cells, is_text)
             except RowError as error:
                 if error.fatal:
@@ -80,6 +84,17 @@ class Converter:
 
     def unused(self) -> list[str]:
         return [name for name in self._seen if name and name not in self._read]
+
+    def _refuse_excluded(self, line: int | str, cells: Cells | RowError, is_text: bool) -> None:
+        """A row that is a file, or a request, may also be listed by its name."""
+        if not (exclusion := self._reading.exclusion).digest:
+            return
+        content = cells.detail if isinstance(cells, RowError) else cells
+        if entry := exclusion.find([content, line if isinstance(line, str) else ""]):
+            if exclusion.erased is not None and not isinstance(cells, RowError):
+                with suppress(RowError):
+                    exclusion.erased.append(self._convert(cells, is_text).record)
+            raise RowError(ERASED, f"has {entry}")
 
     def _is_plain_text(self) -> bool:
         """Refuse a sheet that has no known shape, and say whether it holds plain text."""

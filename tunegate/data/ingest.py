@@ -1,5 +1,6 @@
 """Reads every source into one table of distinct records."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, product
@@ -10,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.data import Columns, Data, Source
+from tunegate.config.data import FEEDBACK, Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account
 from tunegate.data.answers import are_json, are_labels
 from tunegate.data.convert import ColumnError, Reading
+from tunegate.data.exclusion import Exclusion
 from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.text import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
@@ -27,6 +29,7 @@ from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
 
 _INSPECTED_ROWS = 5000
+_IDS = tables.schema(id=pa.int64())
 
 
 class Records(BaseModel):
@@ -36,6 +39,10 @@ class Records(BaseModel):
     fingerprint: str
     """A digest of the records and their groups. Row order, file format and file names have no part in it."""
     account: Account
+    corrections: Path | None = None
+    """A table of the ids of the records that come from feedback."""
+    excluded: str | None = None
+    """The digest of the list in `data.exclude`."""
     given: int | None
     """How many records, at the start of the table, come from `data.validation_source`."""
     grouped_by_prompt: bool
@@ -53,13 +60,20 @@ class Records(BaseModel):
     def given_held_out(self) -> tables.Mask | None:
         return None if self.given is None else np.arange(self.account.rows.kept) < self.given
 
+    def correction_ids(self) -> tables.Keys:
+        """Corrections are mostly the champion's mistakes, so any other model looks better on them.
 
-def ingest(pipeline: Pipeline) -> Records:
-    home = Home.of(pipeline)
+        They are always trained on, and are never evidence at the gate.
+        """
+        return tables.keys(tables.read(self.corrections), "id") if self.corrections else np.empty(0, np.int64)
+
+
+def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None) -> Records:
+    home, exclusion = Home.of(pipeline), exclusion or Exclusion.of(pipeline)
     slice_by = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
     kind = kind_of(pipeline.traits.reads, pipeline.data)
-    reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by)
-    return _collect(SourceReader(pipeline.root, home), reading, home.dropped, accounting.MIN_ROWS)
+    reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
+    return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS)
 
 
 def ingest_check_data(
@@ -77,8 +91,8 @@ def ingest_check_data(
     for kind, (tried, group_by) in product(kinds, layouts):
         data = Data(source=sources, columns=tried, **shared)
         try:
-            reading = Reading(data, kind, group_by, slice_by, is_training=False)
-            return _collect(SourceReader(pipeline.root, home), reading, home.dropped.with_suffix(".scored.jsonl"), 1)
+            reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline), is_training=False)
+            return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1)
         except ColumnError as error:
             problem = error
     raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
@@ -86,21 +100,27 @@ def ingest_check_data(
 
 def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int) -> Records:
     data, folder = reading.data, reader.home.tables
-    with scratch(folder) as first, scratch(folder) as second:
+    with scratch(folder) as first, scratch(folder) as second, scratch(folder) as third:
         with collecting(reader.home.attachments) as attachments:
-            held_out = (first, data.validation_source or [], replace(reading, is_training=False))
-            for path, sources, how in (held_out, (second, data.source, reading)):
+            for path, sources, how in (
+                (first, data.validation_source or [], replace(reading, is_training=False)),
+                (second, [source for source in data.source if source != FEEDBACK], reading),
+                (third, [FEEDBACK] * (FEEDBACK in data.source), reading),
+            ):
                 tables.write(
                     path, RECORDS, (each for source in sources for each in reader.records(source, how, attachments))
                 )
-        found = tables.read(first, second)
+        found = tables.read(first, second, third)
         ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
         given = np.arange(len(ids)) < len(tables.read(first))
+        corrected = ~given & np.isin(ids, tables.keys(tables.read(third), "id"))
+        _require_narrow_exclusion(reader.drops, len(found))
 
         overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
         duplicate = ~overlap & _repeats(ids, groups)
         keep = ~overlap & ~duplicate
-        not_sampled = keep & ~given & ~sample_of(ids, keep & ~given, data.max_examples or len(ids))
+        sampled = keep & ~given & ~corrected
+        not_sampled = sampled & ~sample_of(ids, sampled, data.max_examples or len(ids))
         keep &= ~not_sampled
 
         drops = chain(
@@ -112,13 +132,15 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int) 
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
         account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
-        meaning = np.stack([ids, groups, given], axis=1)[keep][ids[keep].argsort()]
+        meaning = np.stack([ids, groups, given + 2 * corrected], axis=1)[keep][ids[keep].argsort()]
         inspected = sample_of(ids, keep, _INSPECTED_ROWS)
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             attachments=tables.parts(reader.home.attachments),
             fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
             account=account,
+            corrections=_store_ids(folder, ids[corrected & keep]),
+            excluded=reading.exclusion.digest,
             given=int((given & keep).sum()) if data.validation_source else None,
             grouped_by_prompt=reading.group_by is None,
             are_pairs=reading.kind is PAIRS,
@@ -129,6 +151,21 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int) 
             sheets=reader.sheets,
             notes=reader.notes,
         )
+
+
+def _require_narrow_exclusion(drops: list[dict[str, Any]], kept: int) -> None:
+    """A heading or a common word in the list would erase the rows of everyone."""
+    erased = Counter(drop["detail"] for drop in drops if drop["reason"] == accounting.ERASED)
+    for detail, count in erased.most_common(1):
+        if 2 * count > kept + erased.total():
+            raise InputError(
+                f"data.exclude: more than half of the rows would be erased, since each of {count:,} {detail}.\n"
+                "List only what belongs to one person, such as an address, an id or a whole message."
+            )
+
+
+def _store_ids(folder: Path, ids: tables.Keys) -> Path | None:
+    return tables.store(folder, _IDS, [pa.record_batch([ids], schema=_IDS)]) if len(ids) else None
 
 
 def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:

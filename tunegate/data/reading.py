@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.data import Source
+from tunegate.config.data import FeedbackSource, Source
+from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, Drop, RowError, malformed, place
 from tunegate.data.convert import Converted, Converter, Reading
 from tunegate.data.formats.sheet import Sheet
@@ -17,6 +18,7 @@ from tunegate.data.kinds.text import PAIRS
 from tunegate.data.records import RECORDS, key, opening, serialize, strings
 from tunegate.data.shapes.dialects import SPLITS
 from tunegate.data.sources import open_sheets
+from tunegate.data.sources.feedback import corrections
 from tunegate.data.sources.files import split_in_name
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
@@ -56,10 +58,13 @@ class _Findings(BaseModel):
 
 @dataclass
 class SourceReader:
-    root: Path
-    home: Home
+    pipeline: Pipeline
     _findings: list[_Findings] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
+
+    @property
+    def home(self) -> Home:
+        return Home.of(self.pipeline)
 
     @property
     def sheets(self) -> list[SheetSummary]:
@@ -81,12 +86,15 @@ class SourceReader:
 
     def records(self, source: Source, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         """A source may end early once it has given enough distinct records for `data.max_examples`."""
+        if isinstance(source, FeedbackSource):
+            yield from self._converted(corrections(self.pipeline), reading, attachments)
+            return
         sample, distinct = reading.data.max_examples if reading.is_training else None, set[int]()
         for sheet in open_sheets(
             source,
             reading.data,
             reading.kind.readers,
-            root=self.root,
+            root=self.pipeline.root,
             temporary=self.home.tables,
             note=self._notes.append,
             is_training=reading.is_training,
@@ -109,7 +117,7 @@ class SourceReader:
         assert sheet.file
         settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid"})
         how = [settings, reading.kind is PAIRS, reading.group_by, reading.slice_by, reading.is_training, _own_code()]
-        folder = self.home.renderings / digest([sheet.name, digest_file(sheet.file), how])
+        folder = self.home.renderings / digest([sheet.name, digest_file(sheet.file), how, reading.exclusion.digest])
         if (folder / "findings.json").exists():
             self._findings.append(_Findings.model_validate_json((folder / "findings.json").read_bytes()))
             self._notes += self._findings[-1].notes

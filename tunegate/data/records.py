@@ -24,8 +24,8 @@ RECORDS = tables.schema(
 )
 
 _NOT_WORDS = re.compile(r"[\W_]+")
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a character is a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a character is a word
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _PUNCTUATION = re.compile(r"[^\w\s](?!(?<=\d[.,])\d)(?!(?<=-)(?<!\w-)\d)|_")
 _OPENING_CHARACTERS = 16
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))

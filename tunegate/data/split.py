@@ -89,7 +89,8 @@ class UsableRows:
         return self.passages.recognise(self.ids, self.groups, ledger) if self.passages else ledger
 
     def unseen_by(self, ledgers: Iterable[Ledger]) -> Mask:
-        return unseen_rows(self.ids, self.groups, self.clusters, map(self.recognised_by, ledgers))
+        corrections = Ledger(self.records.correction_ids())
+        return unseen_rows(self.ids, self.groups, self.clusters, [corrections, *map(self.recognised_by, ledgers)])
 
     def labels(self) -> Keys | None:
         found = map(label_of, records_of(tables.read(self.records.table), self.kept))
@@ -102,6 +103,7 @@ def split(
     """The ledgers are the champion's, that of another pipeline's version to start from, and the latest version's."""
     records, rendered, rows = tables.read(examples.records.table), examples.table(), UsableRows.of(examples, pipeline)
     rendered_ids, ids = tables.keys(rendered, "id"), tables.keys(records, "id")
+    past = past.with_trained(examples.records.correction_ids())
     if origin:
         past = past.with_trained(origin.trained)
         if not examples.records.grouped_by_prompt:  # the other pipeline knows rows by their prompts

@@ -23,6 +23,7 @@ from tunegate.models.base import context_length
 from tunegate.registry.mirror import Mirror, model_spec, starting_model
 from tunegate.registry.promotion import Promoter, is_rolled_back
 from tunegate.registry.version import Version, VersionFolder
+from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.worker.parent import Worker
 
@@ -58,6 +59,7 @@ class Comparison(BaseModel):
             has_labels=self.has_labels,
             growth=self.growth,
             is_undecided=self.is_undecided,
+            replaces_erased=bool(self.champion and self.champion.knows_erased_rows),
             looks=self.looks.get(self.candidate.number),
             other_looks=[looks for number, looks in self.looks.items() if number != self.candidate.number],
         )
@@ -140,8 +142,7 @@ def _eval_sets(
         ("held-out and later rows", later_rows) if later_rows else ("held-out rows", folders[CANDIDATE].held_out)
     )
     eval_sets = {"today": EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)}
-    # After a change of method, the champion's own rows are of another kind.
-    if champion and policy.retention is not None and champion.report().method == pipeline.method:
+    if champion and _has_rows_to_retain(pipeline, champion):
         eval_sets["retained"] = _retention_set(champion, ledgers, with_base=pipeline.traits.pairs)
     for place, own in eval_plan.check_sets.items():
         check = policy.checks[place]
@@ -149,6 +150,12 @@ def _eval_sets(
         title = title_of(check.data or [])
         eval_sets[str(place)] = EvalSet.of(title, own.table, wanted, unseen_by=ledgers, sliced_from=own)
     return eval_sets
+
+
+def _has_rows_to_retain(pipeline: Pipeline, champion: VersionFolder) -> bool:
+    """After a change of method, the champion's own rows are of another kind. They may also all have been erased."""
+    is_asked = pipeline.gate.retention is not None and champion.report().method == pipeline.method
+    return is_asked and len(tables.read(champion.held_out)) > 0
 
 
 def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base: bool) -> EvalSet:
@@ -189,7 +196,7 @@ def scoring_dry_run(
     metrics += [(records.table, [policy.checks[place].metric]) for place, records in eval_plan.check_sets.items()]
     if champion:
         models.append(model_spec(pipeline, champion, start.base))
-        if policy.retention is not None and champion.report().method == pipeline.method:
+        if _has_rows_to_retain(pipeline, champion):
             metrics.append((champion.held_out, []))
 
     def kind(names: list[str]) -> ScoreKind:

@@ -1,1 +1,1 @@
-"""Losses and greedy answers of many examples at once, equal to computing them one by one."""
+"""Losses and answers of many examples at once, equal to computing them one by one."""

@@ -1,6 +1,7 @@
 """Chooses the fastest path that is shown to be exact for the model in hand."""
 
 import logging
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from transformers import PreTrainedConfig
 from tunegate.data.examples import Example
 from tunegate.errors import brief, is_out_of_memory
 from tunegate.fastpath.attention import Blocks, Flex
+from tunegate.fastpath.decoders import Decoder, OneByOne, Ragged, State
 from tunegate.fastpath.fused import FAMILY, Fused
 from tunegate.fastpath.generation import Batched, Generation, Prompt, Tree
 from tunegate.fastpath.losses import Losses, Model, Packed, Plain, bare, takes
@@ -72,6 +74,37 @@ def choose_generation(model: Model, losses: Losses, *, cached_tokens: int) -> Ge
         logger.warning("Generating without shared prompts, because the model's cache fails at it: %s", brief(error))
         return Batched(cached_tokens)
     return tree
+
+
+@torch.no_grad()
+def choose_decoder(model: Model) -> Decoder:
+    """The fastest decoder that predicts what the stock model does from a whole sequence."""
+    config = model.config.get_text_config()
+    may_batch = not _known_obstacle(model, getattr(config, "max_position_embeddings", 0))
+    decoders: list[Decoder] = [Ragged(), OneByOne(math.inf), OneByOne(1)]
+    for decoder in decoders[not may_batch :]:
+        try:
+            if _decoding_difference(model, decoder) <= _TOLERANCE[model.get_input_embeddings().weight.dtype]:
+                return decoder
+        except Exception as error:  # whatever a model's own code raises
+            if is_out_of_memory(error):
+                raise
+    return OneByOne(0)
+
+
+def _decoding_difference(model: Model, decoder: Decoder) -> float:
+    """Two branches of one prefix, which read several tokens and then one."""
+    generator, prefix = random.Random(0), State()
+
+    def draw(count: int) -> list[int]:
+        return generator.choices(range(model.config.get_text_config().vocab_size), k=count)
+
+    decoder(model, [prefix], [draw(5)])
+    states = [decoder.branch(prefix) for _ in range(2)]
+    decoder(model, states, [draw(4), draw(2)])
+    found_BV = decoder(model, states, [draw(1), draw(1)])
+    expected_BV = OneByOne(0)(model, [State(), State()], [state.tokens for state in states])
+    return float((found_BV.float().log_softmax(-1) - expected_BV.float().log_softmax(-1)).abs().mean())
 
 
 def _candidates(model: Model, row_tokens: int, compiled: bool) -> Iterator[Losses]:

@@ -1,16 +1,17 @@
-"""The gate's first requirement: the candidate is provably better than the baseline, or is accepted as a refresh."""
+"""The gate's first requirement: the candidate is provably better than the baseline, or may do with being not worse."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tunegate.config.gate import Gate
+from tunegate.config.gate import Gate, Refresh
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, shown
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, ScoredSet, Scores
 from tunegate.gate.sequential import Looks
 from tunegate.gate.statistics import compare
 from tunegate.store.tables import Keys
+from tunegate.wording import capitalised
 
 LOSS_CAP = 3.0
 """The most that one label's loss counts, in nats. The model then gives the label a chance of 5%, and is wrong."""
@@ -32,6 +33,8 @@ class Evidence:
     growth: float = 0.0
     """The share by which the candidate's data is larger than the champion's."""
     is_undecided: bool = False
+    replaces_erased: bool = False
+    """The champion was trained on rows that have been erased since."""
     looks: Looks | None = None
     """The earlier looks at this version."""
     other_looks: Sequence[Looks] = ()
@@ -65,6 +68,15 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
         reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {LOSS_CAP:g}"
     is_proven = found.at_least > limit + ROUNDING
     finding = Finding(name=title + how, passed=is_proven, reason=reason, estimate=found, limit=limit)
+    if evidence.replaces_erased and not is_proven:
+        margin = (policy.refresh or Refresh()).margin
+        finding.name, finding.limit = f"replaces {name}{how}", min(limit, -margin * scores.per_token)
+        finding.passed, is_open = found.at_least > finding.limit, found.at_most > finding.limit
+        proof = "is provably not" if finding.passed else "may be" if is_open else "is"
+        finding.reason += (
+            f". {capitalised(name)} was trained on erased rows, and this one {proof} worse by more than {margin:g}"
+        )
+        return Improvement(finding, looks, is_unproven=is_open and not finding.passed)
     if evidence.is_undecided and looks and found.value <= limit + ROUNDING < found.at_most:
         finding.reason += ", too few to rule out a gain"
         return Improvement(finding, looks, is_unproven=True)

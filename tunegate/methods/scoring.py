@@ -13,10 +13,11 @@ from tunegate.models.base import Base
 from tunegate.store import tables
 
 RESULTS = tables.schema(id=pa.int64(), result=pa.string())
-ScoreKind = Literal["loss", "answers"]
+ScoreKind = Literal["loss", "answers", "label"]
 """What is asked of a model. A `loss` is a `gate.metrics.Loss`, and `answers` are what `Method.answer_pair` takes.
 
-For a chat model, the answers are a list of `gate.metrics.Answer`.
+For a chat model, the answers are a list of `gate.metrics.Answer`. A `label` is its choice among the request's
+`labels`, with the log-probability of that.
 """
 RowScore = tuple[float, int]
 """A metric's total on one record, and the record's weight in the mean."""
@@ -44,6 +45,7 @@ class ScoreRequest(BaseModel):
     spec: ModelSpec
     kind: ScoreKind
     records: Path
+    labels: list[str] = []
     output: Path
     """The folder to store a table of RESULTS in. A record that the model cannot read has the result null."""
 

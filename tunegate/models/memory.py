@@ -145,7 +145,7 @@ class Budget:
                 needed = int(fixed + max(tokens, least) * per_token)
                 # Generation makes logits for the last tokens alone, so what the others' would take is free for it.
                 spare = self.free - needed + tokens * self._logit_bytes(fused) * _ALLOCATOR_SLACK
-                cached = int(spare / (self._cache_bytes() * _ALLOCATOR_SLACK))
+                cached = int(spare / (self.cache_bytes() * _ALLOCATOR_SLACK))
                 return Plan(tokens, recompute, needed, min(cached, _CACHED_TOKENS[kind]))
         return None
 
@@ -158,7 +158,7 @@ class Budget:
         copies = size.expert_parameters * item * size.adapts_experts
         choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]
         for recompute, fixed, each in (
-            choices if self._trains else [(False, 0, stock / size.layers + self._cache_bytes())]
+            choices if self._trains else [(False, 0, stock / size.layers + self.cache_bytes())]
         ):
             yield recompute, self._fixed_bytes() + fixed, (each + self._logit_bytes(fused)) * _ALLOCATOR_SLACK
 
@@ -166,7 +166,8 @@ class Budget:
         """A token's logits, their logarithms and their gradient, as if every token were trained."""
         return 0 if fused else self.size.vocabulary * 4 * 3
 
-    def _cache_bytes(self) -> int:
+    def cache_bytes(self) -> int:
+        """One token's keys and values."""
         return 2 * self.size.layers * self.size.key_width * self.device.dtype.itemsize
 
     def _fixed_bytes(self) -> float:

@@ -62,7 +62,11 @@ def _needed(promoter: Promoter, rollbacks: int | None) -> set[int]:
 
 def _stale(home: Home, whole_cache: bool) -> Iterator[Path]:
     """Checkpoints are not cache: an interrupted run resumes from them, so they go only when they are old."""
-    cache = {home.tables: 1, home.renderings: _UNUSED_DAYS, home.results: _UNUSED_DAYS}
+    cache = {
+        home.tables: 1,
+        home.renderings: _UNUSED_DAYS,
+        **dict.fromkeys((home.results, home.predictions), _UNUSED_DAYS),
+    }
     for folder, days in (cache | {home.work: _UNUSED_DAYS}).items():
         for path in folder.glob("*"):
             if (whole_cache and folder in cache) or time.time() - path.lstat().st_mtime > days * _DAY:

@@ -57,6 +57,11 @@ def current_origin(pipeline: Pipeline) -> Origin | None:
     name, champion = pipeline.upstream.name, Mirror(pipeline.upstream).champion(repair=True)
     if champion is None:
         raise TunegateError(f"start_from: {name} has no champion to start from. See why with: tunegate history {name}")
+    if champion.knows_erased_rows:
+        raise TunegateError(
+            f"start_from: the champion of {name} was trained on erased rows, so it is not continued.\n"
+            f"See why no clean version has replaced it with: tunegate history {name}"
+        )
     return Origin(pipeline=name, version=champion.number, files=champion.files)
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tunegate.methods import method
 from tunegate.pipeline.prepare import Prepared
-from tunegate.pipeline.train import train_within_memory
+from tunegate.pipeline.train import trained
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
 from tunegate.training.job import Step, Training, TrainJob
@@ -49,7 +49,8 @@ def probe(prepared: Prepared, timed_steps: int) -> Probe:
                 pipeline, base, prepared.rendering, prepared.splits, folder / "checkpoints", folder / "model"
             )
             job = job.model_copy(update={"settings": pipeline.train.model_copy(update=brief), "heaviest": heaviest})
-            return train_within_memory(pipeline, job, done.append), done
+            with trained(pipeline, job, done.append) as (training, _):
+                return training, done
 
     heaviest, _ = train(_HEAVIEST_STEPS, heaviest=True)
     usual, (_, *timed) = train(1 + timed_steps, heaviest=False)  # the first step warms up

@@ -48,12 +48,12 @@ def _previous_runs(mirror: Mirror, promoter: Promoter, plan: RunPlan, champion: 
         reason = f"nothing has changed since version {number}{since}"
         return PreviousRuns(champion=champion, skip=_skipped(mirror, promoter, number, reason))
 
-    if champion and champion.fingerprint == plan.training_fingerprint:
+    if champion and champion.fingerprint == plan.training_fingerprint and not champion.knows_erased_rows:
         return skip(champion.number, ", the champion")
     if decision := promoter.history.rollback_of(plan.training_fingerprint):  # a person's decision stands
         return skip(decision.version, " was rolled back")
     last = promoter.versions.get(max(promoter.versions, default=0))
-    if last is None or last.fingerprint != plan.training_fingerprint:
+    if last is None or last.fingerprint != plan.training_fingerprint or last.knows_erased_rows:
         return PreviousRuns(champion=champion)
     if promoter.history.is_closed(last.number):
         return skip(last.number, " was closed")

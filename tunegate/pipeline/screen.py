@@ -57,6 +57,7 @@ def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -
     today = Inventory.of(examples.records, examples.usable_records())
     had = (mirror.latest() or folder).inventory()
     new = today.ids[today.added_since(had) & today.added_since(folder.inventory())]
+    new = np.setdiff1d(new, examples.records.correction_ids())  # which are meant to disagree with the champion
     if len(new) < FEWEST_ROWS or not _can_screen(pipeline, folder):
         return
     with scoring_worker(pipeline) as worker:

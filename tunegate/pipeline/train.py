@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tunegate.config.schema import Pipeline
@@ -14,9 +15,20 @@ from tunegate.export.portable import make_portable
 from tunegate.libraries import library_versions
 from tunegate.methods.scoring import ScoreJob
 from tunegate.models.base import Base, context_length
+from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.registry.mirror import Mirror, folder_of
-from tunegate.registry.version import ATTACHMENTS, HELD_OUT, INVENTORY, LEDGER, REPORT, Report, Version, VersionFolder
+from tunegate.registry.version import (
+    ATTACHMENTS,
+    HELD_OUT,
+    INVENTORY,
+    LABELS,
+    LEDGER,
+    REPORT,
+    Report,
+    Version,
+    VersionFolder,
+)
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
 from tunegate.training.job import MAX_OOM_RETRIES, Step, Training, TrainJob
@@ -35,7 +47,7 @@ def train_candidate(
 ) -> VersionFolder:
     home = Home.of(pipeline)
     origin, champion = plan.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
-    earlier = champion
+    earlier = None if parent and parent.knows_erased_rows else champion
     if origin:  # an origin that is the base model has nothing more to continue
         earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
     start = weights_to_continue(pipeline, plan.base, earlier)
@@ -54,7 +66,9 @@ def train_candidate(
                 shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
         job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
         dry_run = scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion)
-        training = train_within_memory(pipeline, job.model_copy(update={"start": start}), on_step, dry_run)
+        with trained(pipeline, job.model_copy(update={"start": start}), on_step, dry_run) as (training, worker):
+            if labels := calibrate(pipeline, plan, partial, splits, worker):
+                labels.write(partial / LABELS)
         make_portable(partial)
         Report(
             pipeline=pipeline.name,
@@ -72,6 +86,7 @@ def train_candidate(
             own=plan.rendering.own,
             fingerprint=plan.training_fingerprint,
             data_fingerprint=plan.data_fingerprint,
+            excluded=splits.records.excluded,
             rows=rows,
             split=splits.counts(),
             settings=pipeline.settings(),
@@ -81,22 +96,29 @@ def train_candidate(
     return VersionFolder(folder)
 
 
-def train_within_memory(
+@contextmanager
+def trained(
     pipeline: Pipeline, job: TrainJob, on_step: Callable[[Step], None], dry_run: ScoreJob | None = None
-) -> Training:
-    """Each attempt goes on from the last checkpoint, with the same rows in a step and fewer of them at once."""
+) -> Iterator[tuple[Training, Worker]]:
+    """Train within the memory that there is, and keep the worker for the block.
+
+    Each attempt goes on from the last checkpoint, with the same rows in a step and fewer of them at once.
+    """
     for oom_retries in range(MAX_OOM_RETRIES + 1):
         if oom_retries:
             logger.warning(
                 "Training ran out of memory, and goes on in smaller passes (%d of %d).", oom_retries, MAX_OOM_RETRIES
             )
-        try:
-            with Worker.start(pipeline.method, Home.of(pipeline), parallel=pipeline.train) as worker:
+        with Worker.start(pipeline.method, Home.of(pipeline), parallel=pipeline.train) as worker:
+            try:
                 if dry_run and not oom_retries:
                     worker.score(dry_run)
-                return worker.train(job.model_copy(update={"oom_retries": oom_retries}), on_step)
-        except OutOfMemoryError as error:
-            last = brief(error)
+                training = worker.train(job.model_copy(update={"oom_retries": oom_retries}), on_step)
+            except OutOfMemoryError as error:
+                last = brief(error)
+                continue
+            yield training, worker
+            return
     raise TunegateError(
         f"Training runs out of memory even with one example at a time. {last}\n"
         "Free some memory, choose a smaller model, or shorten the examples."

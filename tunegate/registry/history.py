@@ -13,7 +13,7 @@ from tunegate.config.unattended import News
 from tunegate.store.files import Stored
 
 Action = Literal["promoted", "rejected", "passed", "restored", "withdrawn"]
-GATE, MLFLOW = "the gate", "someone in MLflow"
+GATE, CANARY, MLFLOW = "the gate", "the canary's test", "someone in MLflow"
 
 
 class Decision(Stored):
@@ -41,7 +41,9 @@ class Decision(Stored):
 
     @property
     def news(self) -> News:
-        """The notification for a person's decision."""
+        """The notification for a decision outside a run."""
+        if self.action == "passed":
+            return "challenger"
         return self.action if self.action in ("promoted", "rejected") else "rolled_back"
 
     def sentence(self) -> str:

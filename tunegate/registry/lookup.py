@@ -3,7 +3,7 @@
 import logging
 
 from tunegate.config.schema import Pipeline
-from tunegate.errors import InputError, brief
+from tunegate.errors import InputError, TunegateError, brief
 from tunegate.models.base import locate
 from tunegate.registry.mirror import Mirror, is_base
 from tunegate.registry.pointer import read_pointer
@@ -32,13 +32,18 @@ def resolve_folder(pipeline: Pipeline, number: int | None = None, expected_base:
     return folder
 
 
-def current_champion(mirror: Mirror) -> Version | None:
+def current_champion(mirror: Mirror, *, repair: bool = False) -> Version | None:
     """The champion, mirrored. If the alias has been moved, that enters the history before anything is served."""
-    pointer = read_pointer(mirror.home)
+    try:
+        pointer = read_pointer(mirror.home)
+    except TunegateError:
+        if not repair:
+            raise
+        pointer = None
     if (pointer and pointer.version) != mirror.registry.aliases().get(CHAMPION):
         try:
             with Promoter.open(mirror):
                 pass
         except Exception as error:  # a server may be allowed to read the registry and nothing more
             logger.warning("The change of champion could not be recorded: %s", brief(error))
-    return mirror.champion()
+    return mirror.champion(repair=repair)

@@ -1,6 +1,7 @@
 """Keeps verified local copies of the registry's versions, and finds the very base model of each."""
 
 import logging
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +13,11 @@ from tunegate.models.base import Base, folder_revision, locate
 from tunegate.registry.pointer import Pointer, pointer_path, read_pointer, require_inside
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Origin, Version, VersionFolder
-from tunegate.store.files import atomic, digest_files, remove
+from tunegate.store.files import atomic, digest_files, remove, scratch
 from tunegate.store.home import Home
 
 logger = logging.getLogger(__name__)
+_REMEMBERED_DIGESTS = 100  # which fit in a tag
 
 
 class Mirror:
@@ -28,7 +30,8 @@ class Mirror:
         self.pipeline, self.home = pipeline, Home.of(pipeline)
         self.registry = Registry(self.home)
         self.lock = self.home.lock(f"mirror-{pipeline.name}")
-        self._verified: set[int] = set()  # a mirror lasts for one step or command, so one check of a folder is enough
+        self._verified: dict[int, str] = {}
+        """Each folder's digest. A mirror lasts for one step or command, so one check is enough."""
 
     def champion(self, *, repair: bool = False) -> Version | None:
         """The version that has the alias, with its folder and the pointer brought up to date."""
@@ -69,7 +72,6 @@ class Mirror:
                         raise
                     logger.warning("%s was altered. Fetching it from the registry again.", path)
                     self._fetch(version, path)
-            self._verified.add(version.number)
         return VersionFolder(path)
 
     def latest(self) -> VersionFolder | None:
@@ -80,6 +82,28 @@ class Mirror:
             except TunegateError as error:
                 logger.warning("The latest version cannot be read, so the run goes by the champion. %s", brief(error))
         return None
+
+    def replace_rows(self, version: Version, replacements: dict[str, Path]) -> Version:
+        """Replace files of held-out rows, here and in the registry.
+
+        Each new digest is recorded before its file is sent, so the registry's copy is valid wherever this stops.
+        """
+        with self.lock, scratch(self.path(version).parent) as copy:
+            shutil.copytree(self.folder(version, repair=True).path, copy)
+            for name, content in replacements.items():
+                shutil.copyfile(content, copy / name)
+                purged = [*version.erasure.purged, digest_files(copy)][-_REMEMBERED_DIGESTS:]
+                version = self.registry.note_erasure(version, purged=purged)
+                self.registry.replace_rows(version, copy / name)
+            self._fetch(version, self.path(version))
+        return version
+
+    def renew_purged(self) -> None:
+        """Fetch again the local copies that still have erased rows."""
+        for version in self.registry.versions():
+            if version.erasure.purged and not version.is_removed and self.path(version).exists():
+                self.folder(version, repair=True)
+        self.champion(repair=True)
 
     def path(self, version: Version) -> Path:
         return self.home.models / "versions" / str(version.number)
@@ -97,21 +121,25 @@ class Mirror:
 
     def _verify(self, path: Path, version: Version) -> None:
         require_inside(self.home, path, culprit=path)
-        if digest_files(path) != version.files:
+        if (found := digest_files(path)) not in version.digests:
             raise TunegateError(
                 f"{path}: files of version {version.number} are missing, added or altered.\n"
                 "Delete that folder, and it is fetched from the registry again."
             )
+        self._verified[version.number] = found
+        if found != version.digests[-1]:  # it has rows that were erased from another machine
+            self._fetch(version, path)
 
     def _fetch(self, version: Version, path: Path) -> None:
         with atomic(path) as partial:
             self.registry.download(version, partial)
-            if digest_files(partial) != version.files:
+            if (found := digest_files(partial)) not in version.digests:
                 raise TunegateError(
                     f"The registry's copy of {self.home.name} version {version.number} is incomplete or altered.\n"
                     "Restore MLflow's artifacts from a backup, or give the champion alias to another version."
                 )
             remove(path)
+        self._verified[version.number] = found
 
     def _pointer(self, version: Version, folder: VersionFolder, activated_at: int) -> Pointer:
         report = folder.report()
@@ -128,6 +156,7 @@ class Mirror:
             dataset_fingerprint=report.data_fingerprint,
             validation_loss=version.gate_result.metrics["candidate"]["loss"] if version.gate_result else None,
             activated_at=activated_at,
+            files=self._verified[version.number],
         )
 
 
@@ -174,7 +203,9 @@ def _base_of(pipeline: Pipeline, folder: VersionFolder, pinned: Base | None) -> 
         return report.base.id
 
     def places() -> Iterator[str]:
-        yield str(folder_of(pipeline, report.foundation).path) if report.foundation else report.base.id
+        if foundation := report.foundation:
+            yield str(Home(pipeline.home, foundation.pipeline).models / "versions" / str(foundation.version))
+        yield str(folder_of(pipeline, foundation).path) if foundation else report.base.id
         if pipeline.model.id:
             yield locate(pipeline.model.id, pipeline.root)[0]
 

@@ -21,6 +21,8 @@ class Pointer(Stored):
     dataset_fingerprint: str
     validation_loss: float | None
     activated_at: int
+    files: str | None = None
+    """The digest of the folder, by which it can be verified without MLflow. Release 0.1.0 wrote none."""
 
 
 def pointer_path(home: Home) -> Path:

@@ -76,10 +76,19 @@ class Promoter:
             raise InputError(f"Version {number} of {self.pipeline.name} is not undecided, {others}.")
         return self._decide("rejected", self.versions[number], who or this_user(), _checked(reason))
 
+    def close_erased(self) -> None:
+        """Reject the versions that may yet be promoted, and were trained on rows that have been erased since."""
+        for number in {*self.undecided, self.challenger}:
+            if number and self.versions[number].knows_erased_rows:
+                self._decide("rejected", self.versions[number], GATE, "it was trained on rows that are now erased")
+
     def promote(self, number: int, reason: str, who: str | None = None) -> Decision:
         if number == self.champion:
             raise InputError(f"Version {number} is the champion already.")
         return self._decide("promoted", self._registry.version(number), who or this_user(), _checked(reason))
+
+    def await_approval(self, number: int, reason: str, who: str) -> Decision:
+        return self._decide("passed", self.versions[number], who, reason)
 
     def roll_back(self, reason: str, who: str | None = None) -> Decision:
         if not (targets := self.rollback_targets()):
@@ -161,6 +170,8 @@ class Promoter:
             folder = self._mirror.folder(version, repair=True)
             self._registry.require_files(version, folder)
             model_spec(self.pipeline, folder)
+            if version.knows_erased_rows:
+                logger.warning("Version %d may repeat rows that have been erased since its training.", version.number)
         if who != GATE:  # a run has asked before it trained
             self._registry.require_writable(with_challenger=False)
         if not self._journal.append(decision):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from mlflow.entities import FileInfo
 from mlflow.entities.model_registry import ModelVersion
@@ -96,6 +97,15 @@ class Registry:
 
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._tag(version, tags.gate_result_tags(gate_result))
+
+    def note_erasure(self, version: Version, **changes: Any) -> Version:
+        erasure = version.erasure.model_copy(update=changes)
+        self._tag(version, tags.erasure_tags(erasure))
+        return version.model_copy(update={"erasure": erasure})
+
+    def replace_rows(self, version: Version, file: Path) -> None:
+        """Overwrite one of the version's files of held-out rows."""
+        self._client.log_artifact(version.run_id, str(file), _ROWS if self._files(version, _ROWS) else _MODEL)
 
     def set_alias(self, alias: str, version: Version) -> None:
         self._client.set_registered_model_alias(self._name, alias, str(version.number))

@@ -9,19 +9,21 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Self
 
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
 from tunegate.errors import brief
 from tunegate.registry.connection import connect, experiment_id, needing, ui_url
+from tunegate.store.files import scratch
 from tunegate.store.home import Home
 from tunegate.store.process import Process
 from tunegate.wording import escaped, flattened
 
 logger = logging.getLogger(__name__)
 _SEND_EVERY_SECONDS = 2
+WITHDRAWN = "This was withdrawn, since it may have quoted a row that has been erased."
 _FLOW_RUN, _FLOW_RUN_URL, _OWNER = "prefect_flow_run_id", "prefect_url", "tunegate.owner"
 Log = Callable[[int, Mapping[str, float]], None]
 
@@ -55,6 +57,30 @@ class Run:
         runs = client.search_runs([experiment.experiment_id], "status = 'RUNNING'") if experiment else []
         owners = {run.info.run_id: run.data.tags.get(_OWNER) for run in runs}
         return [(cls(home, run_id), Owner.model_validate_json(owner)) for run_id, owner in owners.items() if owner]
+
+    @classmethod
+    def all(cls, home: Home) -> Iterator[Self]:
+        """Also those that were deleted, which keep their artifacts."""
+        client, token = connect(home), None
+        experiment = client.get_experiment_by_name(home.name)
+        while experiment:
+            page = client.search_runs([experiment.experiment_id], run_view_type=ViewType.ALL, page_token=token)
+            yield from (cls(home, run.info.run_id) for run in page)
+            if not (token := page.token):
+                return
+
+    def withdraw(self, is_erased: Callable[[str], bool]) -> None:
+        """Replace each report, and the message of a failure, with a notice if it quotes an erased row."""
+        with scratch(self._home.tables) as folder:
+            folder.mkdir()
+            for name in (file.path for file in self._client.list_artifacts(self.id) if not file.is_dir):
+                text = Path(self._client.download_artifacts(self.id, name, str(folder))).read_text("utf-8", "replace")
+                if is_erased(text):
+                    self.log_text(name, json.dumps({"withdrawn": WITHDRAWN}) if ".json" in name else WITHDRAWN)
+        run = self._client.get_run(self.id)
+        if run.info.lifecycle_stage == "active" and is_erased(run.data.tags.get("error", "")):
+            self.log_tags({"error": WITHDRAWN})
+            self.describe(WITHDRAWN)
 
     def url(self) -> str | None:
         base = ui_url(self._home)

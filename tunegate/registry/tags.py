@@ -6,7 +6,7 @@ from typing import get_args
 from mlflow.entities.model_registry import ModelVersion
 
 from tunegate.errors import TunegateError
-from tunegate.registry.version import GateResult, Report, Version, VersionStatus
+from tunegate.registry.version import Erasure, GateResult, Report, Version, VersionStatus
 from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
 
@@ -15,7 +15,7 @@ ABOUT_THE_MODEL = (
     "Trained and judged by tunegate. The version with the alias `champion` is in production, "
     "and one with the alias `challenger` has passed the gate and awaits approval."
 )
-_FACTS, _GATE_RESULT = "tunegate.facts", "tunegate.decision"
+_FACTS, _GATE_RESULT, _ERASURE = "tunegate.facts", "tunegate.decision", "tunegate.erasure"
 _DESCRIPTION_CHARACTERS = 5000  # the width of MLflow's column
 
 
@@ -30,7 +30,11 @@ class _Facts(Stored):
 
 def version_tags(report: Report, digest: str) -> dict[str, str]:
     facts = _Facts(fingerprint=report.fingerprint, files=digest, parent=report.parent, continues=report.continues)
-    return ({"origin": report.origin.uri} if report.origin else {}) | {
+    origin = {"origin": report.origin.uri} if report.origin else {}
+    erasure = erasure_tags(Erasure(checked=report.excluded)) if report.excluded else {}
+    return {
+        **origin,
+        **erasure,
         "method": report.method,
         "verdict": "pending",
         "parent": str(report.parent or "none"),
@@ -46,6 +50,10 @@ def gate_result_tags(gate_result: GateResult) -> dict[str, str]:
     own = gate_result.metrics.get("candidate", {})
     shown = {f"metric.{metric_key(name)}": "none" if value is None else f"{value:.6g}" for name, value in own.items()}
     return shown | {_GATE_RESULT: gate_result.model_dump_json()}
+
+
+def erasure_tags(erasure: Erasure) -> dict[str, str]:
+    return {"trained_on_erased_rows": erasure.was_trained, _ERASURE: erasure.model_dump_json()}
 
 
 def metric_key(name: str) -> str:
@@ -95,5 +103,7 @@ def parse_version(found: ModelVersion) -> Version:
         is_removed=is_removed(found),
         verdict=own["verdict"] if own.get("verdict") in get_args(VersionStatus) else "pending",
         gate_result=GateResult.parse(own[_GATE_RESULT], name) if _GATE_RESULT in own else None,
+        origin=own.get("origin"),
+        erasure=Erasure.parse(own[_ERASURE], name) if _ERASURE in own else Erasure(),
         **_Facts.parse(own[_FACTS], name).model_dump(exclude={"format"}),
     )

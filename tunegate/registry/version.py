@@ -10,6 +10,7 @@ from tunegate.data.accounting import Rows
 from tunegate.data.examples import Rendering
 from tunegate.data.inventory import Inventory
 from tunegate.data.ledger import Ledger
+from tunegate.gate.calibration import Calibration
 from tunegate.gate.sequential import Looks
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
@@ -17,7 +18,7 @@ from tunegate.store.files import Stored
 from tunegate.training.job import CURVES, Curves, Training
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
-ATTACHMENTS = "held_out_attachments.arrow"
+ATTACHMENTS, LABELS = "held_out_attachments.arrow", "labels.json"
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
@@ -32,18 +33,41 @@ class GateResult(Stored):
     looks: Looks | None = None
 
 
+class Erasure(Stored):
+    """How a version stands to `data.exclude`, in a tag of the version."""
+
+    checked: str | None = None
+    """The digest of the list that it was last held against."""
+    was_trained: Literal["no", "maybe", "yes"] = "no"
+    """Whether its weights have learnt from erased rows. Rows that have left the data can no longer be searched."""
+    purged: list[str] = Field(default_factory=list)
+    """The digest of its folder after each removal of held-out rows."""
+
+
 class Version(BaseModel):
     number: int
     run_id: str
     description: str
     fingerprint: str
     files: str
-    """The digest of its folder."""
+    """The digest of its folder when it was registered, which identifies it."""
     is_removed: bool
     parent: int | None
     continues: bool
     verdict: VersionStatus
     gate_result: GateResult | None
+    origin: str | None = None
+    """The URI of another pipeline's version that it started from."""
+    erasure: Erasure = Erasure()
+
+    @property
+    def digests(self) -> list[str]:
+        """Each digest that its folder has had, the present one last."""
+        return [self.files, *self.erasure.purged]
+
+    @property
+    def knows_erased_rows(self) -> bool:
+        return self.erasure.was_trained != "no"
 
 
 class Origin(BaseModel):
@@ -82,6 +106,8 @@ class Report(Stored, serialize_by_alias=True):
     """The method's own settings, from `Rendering.own`."""
     fingerprint: str
     data_fingerprint: str
+    excluded: str | None = None
+    """The digest of the list in `data.exclude` that its rows were filtered by."""
     rows: Rows
     split: dict[str, int]
     settings: dict[str, Any]
@@ -97,6 +123,13 @@ class Report(Stored, serialize_by_alias=True):
     def start(self) -> str | None:
         """The version that training began with, if it was not the base."""
         return f"version {self.parent}" if self.continues else str(self.origin) if self.origin else None
+
+
+class Labels(Stored):
+    """The answers that a version was trained to choose among, and how sure its choice is."""
+
+    answers: list[str]
+    calibration: Calibration
 
 
 @dataclass(frozen=True)
@@ -119,6 +152,9 @@ class VersionFolder:
 
     def inventory(self) -> Inventory:
         return Inventory.read(self.path / INVENTORY)
+
+    def labels(self) -> Labels | None:
+        return Labels.read(self.path / LABELS) if (self.path / LABELS).exists() else None
 
     def curves(self) -> Curves:
         return Curves.read(self.path / CURVES)

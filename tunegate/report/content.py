@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import as_label
 from tunegate.evaluation.highlights import Case, Highlights
+from tunegate.gate.calibration import Calibration
 from tunegate.gate.findings import Finding, shown, spoken
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Verdict
@@ -52,6 +53,7 @@ class ReportContent:
     forgotten: Highlights | None
     rows_title: str
     mistakes: Mistakes | None
+    calibration: Calibration | None
     others: list[OtherVersion]
 
     @classmethod
@@ -74,6 +76,7 @@ class ReportContent:
             forgotten=comparison.forgotten,
             rows_title=comparison.today.title,
             mistakes=Mistakes.of(comparison.today, records),
+            calibration=labels.calibration if (labels := candidate.labels()) else None,
             others=[
                 OtherVersion(each.version.number, each.version.number in outcome.undecided, each.verdict.reasons[0])
                 for each in sorted(judgements, key=lambda each: -each.version.number)
@@ -111,6 +114,28 @@ class ReportContent:
             title = f"Rows that worsened most, of those that {self.baseline.lower()} was judged on"
             found.append(Gallery(title, forgotten.metric, forgotten.worse))
         return found
+
+    def coverage(self) -> list[list[str]]:
+        """A table, with its header, of the share of messages that can be handled automatically."""
+        header = ["For a precision of", "Share of messages", "With a confidence from", "Precision that the rows prove"]
+        rows = [
+            [f"{each.precision:.0%}", f"{each.share:.0%}", "", ""]
+            if each.threshold is None
+            else [
+                f"{each.precision:.0%}",
+                f"{each.share:.0%}",
+                f"{math.floor(each.threshold * 1e4) / 1e4:g}",
+                f"{math.floor((each.proven_precision or 0) * 1e3) / 1e3:.1%}",
+            ]
+            for each in (self.calibration.coverage if self.calibration else [])
+        ]
+        return [header, *rows] if rows else []
+
+    def about_coverage(self) -> str:
+        return (
+            f"Of {counted(self.calibration.rows if self.calibration else 0, 'held-out row')}, surest first. "
+            "The last column is a 95% lower bound, which is far below the aim when the rows are few."
+        )
 
     def is_wrong(self, case: Case, answer: str) -> bool:
         """Free text may differ from the expected answer and be right, so it is never marked."""

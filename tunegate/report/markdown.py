@@ -30,6 +30,9 @@ def _blocks(content: ReportContent) -> Iterator[str]:
         others = ([f"Version {each.number}", each.status, capitalised(each.reason)] for each in content.others)
         yield table(["Also judged", "Status", "Finding"], others)
     yield content.training()
+    if coverage := content.coverage():
+        yield "### Messages that can be handled automatically"
+        yield from (table(coverage[0], coverage[1:]), content.about_coverage())
     if (mistakes := content.mistakes) and mistakes.wrong:
         yield f"### {mistakes.wrong:,} of {counted(mistakes.rows, 'row')} answered wrongly"
         wrong = ([row.prompt, row.expected, row.answer] for row in mistakes.wrong_rows[:_WRONG_ROWS])

@@ -5,9 +5,10 @@ import json
 import math
 import os
 import shutil
+import sqlite3
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -55,6 +56,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def compact_sqlite(database: str | Path) -> None:
+    """Rewrite a database, so that deleted rows are gone from its free pages and its journal too."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 @contextmanager

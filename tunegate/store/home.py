@@ -47,6 +47,12 @@ class Home:
     """The new rows that last looked broken."""
     report = _Location("reports/{name}.html")
     """A copy of the last report."""
+    predictions = _Location("cache/{name}/predictions")
+    erased = _Location("cache/{name}/erased")
+    """The digest of the list in `data.exclude` that the stored copies were last purged of."""
+    endpoint = _Location("endpoint/{name}.json")
+    traffic = _Location("endpoint/traffic.db")
+    gguf_bases = _Location("endpoint/gguf")
     mlflow = _Location("mlflow")
     prefect = _Location("prefect")
 

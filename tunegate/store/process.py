@@ -1,5 +1,6 @@
-"""Records which process does something, so that others can tell whether it still runs."""
+"""Records which process does something, and where it listens, so that others can find it while it runs."""
 
+import errno
 import os
 import socket
 from contextlib import suppress
@@ -10,10 +11,27 @@ from typing import Self
 import psutil
 from pydantic import BaseModel
 
+from tunegate.errors import InputError
 from tunegate.store.files import Stored, digest
 from tunegate.store.home import Home
 
-LOOPBACK, PREFECT_PORT, MLFLOW_PORT = "127.0.0.1", 4200, 5000
+LOOPBACK, PREFECT_PORT, MLFLOW_PORT, ENDPOINT_PORT = "127.0.0.1", 4200, 5000, 8000
+
+
+def listen(port: int = 0, flag: str = "", host: str = LOOPBACK) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        problem = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used on {host}: {error.strerror}"
+        raise InputError(f"Port {port} {problem}. Choose another with {flag}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms behind its head
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Process(BaseModel):
@@ -61,6 +79,7 @@ class Addresses(Stored):
 
     prefect: str = f"http://{LOOPBACK}:{PREFECT_PORT}"
     mlflow: str = f"http://{LOOPBACK}:{MLFLOW_PORT}"
+    endpoint: str | None = None
     process: Process | None = None
 
     @classmethod

@@ -132,7 +132,7 @@ class Service:
         self.__enter__().wait_until_ready()
 
 
-def serve(make_app: Callable[[], Any]) -> None:
+def serve(make_app: Callable[[], Any], drain_seconds: int = 3) -> None:
     """Serve an ASGI application on the socket that the parent has bound."""
     import uvicorn
 
@@ -143,7 +143,9 @@ def serve(make_app: Callable[[], Any]) -> None:
                 print(READY, flush=True)
                 os.dup2(2, 1)
 
-    server = Server(uvicorn.Config(make_app, factory=True, log_level="warning", timeout_graceful_shutdown=3))
+    server = Server(
+        uvicorn.Config(make_app, factory=True, log_level="warning", timeout_graceful_shutdown=drain_seconds)
+    )
     when_parent_lets_go(lambda: setattr(server, "should_exit", True))
     server.run([socket.socket(fileno=int(sys.argv[1]))])
     gc.freeze()  # the parent waits for this process, whose last collection would take a second

@@ -26,7 +26,7 @@ class Sheet:
     name: str
     rows: Iterator[Row]
     is_prose: bool = False
-    """Prose has no columns, so the settings that name columns do not apply to it."""
+    """Prose and feedback have none of the user's columns, so the settings that name columns do not apply."""
     file: Path | None = None
     """The local file that decides the rows, if there is one."""
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tunegate.config.data import Data, HubSource, Source, SqlSource
+from tunegate.config.data import Data, HubSource, SqlSource
 from tunegate.data.formats.readers import Readers, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.sources import files, hub, sql
 
 
 def open_sheets(
-    source: Source,
+    source: str | HubSource | SqlSource,
     data: Data,
     readers: Readers,
     *,

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,7 @@ _ROPE_KEYS = {
 
 def write(target: Path, merged: Path, kind: str, *, name: str, chat: ChatFormat) -> None:
     config = AutoConfig.from_pretrained(merged)
-    layout, wanted = _Layout(config), Stored[kind.upper()]
-    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[layout.family])
-    writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _describe_architecture(writer, config)
+    writer = begin(target, config, kind, name)
     vocabulary.describe(writer, chat, config.vocab_size)
     templates: Any = AutoTokenizer.from_pretrained(merged).chat_template
     writer.add_chat_template(
@@ -52,12 +48,27 @@ def write(target: Path, merged: Path, kind: str, *, name: str, chat: ChatFormat)
     )
     for shard in sorted(merged.glob("*.safetensors")):
         with safe_open(shard, "np") as file:
-            for own in file.keys():  # noqa: SIM118  it is no mapping
-                values, theirs = file.get_tensor(own), layout.name(own)
-                stored = _stored_as(theirs, values.shape, wanted)
-                writer.add_tensor(
-                    theirs, gguf.quantize(values[layout.rows(own, len(values))], stored), raw_dtype=stored
-                )
+            add_weights(writer, config, ((own, file.get_tensor(own)) for own in list(file.keys())), kind)
+    finish(writer)
+
+
+def begin(target: Path, config: Any, kind: str, name: str) -> GGUFWriter:
+    writer = GGUFWriter(target, gguf.MODEL_ARCH_NAMES[FAMILIES[config.model_type]])
+    writer.add_name(name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _describe_architecture(writer, config)
+    return writer
+
+
+def add_weights(writer: GGUFWriter, config: Any, weights: Iterable[tuple[str, Any]], kind: str) -> None:
+    layout = Layout(config)
+    for own, values in weights:
+        stored = _stored_as(theirs := layout.name(own), values.shape, Stored[kind.upper()])
+        writer.add_tensor(theirs, gguf.quantize(values[layout.rows(own, len(values))], stored), raw_dtype=stored)
+
+
+def finish(writer: GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -67,7 +78,7 @@ def write(target: Path, merged: Path, kind: str, *, name: str, chat: ChatFormat)
 @torch.no_grad()
 def read_into(model: Model, path: Path) -> Model:
     """The model with the file's weights, as its rounding has left them."""
-    layout, found = _Layout(model.config), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    layout, found = Layout(model.config), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for own, weight in model.named_parameters():
         tensor = found[layout.name(own)]
         values = np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
@@ -75,7 +86,7 @@ def read_into(model: Model, path: Path) -> Model:
     return model
 
 
-class _Layout:
+class Layout:
     def __init__(self, config: Any) -> None:
         self.family = FAMILIES[config.model_type]
         self._names = gguf.get_tensor_name_map(self.family, config.num_hidden_layers)
@@ -109,7 +120,7 @@ def obstacle(description: Path, chat: ChatFormat) -> str | None:
     if (family := family_of(description)) not in FAMILIES:
         return f"its architecture is {family}, and tunegate writes {', '.join(FAMILIES)}"
     config = AutoConfig.from_pretrained(description, trust_remote_code=False)
-    return _architecture_obstacle(config) or vocabulary.obstacle(chat.template.tokenizer)
+    return architecture_obstacle(config) or vocabulary.obstacle(chat.template.tokenizer)
 
 
 def require_gguf_possible(description: Path, chat: ChatFormat, settings: Exports) -> None:
@@ -126,7 +137,7 @@ def family_of(description: Path) -> str:
     return f"{config.get('model_type')}{' with code of its own' * ('auto_map' in config)}"
 
 
-def _architecture_obstacle(config: Any) -> str | None:
+def architecture_obstacle(config: Any) -> str | None:
     """A setting that would be lost on the way is a reason to refuse, since the file would load all the same."""
     rope, family = config.rope_parameters, FAMILIES[config.model_type]
     kind = rope["rope_type"]
@@ -150,7 +161,7 @@ def _describe_architecture(writer: GGUFWriter, config: Any) -> None:
     rope = config.rope_parameters
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(_context(config))
+    writer.add_context_length(context(config))
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
@@ -173,7 +184,7 @@ def _head_width(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def _context(config: Any) -> int:
+def context(config: Any) -> int:
     """llama.cpp has no sliding window for these families, so the model is itself only within one window."""
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if slides else None

@@ -5,8 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from tunegate.data.accounting import IDENTICAL_PAIR, RowError
+from tunegate.data.completion import Choices
 from tunegate.data.examples import Example, Rendered, Rendering, Shown, shared_length
-from tunegate.data.records import Chat, Record, strings
+from tunegate.data.records import Chat, Message, Record, strings
 from tunegate.data.shapes.dialects import TEMPLATED
 from tunegate.data.templates.chat import ChatFormat, Turn
 from tunegate.data.templates.template import RejectedError
@@ -48,6 +49,16 @@ class AnswerRenderer:
             (self.decode(each.tokens), [(at(each, a), at(each, b)) for trained, a, b in each.spans() if trained])
             for each in examples
         ]
+
+    def answer_tokens(self, answers: list[Message], tools: list[dict[str, Any]] | None = None) -> list[list[int]]:
+        """The tokens that each answer is trained as. An answer that cannot be rendered is left out."""
+        chats = [Chat(messages=[Message(role="user", content="a"), answer]) for answer in answers]
+        rendered = self.render([{**chat, "tools": tools} if tools else chat for chat in chats])
+        examples = (each.examples[0] for each in rendered if isinstance(each, Rendered))
+        return [each.tokens[each.trained.index(True) :] for each in examples]
+
+    def choices(self, labels: list[str]) -> Choices:
+        return Choices(self.answer_tokens([Message(role="assistant", content=label) for label in labels]))
 
     def decode(self, tokens: list[int]) -> str:
         return self._template.decode(tokens)

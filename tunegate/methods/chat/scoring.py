@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from tunegate.data.examples import Example, Rendered, Rendering
+from tunegate.data.completion import Request
+from tunegate.data.examples import Example, Rendered, Rendering, shared_length
 from tunegate.data.records import Record
-from tunegate.fastpath.choice import can_fuse, choose_generation, choose_losses
+from tunegate.fastpath.batching import Batcher
+from tunegate.fastpath.choice import can_fuse, choose_decoder, choose_generation, choose_losses
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.generation import Generation, Prompt
-from tunegate.fastpath.losses import Losses, Model
+from tunegate.fastpath.losses import Losses, Model, Plain
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.chat.examples import AnswerRenderer
@@ -27,7 +29,7 @@ from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
-_SPARE_TOKENS = 32
+_SPARE_TOKENS, _LONGEST_LABEL = 32, 256
 
 
 def score_models(job: ScoreJob, renderer: Callable[[Rendering], AnswerRenderer]) -> None:
@@ -64,7 +66,8 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
     if job.dry_run:
         return
     bare = load_base(base, device, shards=group.shards)
-    losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
+    is_checked = any(rendered.request.kind != "label" for rendered in rendered_requests)
+    losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens) if is_checked else Plain("unused")
     if not isinstance(losses, Fused):
         plan = budget.plan(fused=False)
         losses = replace(losses, row_tokens=min(losses.row_tokens, plan.row_tokens))
@@ -75,6 +78,8 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
         model = (tuned or bare).eval()
         if request.kind == "loss":
             results = dict(rendered.losses(model, losses))
+        elif request.kind == "label":
+            results = dict(rendered.labels(Batcher(model, choose_decoder(model), plan.cached_tokens)))
         else:
             results = dict(rendered.answers(model, choose_generation(bare, losses, cached_tokens=plan.cached_tokens)))
         if group.is_main:
@@ -137,6 +142,22 @@ class _RenderedRequest:
 
         for id_, own in turns.items():
             yield id_, [answer(turn, next(found)) for turn in own]
+
+    def labels(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
+        """Each record's last turn is answered as the endpoint would."""
+        choices, context = self._renderer.choices(self.request.labels), self.request.spec.rendering.max_length
+        prompts = {id_: turn.prompt.tokens for id_ in self._examples for turn in self._turns(id_)[-1:]}
+        first, last = (end(prompts.values(), default=[]) for end in (min, max))
+        shared = shared_length(first[:-1], last)
+        requests = (
+            Request(each, min(_LONGEST_LABEL, context - len(each)), shared=shared, choices=choices)
+            for each in prompts.values()
+        )
+        for id_, done in zip(prompts, batcher.complete(requests), strict=True):
+            yield (
+                id_,
+                [self._renderer.chat.visible(self._renderer.decode(done.ids)), choices.log_probability(done.tokens)],
+            )
 
     def _chosen_examples(self, id_: int) -> list[Example]:
         """A record's examples, less the rejected one of a pair."""

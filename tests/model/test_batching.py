@@ -1,0 +1,108 @@
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tunegate.data.completion import Choices, Completion, Request
+from tunegate.fastpath import batching
+from tunegate.fastpath.batching import Batcher, Job
+from tunegate.fastpath.choice import choose_decoder
+from tunegate.fastpath.decoders import Ragged
+from tunegate.fastpath.shared_base import Adapter, SharedBase, adapts_experts
+
+SYSTEM = list(range(10, 19))
+PROMPTS = [[*SYSTEM, *range(30, 30 + length)] for length in (1, 4, 13)]
+ONE_BY_ONE = {"lfm2", "bloom", "gpt_neo"}
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options).eval()
+
+
+def with_adapter(folder, target, seed=0):
+    torch.manual_seed(seed)
+    tuned = get_peft_model(load(folder), LoraConfig(target_modules="all-linear", lora_alpha=3, init_lora_weights=False))
+    tuned.save_pretrained(target)
+    return tuned.eval()
+
+
+@torch.no_grad()
+def assert_greedy(reference, done):
+    """Each token is the stock model's choice after the whole sequence, with the same log-probability."""
+    prompt = done.request.prompt
+    logprobs = reference(input_ids=torch.tensor([prompt + done.ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    assert done.ids == logprobs.argmax(-1).tolist()
+    assert [token.logprob for token in done.tokens] == pytest.approx(logprobs.amax(-1).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_batch_answers_as_the_stock_model_does(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "_PASS_TOKENS", 7)  # so that prompts are read in pieces
+    folder = tiny.save_model(tmp_path / "base", architecture)
+    reference = with_adapter(folder, tmp_path / "adapter")
+    if adapts_experts(tmp_path / "adapter"):
+        model = reference
+    else:
+        base = SharedBase(model := load(folder))
+        base.use(base.fit(Adapter.read(tmp_path / "adapter")))
+    decoder = choose_decoder(model)
+    assert isinstance(decoder, Ragged) == (architecture not in ONE_BY_ONE)
+    for done in Batcher(model, decoder, 1000).complete(Request(each, 9, shared=len(SYSTEM)) for each in PROMPTS):
+        assert len(done.ids) == 9
+        assert_greedy(reference, done)
+
+
+def test_adapters_share_a_base_and_each_reads_the_system_prompt_once(tiny_model, tmp_path):
+    references = [with_adapter(tiny_model, tmp_path / str(seed), seed) for seed in (0, 1)]
+    base, passes = SharedBase(model := load(tiny_model)), []
+    model.register_forward_pre_hook(lambda _, args, given: passes.append(given["input_ids"].numel()), with_kwargs=True)
+    adapters = [base.fit(Adapter.read(tmp_path / str(seed))) for seed in (0, 1)]
+    batcher = Batcher(model, Ragged(), 1000, base.use)
+    batcher.jobs = jobs = [Job(Completion(Request(p, 3, shared=9)), adapter) for p in PROMPTS for adapter in adapters]
+    while batcher.jobs:
+        batcher.run(batcher.next_pass())
+    assert passes == [9, 18, 9, 18, 3, 3, 3, 3]
+    for job in jobs:
+        assert_greedy(references[adapters.index(job.adapter)], job.completion)
+
+
+@pytest.mark.parametrize("is_half", [True, False])
+def test_weights_are_packed_only_if_that_loses_nothing(tiny_model, is_half):
+    model, reference = (load(tiny_model).bfloat16().float() if is_half else load(tiny_model) for _ in range(2))
+    SharedBase(model)
+    can_pack = "fbgemm" in torch.backends.quantized.supported_engines
+    assert hasattr(model.lm_head, "weight") == (not (is_half and can_pack))
+    assert_greedy(reference, *Batcher(model, Ragged(), 1000).complete([Request(PROMPTS[2], 9)]))
+
+
+def test_requests_wait_until_their_cache_fits(tiny_model):
+    batcher = Batcher(load(tiny_model), Ragged(), cached_tokens=60)
+    batcher.jobs, sizes = [Job(Completion(Request(SYSTEM, 11))) for _ in range(5)], []
+    while batcher.jobs:
+        sizes.append(len(chosen := batcher.next_pass()))
+        batcher.run(chosen)
+    assert sizes == [2] * 22 + [1] * 11
+
+
+def test_a_seed_gives_the_same_answer_in_any_company(tiny_model):
+    batcher = Batcher(load(tiny_model), Ragged(), 1000)
+
+    def sample(*seeds, top_p=1):
+        requests = (Request(SYSTEM, 12, temperature=2, seed=seed, top_p=top_p) for seed in seeds)
+        return [done.ids for done in batcher.complete(requests)]
+
+    one, two, free, other = sample(1, 2, None, None)
+    assert sample(2) == [two]
+    assert len({tuple(each) for each in (one, two, free, other)}) == 4
+    assert sample(1, top_p=0) == [done.ids for done in batcher.complete([Request(SYSTEM, 12)])]
+
+
+@torch.no_grad()
+def test_the_model_is_asked_only_where_the_choices_fork(tiny_model):
+    model, answers, passes = load(tiny_model), [[5, 6, 7, 1], [5, 8, 9, 1]], []
+    expected = model(input_ids=torch.tensor([[*SYSTEM, 5]])).logits[0, -1].log_softmax(-1)[[6, 8]]
+    model.register_forward_pre_hook(lambda *given: passes.append(1))
+    [done] = Batcher(model, Ragged(), 1000).complete([Request(SYSTEM, 9, choices=(choices := Choices(answers)))])
+    assert (done.ids, len(passes)) == (answers[expected.argmax()], 1)
+    assert choices.log_probability(done.tokens) == pytest.approx(expected.max().item(), abs=1e-4)

@@ -1,0 +1,110 @@
+"""The command that shows where each pipeline stands."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.text import Text
+
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, out, print_json, working
+from tunegate.config.loading import Config
+from tunegate.config.schema import Pipeline
+from tunegate.errors import InputError, TunegateError
+from tunegate.store import progress
+from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.home import Home
+from tunegate.wording import printable, versions_listed
+
+if TYPE_CHECKING:
+    from tunegate.registry.version import Version
+
+Part = tuple[dict[str, Any], list[str]]
+"""Some of the status, as JSON and as lines."""
+
+
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Show the champion, what the endpoint serves, and what a run is doing."""
+    with working(as_json):
+        file = Config(config)
+        found = {each: _status(file.for_use(each)) for each in ([name] if name else file.names)}
+    if as_json:
+        print_json(found[name][0] if name else {each: document for each, (document, _) in found.items()})
+        return
+    for each, (_, lines) in found.items():
+        out.print(Text.assemble((each, "bold"), *(f"\n  {printable(line)}" for line in lines)))
+
+
+def _status(pipeline: Pipeline) -> Part:
+    from tunegate.registry.registry import CHALLENGER, Registry
+
+    home = Home.of(pipeline)
+    registry, endpoint = Registry(home), EndpointStatus.of(home)
+    document, lines = _champion(pipeline, endpoint)
+    versions, challenger = registry.versions(), registry.aliases().get(CHALLENGER)
+    if challenger:
+        lines.append(f"Awaiting approval: version {challenger}")
+    if undecided := [version.number for version in versions if version.verdict == "undecided"]:
+        lines.append(f"Undecided, and scored on later rows: {versions_listed(undecided)}")
+    for more, more_lines in (_erasure(pipeline, versions), _endpoint(endpoint), _runs(pipeline)):
+        document, lines = document | more, lines + more_lines
+    return document | {"challenger": challenger, "undecided": undecided}, lines
+
+
+def _champion(pipeline: Pipeline, endpoint: EndpointStatus | None) -> Part:
+    from tunegate.gate.findings import shown, spoken
+    from tunegate.pipeline.fingerprint import staleness
+    from tunegate.registry.lookup import current_champion
+    from tunegate.registry.mirror import Mirror
+
+    mirror = Mirror(pipeline)
+    try:
+        champion = current_champion(mirror)
+    except TunegateError as error:
+        if not (endpoint and (champion := mirror.registry.champion())):  # with one, what it serves matters most
+            raise
+        unusable: dict[str, Any] = {"champion": champion.number, "path": None, "stale": False, "metrics": {}}
+        return unusable, [f"Champion: version {champion.number}, which cannot be used.", *str(error).splitlines()]
+    path = str(mirror.folder(champion).path) if champion else None
+    lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]
+    metrics = champion.gate_result.metrics.get("candidate", {}) if champion and champion.gate_result else {}
+    if scores := [f"{spoken(metric)} {shown(metric, value)}" for metric, value in metrics.items() if value is not None]:
+        lines.append(f"Scores when it was judged: {', '.join(scores)}")
+    if stale := champion and staleness(pipeline, mirror.folder(champion)):
+        lines.append(f"Stale: {stale}")
+    return {"champion": champion and champion.number, "path": path, "stale": bool(stale), "metrics": metrics}, lines
+
+
+def _erasure(pipeline: Pipeline, versions: list["Version"]) -> Part:
+    from tunegate.data.exclusion import Exclusion
+
+    sure, unsure = ([each.number for each in versions if each.erasure.was_trained == how] for how in ("yes", "maybe"))
+    lines = [f"Trained on erased rows: {versions_listed(sure)}"] * bool(sure)
+    lines += [f"Trained on rows that have left the data, and may be erased: {versions_listed(unsure)}"] * bool(unsure)
+    try:
+        listed = Exclusion.of(pipeline).digest
+        if listed and any(version.erasure.checked != listed for version in versions):
+            lines.append("data.exclude has changed, and the next run applies it.")
+    except InputError as error:
+        lines.append(str(error))
+    return {"trained_on_erased": sure, "maybe_trained_on_erased": unsure}, lines
+
+
+def _endpoint(endpoint: EndpointStatus | None) -> Part:
+    if endpoint is None:
+        return {"endpoint": None}, []
+    problems = [f"  {line}" for problem in endpoint.problems for line in problem.splitlines()]
+    document = endpoint.model_dump(exclude={"format", "process"})
+    return {"endpoint": document}, [f"Endpoint: {endpoint.url} {endpoint.standing()}", *problems]
+
+
+def _runs(pipeline: Pipeline) -> Part:
+    home, lines = Home.of(pipeline), []
+    if (now := progress.current(home)).is_active:
+        lines.append(f"Running: {now}")
+    elif now.status != "idle":
+        lines.append(f"Last run: {now.status}, {datetime.fromtimestamp(home.progress.stat().st_mtime):%Y-%m-%d %H:%M}")
+    return {"progress": now.model_dump()}, lines + [f"Schedule: {pipeline.schedule}"] * bool(pipeline.schedule)

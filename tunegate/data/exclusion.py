@@ -1,0 +1,85 @@
+"""The list in `data.exclude`, and which text has one of its entries."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import RowError
+from tunegate.data.formats.sheet import File
+from tunegate.data.formats.text import Decoded
+from tunegate.data.questions import NoPromptError, QuestionReader
+from tunegate.data.records import UNSPACED, Record
+from tunegate.data.shapes.turns import parsed
+from tunegate.errors import InputError
+from tunegate.store.files import digest
+
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".json", ".parquet", ".arrow")
+
+
+class Exclusion:
+    """An entry is found as whole words in a row, whatever their case and the punctuation between them."""
+
+    def __init__(self, entries: Iterable[tuple[str, str]] = ()) -> None:
+        """Each entry comes with its place in the list, by which messages name it without repeating it."""
+        self.entries = [(text, place) for text, place in entries if words_of(text)]
+        self.erased: list[Record] | None = None
+        """If a list is put here, it gets the record of each row that is left out."""
+        self._by_longest_word = defaultdict[str, dict[str, str]](dict)
+        for text, place in self.entries:
+            self._by_longest_word[max(words := words_of(text), key=len)][_spaced(words)] = place
+        spelt = sorted(entry for some in self._by_longest_word.values() for entry in some)
+        self.digest = digest(spelt) if spelt else None
+
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> Self:
+        if not (name := pipeline.data.exclude):
+            return cls()
+        path = pipeline.root / name.expanduser()
+        if path.suffix.lower() in _TABLES:
+            raise InputError(f"data.exclude: {name} is a table. Save it as a .txt file, with one entry on each line.")
+        try:
+            plain = pipeline.data.model_copy(update={"encoding": None})
+            lines = list(Decoded(File(str(name), path, plain, lambda note: None)).lines())
+        except OSError as error:
+            raise InputError(f"data.exclude: cannot read {path}: {error.strerror}. An empty file will do.") from None
+        read = QuestionReader(pipeline.data.columns)
+        return cls((text, f"line {n} of {name}") for n, line in enumerate(lines, 1) for text in _entries(line, read))
+
+    def find(self, value: Any) -> str | None:
+        """The place of an entry that is in this text, or anywhere in these cells."""
+        words = words_of(" ".join(_texts(value)))
+        candidates = [self._by_longest_word[word] for word in sorted(self._by_longest_word.keys() & words)]
+        text = _spaced(words) if candidates else ""
+        return next((place for some in candidates for entry, place in some.items() if entry in text), None)
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _spaced(words: list[str]) -> str:
+    return f" {' '.join(words)} "
+
+
+def _entries(line: str, read: QuestionReader) -> list[str]:
+    """A row that was pasted as JSON stands for what its user says. Its answer may be everyone's label."""
+    if not isinstance(row := parsed(line), dict):
+        return [line]
+    with suppress(RowError, NoPromptError):
+        return [max((each["content"] for each in read(row)["messages"] if each["role"] == "user"), key=len)]
+    return list(_texts(row))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and "\\" in value and isinstance(inner := parsed(value), dict | list):
+        value = inner  # JSON in a cell, whose escapes would hide a name
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | int | float):
+        yield str(value)

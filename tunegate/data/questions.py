@@ -1,0 +1,86 @@
+"""Reads a conversation that awaits its answer, by the same rules as the rows that were trained on."""
+
+from typing import Any
+
+from tunegate.config.data import Columns
+from tunegate.data.records import Chat
+from tunegate.data.shapes.chats import Parts, prompt_turns, untrained, with_request, with_turns
+from tunegate.data.shapes.columns import (
+    BESIDE_A_PROMPT,
+    Cells,
+    Shape,
+    by_name,
+    cell_at,
+    is_about_the_row,
+    listed,
+    locate,
+)
+from tunegate.data.shapes.options import OPTION_PART
+from tunegate.data.shapes.turns import listed_turns, role_of
+from tunegate.errors import InputError
+
+_ANSWER = {"role": "assistant", "content": "a"}
+
+
+def question(turns: list[Any], parts: Parts) -> Chat:
+    """The turns with the system prompt and the tools among `parts`. Earlier answers are marked as mere context."""
+    chat = with_turns(parts, [*untrained(turns), _ANSWER], _ignore)
+    chat["messages"].pop()
+    return chat
+
+
+class NoPromptError(InputError):
+    """No column is known to hold the prompt."""
+
+
+class QuestionReader:
+    """Finds the prompt in rows that may or may not have an answer too."""
+
+    def __init__(self, columns: Columns | None) -> None:
+        self._named = columns.by_part() if columns else {}
+        self._shapes: dict[tuple[str, ...], Shape] = {}
+
+    def __call__(self, cells: Cells) -> Chat:
+        """Raises RowError."""
+        if (shape := self._shapes.get(tuple(cells))) is None:
+            shape = self._shapes[tuple(cells)] = self._configured(cells) or _detected(cells)
+        parts = {part: cell_at(place, cells) for part, place in shape.items()}
+        if "prompt" in parts:
+            parts = with_request(parts, "prompt")
+            return question(prompt_turns(parts, _ignore), parts)
+        parts = with_request(parts, "messages")
+        turns = list(listed_turns(parts["messages"], "the messages"))
+        while turns and role_of(turns[-1]) in ("assistant", "call"):
+            turns.pop()
+        return question(turns, parts)
+
+    def _configured(self, cells: Cells) -> Shape | None:
+        wanted = {part: name for part, name in self._named.items() if part in ("prompt", "messages", *BESIDE_A_PROMPT)}
+        shape = {part: place for part, name in wanted.items() if (place := locate(name, cells))}
+        return shape if shape.keys() & {"prompt", "messages"} else None
+
+
+def _detected(cells: Cells) -> Shape:
+    found = by_name(cells)
+    if found["messages"]:
+        found["prompt"] = []
+    elif not found["prompt"] and found["input"] and found["text"]:
+        found["prompt"] = found["text"] + found["input"]
+    elif not found["prompt"]:
+        known = {name for names in found.values() for name in names}
+        others = [name for name in cells if name not in known and not is_about_the_row(name)]
+        others = [
+            name for name in others if len(name.split()) <= 2
+        ]  # a sentence is the first row of a file with no header
+        found["prompt"], found["input"] = found["input"] or found["text"] or others, []
+    if len(candidates := found["messages"] or found["prompt"]) != 1:
+        raise NoPromptError(
+            f"cannot tell which of {listed(candidates or list(cells))} is the prompt.\n"
+            'Call that column "prompt", or name it in data.columns.'
+        )
+    read = ("prompt", "messages", *BESIDE_A_PROMPT)
+    return {part: names[0] for part, names in found.items() if names and (part in read or part.startswith(OPTION_PART))}
+
+
+def _ignore(remark: str) -> None:
+    pass

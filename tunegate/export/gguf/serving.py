@@ -1,0 +1,63 @@
+"""The two files that the endpoint gives llama.cpp: the base model, made once, and a version's adapter."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+
+from tunegate.errors import InputError
+from tunegate.export.gguf import writer
+from tunegate.fastpath.losses import Model
+from tunegate.fastpath.shared_base import Adapter
+from tunegate.methods.scoring import ModelSpec
+from tunegate.models.base import Base
+from tunegate.models.hardware import CPU
+from tunegate.models.loading import load_base, load_config
+from tunegate.store.files import atomic, digest
+from tunegate.store.home import Home
+
+
+def base_file(base: Base, home: Home) -> tuple[Path, int]:
+    """The base model in f16, and the length of its context in llama.cpp."""
+    config = load_config(base)
+    problem = f"its architecture is {config.model_type}" if config.model_type not in writer.FAMILIES else None
+    if problem := problem or writer.architecture_obstacle(config):
+        raise InputError(f"endpoint.engine: llama.cpp cannot be given this model, since {problem}. Choose builtin.")
+    target = home.gguf_bases / f"{digest([base.revision, base.quantization])}.gguf"
+    if not target.exists():
+        model: Model = load_base(base, CPU)
+        if getattr(model, "is_quantized", False):  # the adapter has learnt on the rounded weights
+            model = model.dequantize(torch.float32)
+        with atomic(target) as partial:
+            file = writer.begin(partial, config, "f16", base.name)
+            _describe_numbered_tokens(file, config.vocab_size)
+            weights = ((name, weight.detach().numpy()) for name, weight in model.named_parameters())
+            writer.add_weights(file, config, weights, "f16")
+            writer.finish(file)
+    return target, writer.context(config)
+
+
+def _describe_numbered_tokens(file: gguf.GGUFWriter, size: int) -> None:
+    """The endpoint speaks in ids, so the tokens are only numbered, and none ends an answer.
+
+    With their real text, llama-server would leave those that are part of a character out of its stream.
+    """
+    file.add_tokenizer_model("llama")
+    file.add_token_list([f"t{number}" for number in range(size)])
+    file.add_token_types([gguf.TokenType.NORMAL] * size)
+    file.add_add_bos_token(False)
+
+
+def write_adapter(target: Path, spec: ModelSpec) -> None:
+    assert spec.weights
+    layout = writer.Layout(load_config(spec.base))
+    file: Any = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[layout.family])
+    file.add_type(gguf.GGUFType.ADAPTER)
+    file.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    file.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # which llama.cpp takes for a scale of 1
+    for layer, (down, up) in Adapter.read(spec.weights).layers.items():
+        name = f"{layer}.weight"
+        file.add_tensor(f"{layout.name(name)}.lora_a", down.numpy())
+        file.add_tensor(f"{layout.name(name)}.lora_b", up.numpy()[layout.rows(name, len(up))])
+    writer.finish(file)

@@ -1,0 +1,128 @@
+"""The engine in this process: a thread for each base model, which batches the requests to all its adapters."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+
+from peft import PeftModel
+
+from tunegate.data.completion import Completion, Request, Token
+from tunegate.fastpath.batching import Batcher, Job
+from tunegate.fastpath.choice import choose_decoder
+from tunegate.fastpath.losses import Model
+from tunegate.fastpath.shared_base import Adapter, SharedBase, adapts_experts
+from tunegate.methods.scoring import ModelSpec
+from tunegate.models.hardware import choose_device
+from tunegate.models.loading import budget_for, load_base
+
+Listener = Callable[[tuple[int, bool] | Exception], object]
+"""Hears after each pass how many tokens the answer has and whether it is done, or else what went wrong."""
+_SHARE_FOR_CACHES = 0.25  # of the free memory, since a training may need the rest
+_DEVICE, _SHARING = Lock(), Lock()
+_running: dict[Hashable, "_Runner"] = {}
+
+
+class BuiltinEngine:
+    def __init__(self, spec: ModelSpec) -> None:
+        assert spec.weights
+        adapter = None if adapts_experts(spec.weights) else Adapter.read(spec.weights)
+        self._key = (spec.base.revision, spec.base.quantization) if adapter else object()
+        with _SHARING:
+            self._runner = _running[self._key] = _running.get(self._key) or _Runner(spec, is_shared=bool(adapter))
+            self._adapter = self._runner.base.fit(adapter) if self._runner.base and adapter else None
+            self._runner.users += 1
+        self.context: float = self._runner.room
+
+    async def generate(self, request: Request) -> AsyncGenerator[Token]:
+        job, loop = Job(Completion(request), self._adapter), asyncio.get_running_loop()
+        news, sent = asyncio.Queue[tuple[int, bool] | Exception](), 0
+        if job.completion.is_done:
+            news.put_nowait((len(job.completion.tokens), True))
+        else:
+            self._runner.submit(job, lambda heard: loop.call_soon_threadsafe(news.put_nowait, heard))
+        try:
+            is_done = False
+            while not is_done:
+                if isinstance(heard := await news.get(), Exception):
+                    raise heard
+                count, is_done = heard
+                for token in job.completion.tokens[sent:count]:
+                    yield token
+                sent = count
+        finally:
+            self._runner.cancel(job)
+
+    def is_alive(self) -> bool:
+        return self._runner.thread.is_alive()
+
+    async def unload(self) -> None:
+        await asyncio.to_thread(self._leave)
+
+    def _leave(self) -> None:
+        self._runner.forget(self._adapter)
+        with _SHARING:
+            self._runner.users -= 1
+            if not self._runner.users:
+                _running.pop(self._key).stop()
+
+
+class _Runner:
+    """Only its thread touches the model and the queue of jobs. Other threads send it commands."""
+
+    def __init__(self, spec: ModelSpec, *, is_shared: bool) -> None:
+        device = choose_device()
+        budget = budget_for(spec.base, device, longest=1, free=device.free_bytes())
+        budget.plan(fused=True)  # refuses a model that does not fit
+        model: Model = load_base(spec.base, device).eval()
+        self.base, self.users = SharedBase(model) if is_shared else None, 0
+        if not is_shared:
+            model = PeftModel.from_pretrained(model, str(spec.weights)).eval()
+        self.room = int(device.free_bytes() * _SHARE_FOR_CACHES / budget.cache_bytes())
+        self._batcher = Batcher(model, choose_decoder(model), self.room, self.base.use if self.base else None)
+        self._commands, self._listeners = SimpleQueue[Callable[[], None] | None](), dict[Job, Listener]()
+        self.thread = Thread(target=self._work, daemon=True)
+        self.thread.start()
+
+    def submit(self, job: Job, listener: Listener) -> None:
+        def add() -> None:
+            self._listeners[job] = listener
+            self._batcher.jobs.append(job)
+
+        self._commands.put(add)
+
+    def cancel(self, job: Job) -> None:
+        self._commands.put(partial(self._drop, job))
+
+    def forget(self, adapter: Adapter | None) -> None:
+        self._commands.put(partial(self._batcher.forget, adapter))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        self.thread.join()
+
+    def _drop(self, job: Job) -> None:
+        self._listeners.pop(job, None)
+        self._batcher.jobs = [other for other in self._batcher.jobs if other is not job]
+
+    def _work(self) -> None:
+        while True:
+            try:
+                if (command := self._commands.get(block=not self._batcher.jobs)) is None:
+                    return
+                command()
+            except Empty:
+                self._make_pass()
+
+    def _make_pass(self) -> None:
+        chosen, failure = self._batcher.next_pass(), None
+        try:
+            with _DEVICE:
+                self._batcher.run(chosen)
+        except Exception as error:
+            failure = error
+        for job in chosen:
+            with suppress(RuntimeError):  # its event loop is closed
+                self._listeners[job](failure or (len(job.completion.tokens), job.completion.is_done))

@@ -1,0 +1,102 @@
+"""A vLLM server that has the base model, and loads each version's adapter by its own routes."""
+
+import os
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from pathlib import PurePath
+from typing import Any
+
+import httpx
+
+from tunegate.data.completion import Request, Token
+from tunegate.errors import InputError, TransientError, brief
+from tunegate.methods.scoring import ModelSpec
+from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RefusedError, RemoteEngine
+from tunegate.store.files import digest_files
+from tunegate.wording import redacted
+
+_UNCHANGED = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}  # vLLM takes its defaults from the model's own
+
+
+class VllmEngine(RemoteEngine):
+    def __init__(self, url: str, name: str, spec: ModelSpec) -> None:
+        assert spec.weights
+        self.server, self._base = f"vLLM at {redacted(url)}", spec.base
+        # vLLM's prefix cache goes by the adapter's name, so other weights must never come under the same one.
+        self._name = f"{name}-{digest_files(spec.weights, ['adapter_*'])[:12]}"
+        self._path, self._is_loaded = str(spec.weights), False
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        self.http = httpx.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT, limits=UNLIMITED)
+
+    async def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
+        body = _UNCHANGED | {
+            "model": self._name,
+            "prompt": request.prompt,
+            "max_tokens": request.limit,
+            "temperature": request.temperature,
+            "top_p": max(request.top_p, 1e-6),
+            "seed": request.seed,
+            "stop_token_ids": list(request.stops),
+            "allowed_token_ids": allowed,
+            "logprobs": request.alternatives or 0 if allowed else request.alternatives,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        for may_reload in (True, False):
+            if not self._is_loaded:
+                await self._load()
+            try:
+                async with aclosing(self.events("/v1/completions", body)) as events:
+                    async for event in events:
+                        for token in _tokens(choice := event["choices"][0], request.alternatives or 0):
+                            yield token
+                        if choice["finish_reason"] in ("stop", "length"):
+                            return
+            except RefusedError as error:  # vLLM was restarted, or another endpoint has unloaded the adapter
+                if not (error.status == 404 and may_reload):
+                    raise
+                self._is_loaded = False
+
+    def is_alive(self) -> bool:
+        return True
+
+    async def unload(self) -> None:
+        with suppress(httpx.HTTPError):
+            await self.http.post("/v1/unload_lora_adapter", json={"lora_name": self._name}, timeout=5)
+        await self.http.aclose()
+
+    async def _load(self) -> None:
+        try:
+            listing = await self.http.get("/v1/models")
+            if listing.is_error:
+                raise RefusedError(self.server, listing.status_code, listing.text)
+            self._require_own_base([card for card in listing.json()["data"] if not card.get("parent")])
+            adapter = {"lora_name": self._name, "lora_path": self._path}
+            response = await self.http.post("/v1/load_lora_adapter", json=adapter)
+        except httpx.HTTPError as error:
+            raise TransientError(f"{self.server} does not answer: {brief(error)}") from error
+        if response.is_error and "has already been loaded" not in response.text:
+            raise InputError(
+                f"{RefusedError(self.server, response.status_code, response.text)}\n"
+                f"It needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must be able to read {self._path}"
+            )
+        self._is_loaded = True
+
+    def _require_own_base(self, cards: list[Any]) -> None:
+        """vLLM would put the adapter on any model of the same shape."""
+        names = {PurePath(str(card.get(key))).name for card in cards for key in ("id", "root")}
+        if not names & {PurePath(self._base.id).name, self._base.revision}:
+            raise InputError(
+                f"{self.server} has the model {cards[0]['id']}, and this version was trained on {self._base.name}.\n"
+                f"If they are the same, start vLLM with --served-model-name {self._base.name}"
+            )
+
+
+def _tokens(choice: Any, alternatives: int) -> Iterator[Token]:
+    for at, token in enumerate(choice.get("token_ids") or []):
+        if not (logprobs := choice.get("logprobs")):
+            yield Token(token)
+            continue
+        top = sorted(logprobs["top_logprobs"][at].items(), key=lambda each: -each[1])[:alternatives]
+        others = tuple((int(name.removeprefix("token_id:")), logprob) for name, logprob in top)
+        yield Token(token, logprobs["token_logprobs"][at], others)

@@ -1,0 +1,201 @@
+"""Keeps one pipeline's endpoint on its champion, and tries its canary.
+
+The endpoint serves what the local pointer names. A second loop brings the pointer up to date with the registry, so an
+outage of MLflow only delays news.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+from tunegate.config.loading import Config
+from tunegate.data.records import key
+from tunegate.errors import InputError, TunegateError, explained
+from tunegate.export.publish import publish_champion
+from tunegate.gate.canary import judge_canary
+from tunegate.pipeline.canary import settle_canary
+from tunegate.registry.history import History
+from tunegate.registry.lookup import current_champion
+from tunegate.registry.mirror import Mirror
+from tunegate.registry.pointer import read_pointer
+from tunegate.registry.registry import CHAMPION, Registry
+from tunegate.registry.version import VersionFolder
+from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
+from tunegate.serving.protocol import ApiError
+from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.home import Home
+from tunegate.store.process import Process
+from tunegate.store.traffic import Traffic
+
+_RETRY_SECONDS, _UPKEEP_SECONDS = 10, 600
+
+
+class Follower:
+    def __init__(self, config: Config, name: str, url: str, say: Callable[[str], None]) -> None:
+        self.pipeline, self._config, self._url, self._say = config.for_use(name), config.path, url, say
+        self.champion: Loaded | None = None
+        self.canary: Loaded | None = None
+        self.has_started, self.requests = asyncio.Event(), 0
+        self._home, self._versions = Home.of(self.pipeline), LoadedVersions(self.pipeline)
+        self._undecided: int | None = None
+        self._has_asked = False
+        self._problems: dict[str, str] = {}
+        self._failures: dict[object, tuple[float, str]] = {}
+        self._posted: EndpointStatus | None = None
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return Traffic.of(self.pipeline)
+
+    @asynccontextmanager
+    async def following(self) -> AsyncIterator[None]:
+        loops = [("champion", self._follow_pointer, 0.2), ("registry", self._follow_registry, 1)]
+        loops += [("upkeep", self._upkeep, _UPKEEP_SECONDS)]
+        loops += [("canary", self._try_canary, 0.25)] * bool(self.pipeline.endpoint.canary)
+        tasks = [asyncio.create_task(self._repeat(*loop)) for loop in loops]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self._versions.close()
+            if self._posted == EndpointStatus.of(self._home):
+                self._home.endpoint.unlink(missing_ok=True)
+
+    async def choose(self, number: int | None, user: str) -> tuple[Loaded, dict[str, Any]]:
+        """The version for a request, and for the log the draw between champion and canary, if there was one."""
+        await self.has_started.wait()
+        name, champion, canary = self.pipeline.name, self.champion, self.canary
+        if number is not None:
+            return await self._pinned(number), {}
+        if champion is None:
+            if problem := self._problems.get("champion") or self._problems.get("registry"):
+                raise ApiError(503, f"{name} cannot answer. {problem}")
+            raise ApiError(404, f"{name} has no champion yet. Train one with: tunegate run {name}", "model_not_found")
+        if canary is None or canary.version.number == champion.version.number:
+            return champion, {}
+        share = self.pipeline.endpoint.canary
+        draw = {"champion": champion.version.number, "canary": canary.version.number, "canary_share": share}
+        return canary if key(f"{canary.version.name}/{user}") < share * 2**63 else champion, draw
+
+    def note(self, subject: str, problem: str | None) -> None:
+        """Show a problem in `status` and in the log, until the same subject has none."""
+        if problem and problem != self._problems.get(subject):
+            self._say(f"{self.pipeline.name}: {problem}")
+        self._problems = {own: text for own, text in (self._problems | {subject: problem}).items() if text}
+
+    async def _pinned(self, number: int) -> Loaded:
+        try:
+            loaded = await self._versions.get(number, partial(self._fetch, number))
+        except InputError as error:
+            raise ApiError(404, str(error), "model_not_found", "model") from None
+        except Exception as error:
+            raise ApiError(503, f"Version {number} cannot be loaded. {explained(error)}") from error
+        loaded.is_pinned = True
+        return loaded
+
+    def _fetch(self, number: int) -> VersionFolder:
+        mirror = Mirror(self.pipeline)
+        return mirror.folder(mirror.registry.version(number), repair=True)
+
+    async def _repeat(self, subject: str, step: Callable[[], Awaitable[None]], pause: float) -> None:
+        while True:
+            try:
+                await step()
+                self.note(subject, None)
+            except Exception as error:
+                self.note(subject, explained(error))
+            with suppress(OSError):  # a full disk must not end the serving
+                self._post()
+            await asyncio.sleep(pause)
+
+    async def _follow_pointer(self) -> None:
+        has_asked = self._has_asked
+        try:
+            if pointer := read_pointer(self._home):
+                has_asked, folder = True, VersionFolder(self._home.models / pointer.adapter_path)
+                load = partial(self._versions.get, pointer.version, lambda: folder, pointer.files)
+                stays = f", so version {self.champion.version.number} stays" if self.champion else ""
+                failure = f"Version {pointer.version} does not load{stays}."
+                self.champion = await self._attempt((pointer.version, pointer.files), load, failure)
+            else:
+                self.champion = None
+        finally:
+            if has_asked:
+                self.has_started.set()
+        await self._versions.unload_all_but([self.champion, self.canary])
+
+    async def _follow_registry(self) -> None:
+        try:
+            try:
+                alias, self._undecided = await in_thread(self._read_registry)
+            except Exception as error:
+                raise TunegateError(
+                    f"MLflow cannot be read, so a new champion may be missed. {explained(error)}"
+                ) from error
+            is_served = alias == (self.champion and self.champion.version.number) and "champion" not in self._problems
+            if not (is_served and self._has_asked):
+                mirror = partial(in_thread, lambda: current_champion(Mirror(self.pipeline), repair=True))
+                await self._attempt(("alias", alias), mirror, f"The champion, version {alias}, cannot be fetched.")
+        finally:
+            self._has_asked = True
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self._home)
+
+    def _read_registry(self) -> tuple[int | None, int | None]:
+        """The champion, and the newest undecided version if that is wanted as a canary."""
+        undecided = History(self._registry.journal.read().decisions).undecided if self.pipeline.endpoint.canary else []
+        return self._registry.aliases().get(CHAMPION), max(undecided, default=None)
+
+    async def _try_canary(self) -> None:
+        if not (self.champion and (number := self._undecided)):
+            self.canary = None
+            return
+        champion, confidence, started = self.champion.version.number, self.pipeline.gate.confidence, time.monotonic()
+        result = await in_thread(lambda: judge_canary(self.traffic.canary_scores(champion, number), confidence or 0.95))
+        effort = time.monotonic() - started
+        if result.verdict == "worse" or (self.canary and self.canary.version.number != number):
+            self.canary = None
+        if result.verdict:
+            pipeline = Config(self._config).pipeline(self.pipeline.name)  # gate.approval may have been set since
+            if decision := await in_thread(settle_canary, pipeline, champion, number, result):
+                self._say(f"{pipeline.name}: {decision.sentence()}")
+                await in_thread(publish_champion, pipeline)
+        else:
+            load = partial(self._versions.get, number, partial(self._fetch, number))
+            self.canary = await self._attempt(number, load, f"The canary, version {number}, does not load.")
+        await asyncio.sleep(min(10 * effort, _RETRY_SECONDS))
+
+    async def _upkeep(self) -> None:
+        if log := self.pipeline.endpoint.log:
+            await in_thread(lambda: self.traffic.expire(log.retention))
+        with suppress(Exception):  # the registry's loop tells of an outage
+            await in_thread(lambda: Mirror(self.pipeline).renew_purged())
+
+    async def _attempt(self, subject: object, work: Callable[[], Awaitable[Any]], failure: str) -> Any:
+        """Work that has failed is not tried again for a while."""
+        self._failures = {own: each for own, each in self._failures.items() if each[0] > time.monotonic()}
+        if subject not in self._failures:
+            try:
+                return await work()
+            except Exception as error:
+                self._failures[subject] = time.monotonic() + _RETRY_SECONDS, explained(error)
+        raise TunegateError(f"{failure} {self._failures[subject][1]}")
+
+    def _post(self) -> None:
+        version, canary = (each and each.version.number for each in (self.champion, self.canary))
+        process, before = self._posted.process if self._posted else Process.this(), self._posted
+        status = EndpointStatus(
+            url=self._url, process=process, version=version, canary=canary, problems=[*self._problems.values()]
+        )
+        if status != before:
+            if (version, canary) != ((before.version, before.canary) if before else (None, None)):
+                self._say(f"{self.pipeline.name}: the endpoint {status.standing()}")
+            status.write(self._home.endpoint)
+            self._posted = status

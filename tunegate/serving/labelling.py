@@ -1,0 +1,91 @@
+"""The requests that the model was least sure of, as a spreadsheet for a person to correct, and its way back."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunegate.config.data import Columns
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import RowError
+from tunegate.data.row_files import read_rows
+from tunegate.data.shapes.columns import find
+from tunegate.data.shapes.values import as_text
+from tunegate.errors import InputError
+from tunegate.registry.pointer import mirrored_champion
+from tunegate.store.home import Home
+from tunegate.store.spreadsheet import Cell, as_typed, require_new_spreadsheet, write_spreadsheet
+from tunegate.store.traffic import Exchange, Traffic
+from tunegate.wording import excerpt
+
+_HEADER = ["prompt", "answer", "correction", "confidence", "id"]
+_CHARACTERS = 4000
+
+
+class ReadBack(BaseModel):
+    recorded: int
+    unknown: list[str]
+    """The places of the rows whose request is not in the log."""
+    new_labels: list[str]
+
+
+def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
+    """Returns the number of rows. A conversation that came several times, or has a correction, takes no more rows."""
+    require_new_spreadsheet(target)
+    traffic = _traffic(pipeline)
+    seen = {json.dumps(each.chat) for each in traffic.corrected()}
+
+    def is_first(each: Exchange) -> bool:
+        is_new = (chat := json.dumps(each.chat)) not in seen
+        seen.add(chat)
+        return is_new
+
+    if not (rows := list(map(_row, islice(filter(is_first, traffic.least_confident()), most)))):
+        raise InputError(f"The log of {pipeline.name} has no request that awaits a correction.")
+    write_spreadsheet(target, [_HEADER, *rows])
+    return len(rows)
+
+
+def _row(exchange: Exchange) -> list[Cell]:
+    turns = [turn for turn in exchange.chat["messages"] if turn["role"] != "system"]
+    said = turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+    answer = exchange.answer["content"] or json.dumps(
+        [call["function"] for call in exchange.answer.get("tool_calls", [])]
+    )
+    shown = "…" * (len(said) > _CHARACTERS) + said[-_CHARACTERS:]
+    return [shown, answer[:_CHARACTERS], "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
+
+
+def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
+    """Record all the corrections in the file, or none if a row cannot be read."""
+    home, corrections, places = Home.of(pipeline), {}, {}
+    layout = {"columns": Columns(prompt="id", completion="correction"), "encoding": None}
+    for place, cells in read_rows(source, pipeline.data.model_copy(update=layout), home.tables):
+        try:
+            if isinstance(cells, RowError):
+                raise cells
+            if not ((id_ := find("id", cells)) and (column := find("correction", cells))):
+                raise InputError(f"{source}: it needs the columns id and correction, as `--out` has written them.")
+            if text := as_typed(as_text(cells[column])).strip():
+                corrections[request := as_text(cells[id_]).strip()], places[request] = text, place
+        except RowError as error:
+            raise InputError(f"{place}: {error}. Nothing was recorded.") from None
+    if not corrections:
+        raise InputError(
+            f"{source}: the column correction is empty. Type the right answers there, not over the model's."
+        )
+    unknown = _traffic(pipeline).add_feedback({id_: (text, None) for id_, text in corrections.items()})
+    labels = (champion := mirrored_champion(home)) and champion.labels()
+    new = {text for id_, text in corrections.items() if labels and text not in labels.answers and id_ not in unknown}
+    return ReadBack(
+        recorded=len(corrections) - len(unknown),
+        unknown=[places[id_] for id_ in unknown],
+        new_labels=sorted(map(excerpt, new)),
+    )
+
+
+def _traffic(pipeline: Pipeline) -> Traffic:
+    if not Traffic.is_kept(pipeline):
+        raise InputError(f"The requests to {pipeline.name} are not logged. Set endpoint.log: true.")
+    return Traffic.of(pipeline)

@@ -1,0 +1,52 @@
+"""The endpoint's figures for Prometheus."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from tunegate.serving.follower import Follower
+from tunegate.serving.version import Answer
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_CONFIDENCES = (0.5, 0.8, 0.9, 0.95, 0.99)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"tunegate_{name}", text, ["pipeline", *labels], registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"tunegate_{name}", text, ["pipeline"], registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"tunegate_{name}", text, ["pipeline"], registry=registry, buckets=buckets)
+
+        self.feedback = counter("feedback", "Corrections and scores.", "kind")
+        self.unlogged = counter("unlogged_requests", "Requests that the traffic log did not take.")
+        self._requests = counter("requests", "Chat requests. The status 499 is a hang-up.", "version", "status")
+        self._tokens = counter("tokens", "Tokens in prompts and in answers.", "kind")
+        self._seconds = histogram("request_seconds", "Time until an answer was complete.", _SECONDS)
+        self._confidence = histogram("confidence", "Confidence of the labels.", _CONFIDENCES)
+        self._active = gauge("requests_in_progress", "Requests that are being answered or waiting.")
+        self._champion = gauge("champion_version", "The version that is served, or 0.")
+        self._canary = gauge("canary_version", "The version that is the canary, or 0.")
+
+    def count(self, pipeline: str, status: int, seconds: float, answer: Answer | None) -> None:
+        self._requests.labels(pipeline, answer.version.number if answer else "", status).inc()
+        if answer and status == 200:
+            self._seconds.labels(pipeline).observe(seconds)
+            for kind in ("prompt", "completion"):
+                self._tokens.labels(pipeline, kind).inc(answer.usage()[f"{kind}_tokens"])
+            if (confidence := answer.confidence) is not None:
+                self._confidence.labels(pipeline).observe(confidence)
+
+    def page(self, followers: Iterable[Follower]) -> bytes:
+        for each in followers:
+            self._active.labels(each.pipeline.name).set(each.requests)
+            for gauge, loaded in ((self._champion, each.champion), (self._canary, each.canary)):
+                gauge.labels(each.pipeline.name).set(loaded.version.number if loaded else 0)
+        return generate_latest(self._registry)

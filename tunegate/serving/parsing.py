@@ -1,0 +1,158 @@
+"""Takes an answer apart while it is written: into its text, its reasoning and its tool calls."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from transformers.utils.chat_parsing.response_parser import ResponseParser
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
+
+from tunegate.data.templates.chat import ChatFormat
+from tunegate.gate.tool_calls import calls_in
+from tunegate.serving.protocol import Json
+
+_THINK = r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel>thought"
+_THOUGHT = r"</think>|</seed:think>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>"
+_ANY_FAMILY = {
+    "start_anchor": "\0",
+    "fields": {
+        "reasoning_content": {"open_pattern": _THINK, "close_pattern": _THOUGHT, "content": "text"},
+        "content": {"content": "text"},
+    },
+}
+_STILL_THINKING = re.compile(rf"(?:{_THINK})\s*\Z")
+_MAY_OPEN_A_CALL = re.compile(r"[{\[<`]")
+
+
+@dataclass
+class Parts:
+    """An answer, or what a step has added to it."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+
+    def __iadd__(self, more: "Parts") -> Self:
+        self.content += more.content
+        self.reasoning += more.reasoning
+        self.calls += more.calls
+        return self
+
+    def fields(self) -> Json:
+        named = {"content": self.content, "reasoning_content": self.reasoning, "tool_calls": self.calls}
+        return {name: value for name, value in named.items() if value}
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    chat: ChatFormat
+    template: ResponseTemplate
+    is_known: bool
+    """Whether the template is the family's own. Otherwise, only calls that are written as JSON are recognised."""
+
+    @classmethod
+    def of(cls, chat: ChatFormat) -> Self:
+        tokenizer = copy(chat.template.tokenizer)
+        if not tokenizer.response_template and re.search("tool|think", str(tokenizer.chat_template)):
+            from trl.chat_template_utils import add_response_schema  # slow to import
+
+            with suppress(ValueError):  # TRL does not know this family
+                add_response_schema(tokenizer)
+        own = tokenizer.response_template
+        return cls(chat, load_response_template(own or _ANY_FAMILY), bool(own))
+
+
+class AnswerParser:
+    def __init__(self, form: ResponseFormat, prompt: str, tools: list[Json], stops: Sequence[str]) -> None:
+        self._chat, self._content, self._reasoning = form.chat, _Text(stops), _Text(())
+        prefix = prompt if form.is_known else "".join(_STILL_THINKING.findall(prompt[-100:]))
+        self._parser: ResponseParser | None = ResponseParser(form.template, prefix=prefix, tools=[*tools])
+        self._names = [] if form.is_known else [each["function"].get("name") for each in tools]
+        self._unparsed = ""
+        """Text that may yet prove to be a call."""
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._content.is_stopped
+
+    def feed(self, text: str) -> Parts:
+        if self._parser:
+            try:
+                return self._sorted(self._parser.feed(text))
+            except (ValueError, TypeError):  # a malformed call, which the client gets as text
+                self._parser = None
+        text, self._unparsed = self._unparsed + text, ""
+        return self._as_content(text)
+
+    def finish(self) -> Parts:
+        parts = Parts()
+        with suppress(ValueError, TypeError):  # a call that is cut short
+            parts = self._sorted(self._parser.finalize()[1] if self._parser else [])
+        found = map(json.loads, calls_in(self._unparsed).elements())
+        if calls := [_call(name, arguments) for name, arguments in found if name in self._names]:
+            parts.calls += calls
+        else:
+            parts += self._as_content(self._unparsed)
+        parts += Parts(self._content.finish(), self._reasoning.finish())
+        return parts
+
+    def _sorted(self, events: list[Json]) -> Parts:
+        parts = Parts()
+        for event in events:
+            match event:
+                case {"type": "region_chunk", "field": "reasoning_content" | "thinking", "text": text}:
+                    parts.reasoning += self._reasoning.add(self._chat.control_token.sub("", text))
+                case {"type": "region_chunk", "field": "tool_calls", "text": text}:
+                    self._unparsed += text
+                case {"type": "region_chunk", "field": "content", "text": text}:
+                    if self._names and (self._unparsed or _MAY_OPEN_A_CALL.search(text)):
+                        start = 0 if self._unparsed else len(_MAY_OPEN_A_CALL.split(text)[0])
+                        text, self._unparsed = text[:start], self._unparsed + text[start:]
+                    parts += self._as_content(text)
+                case {"type": "region_close", "field": "tool_calls", "value": value}:
+                    parts.calls += map(_parsed_call, value if isinstance(value, list) else [value])
+                    self._unparsed = ""
+        return parts
+
+    def _as_content(self, text: str) -> Parts:
+        return Parts(self._content.add(self._chat.control_token.sub("", text)))
+
+
+def _parsed_call(value: Any) -> Json:
+    match value:
+        case {"function": {"name": str(name), **rest}}:
+            return _call(name, rest.get("arguments") or {})
+    raise ValueError("the call has no name")
+
+
+def _call(name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": name, "arguments": text}}
+
+
+class _Text:
+    """Passes text on without the spaces at its ends, as the gate reads it, and only up to a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held, self._has_begun, self.is_stopped = stops, "", False, False
+
+    def add(self, text: str) -> str:
+        text = self._held + text if self._has_begun else text.lstrip()
+        if self.is_stopped or not text:
+            return ""
+        self._has_begun = True
+        if ends := [text.index(stop) for stop in self._stops if stop in text]:
+            self._held, self.is_stopped = "", True
+            return text[: min(ends)]
+        may_stop = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        sure = min(next(may_stop, len(text)), len(text.rstrip()))
+        self._held = text[sure:]
+        return text[:sure]
+
+    def finish(self) -> str:
+        return self._held.rstrip()

@@ -1,0 +1,213 @@
+"""Answers many rows at once, from a file or a data frame, exactly as the endpoint would."""
+
+import json
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from anyio.from_thread import start_blocking_portal
+from pydantic import BaseModel
+
+from tunegate.config.paths import require_free_path
+from tunegate.config.schema import Pipeline
+from tunegate.data.accounting import RowError
+from tunegate.data.questions import NoPromptError, QuestionReader
+from tunegate.data.records import Chat
+from tunegate.data.row_files import Cells, read_rows, require_writable_format, write_rows
+from tunegate.errors import InputError
+from tunegate.registry.lookup import find_version
+from tunegate.registry.mirror import Mirror
+from tunegate.registry.version import Version, VersionFolder
+from tunegate.store.files import digest, digest_file, remove
+from tunegate.store.home import Home
+from tunegate.wording import counted
+
+logger = logging.getLogger(__name__)
+_ROWS_AT_ONCE = 64
+_SELDOM = ("reasoning", "tool_calls", "error")
+"""Columns that the output has only if some row needs them."""
+
+
+class Predicted(BaseModel):
+    version: int
+    rows: int
+    failed: int
+    """Rows that have an error in place of an answer."""
+    resumed: int
+    """Rows that an interrupted call had answered."""
+    out: Path
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    pipeline: Pipeline
+    version: Version
+    folder: VersionFolder
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, number: int | None) -> Self:
+        version = find_version(mirror := Mirror(pipeline), number)
+        return cls(pipeline, version, mirror.folder(version))
+
+    def columns(self, found: Iterable[str]) -> list[str]:
+        """The columns to add, given the keys of all the results."""
+        return ["answer", *["confidence"] * bool(self.folder.labels()), *(name for name in _SELDOM if name in found)]
+
+    def results(self, chats: Iterable[Chat | RowError]) -> Generator[Cells]:
+        """In order. The event loop has a thread of its own, since the caller may have one running, as Jupyter does."""
+        from tunegate.serving.protocol import ApiError, Sampling
+        from tunegate.serving.version import ServedVersion  # slow to import
+
+        served = ServedVersion(self.pipeline, self.version.number, self.folder)
+
+        async def result(chat: Chat | RowError) -> Cells:
+            if isinstance(chat, RowError):
+                return {"error": f"The row cannot be read: {chat}."}
+            try:
+                await (answer := served.answer(chat, Sampling())).complete()
+            except ApiError as error:
+                return {"error": str(error)}
+            cut = "The answer is cut short, by endpoint.max_tokens or the context." * (answer.finish_reason == "length")
+            seldom = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
+            usual = {"answer": answer.parts.content, "confidence": answer.confidence}
+            return usual | {name: value for name, value in seldom.items() if value}
+
+        with start_blocking_portal() as portal:
+            waiting = deque[Future[Cells]]()
+            try:
+                for chat in chats:
+                    waiting.append(portal.start_task_soon(result, chat))
+                    if len(waiting) >= _ROWS_AT_ONCE:
+                        yield waiting.popleft().result()
+                while waiting:
+                    yield waiting.popleft().result()
+            finally:
+                for future in waiting:
+                    future.cancel()
+                portal.call(served.engine.unload)
+
+
+def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:
+    import pandas as pd
+
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"predict takes a pandas DataFrame, and got a {type(frame).__name__}.")
+
+    def plain(cell: Any) -> Any:
+        if isinstance(cell, dict):
+            return {name: plain(each) for name, each in cell.items()}
+        return list(map(plain, cell)) if pd.api.types.is_list_like(cell) else None if pd.isna(cell) else cell
+
+    rows = ({str(name): plain(cell) for name, cell in row.items()} for row in frame.to_dict("records"))
+    chats, predictor = list(_chats(pipeline, "the frame", rows)), _Predictor.of(pipeline, number)
+    results = list(predictor.results(chats)) if chats else []
+    added = predictor.columns({name for each in results for name in each})
+    if failed := sum("error" in each for each in results):
+        logger.warning("%s have no whole answer. The column error says why.", counted(failed, "row"))
+    columns = {name: [each.get(name, math.nan if name == "confidence" else None) for each in results] for name in added}
+    return frame.rename(columns=_made_way(list(frame.columns), added)).assign(**columns)
+
+
+def predict_file(
+    pipeline: Pipeline, source: Path, target: Path, number: int | None, on_progress: Callable[[int, int], None]
+) -> Predicted:
+    """The answers are kept as they come, so a second call goes on where the first one stopped."""
+    require_writable_format(target)
+    require_free_path(pipeline, target)
+    home = Home.of(pipeline)
+
+    def rows() -> Iterator[Cells | RowError]:
+        return (cells for _, cells in read_rows(source, pipeline.data, home.tables))
+
+    columns, count = _survey(pipeline, source, rows())
+    predictor, content = _Predictor.of(pipeline, number), digest_file(source)
+    settings = [pipeline.data.model_dump(include={"columns", "encoding"}), pipeline.endpoint.model_dump(mode="json")]
+    key = digest([content, source.suffixes, predictor.version.files, settings])
+    kept = home.predictions / f"{key}.jsonl"
+
+    def results() -> Iterator[Cells]:
+        with kept.open("rb") as lines:
+            yield from map(json.loads, lines)
+
+    with home.alone(f"predict-{key}", f"Another process is answering {source}."):
+        resumed = _whole_lines(kept)
+        if resumed < count:
+            on_progress(resumed, count)
+            chats = islice(_chats(pipeline, str(source), rows()), resumed, None)
+            with kept.open("a", buffering=1) as file, closing(predictor.results(chats)) as fresh:
+                for done, result in enumerate(fresh, resumed + 1):
+                    print(json.dumps(result), file=file)
+                    on_progress(done, count)
+        if digest_file(source) != content:
+            remove(kept)
+            raise InputError(f"{source} has changed while it was being answered. Start again.")
+        added = predictor.columns({name for each in results() for name in each})
+        renamed, failed = _made_way(columns, added), sum("error" in each for each in results())
+
+        def answered() -> Iterator[Cells]:
+            for cells, result in zip(rows(), results(), strict=True):
+                own = {} if isinstance(cells, RowError) else cells
+                readable = {
+                    renamed.get(name, name): None if isinstance(cell, RowError) else cell for name, cell in own.items()
+                }
+                yield readable | {name: result.get(name) for name in added}
+
+        write_rows(target, [*(renamed.get(name, name) for name in columns), *added], answered)
+        remove(kept)
+    return Predicted(version=predictor.version.number, rows=count, failed=failed, resumed=resumed, out=target)
+
+
+def _survey(pipeline: Pipeline, source: Path, rows: Iterable[Cells | RowError]) -> tuple[list[str], int]:
+    """The file's columns and its number of rows. A file without prompts is refused before the model is loaded."""
+    columns: dict[str, None] = {}
+
+    def noted() -> Iterator[Cells | RowError]:
+        for cells in rows:
+            columns.update(dict.fromkeys(() if isinstance(cells, RowError) else cells))
+            yield cells
+
+    if not (count := sum(1 for _ in _chats(pipeline, str(source), noted()))):
+        raise InputError(f"{source} has no rows.")
+    return list(columns), count
+
+
+def _chats(pipeline: Pipeline, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
+    """Raises at the end if no row had a column for its prompt."""
+    read, problem, has_prompts = QuestionReader(pipeline.data.columns), None, False
+    for cells in rows:
+        try:
+            chat = cells if isinstance(cells, RowError) else read(cells)
+            has_prompts |= not isinstance(cells, RowError)
+        except NoPromptError as error:
+            problem, chat = error, RowError("malformed", str(error).partition(".\n")[0])
+        except RowError as error:
+            chat, has_prompts = error, True
+        yield chat
+    if problem and not has_prompts:
+        raise InputError(f"{name}: {problem}")
+
+
+def _made_way(columns: list[Any], added: list[str]) -> dict[str, str]:
+    """New names for the input's columns that are called like an added one."""
+    renamed = {name: name for name in added if name in columns}
+    for name in renamed:
+        while renamed[name] in columns:
+            renamed[name] = f"original_{renamed[name]}"
+    return renamed
+
+
+def _whole_lines(path: Path) -> int:
+    """The number of lines, once a last one that a crash has cut short is removed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    with path.open("rb+") as file:
+        sizes = [len(line) for line in file if line.endswith(b"\n")]
+        file.truncate(sum(sizes))
+    return len(sizes)

@@ -1,0 +1,133 @@
+"""OpenAI's chat completions on the wire: the request and the errors. Also the feedback request."""
+
+import json
+import logging
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tunegate.config.values import listed
+from tunegate.data.accounting import RowError
+from tunegate.data.questions import question
+from tunegate.data.records import Chat
+from tunegate.errors import InputError, TransientError, explained
+from tunegate.wording import excerpt
+
+logger = logging.getLogger(__name__)
+Json = dict[str, Any]
+_Body = TypeVar("_Body", bound=BaseModel)
+_WITHOUT_EFFECT = {"metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"}
+_ONLY_AS = {
+    "n": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(InputError):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self) -> Json:
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    logger.warning("A request has failed. %s", explained(error))
+    return ApiError(503 if isinstance(error, TransientError) else 500, explained(error))
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = False
+
+
+class Sampling(_Strict):
+    """The defaults give the answer that the gate has judged."""
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(0, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], BeforeValidator(listed)] = Field(
+        [], max_length=16
+    )
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+
+class ChatRequest(Sampling):
+    model: str = Field(max_length=200)
+    messages: list[_Message] = Field(min_length=1, max_length=2048)
+    tools: list[Json] = Field([], max_length=128)
+    tool_choice: Literal["auto", "none"] = "auto"
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str | None = Field(None, max_length=512)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_is_ignored(cls, given: Any) -> Any:
+        """Null stands for the default. An option that would have changed the answer is refused."""
+        if not isinstance(given, dict):
+            return given
+        given = {key: value for key, value in given.items() if value is not None}
+        for key in sorted(given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT):
+            if key not in _ONLY_AS or given[key] != _ONLY_AS[key]:
+                how = f", except as {json.dumps(_ONLY_AS[key])}" if key in _ONLY_AS else ""
+                raise ApiError(400, f"{excerpt(key)} is not supported{how}.", "unsupported_parameter", excerpt(key))
+        if given.get("top_logprobs") and not given.get("logprobs"):
+            raise ApiError(400, "top_logprobs needs logprobs: true.", param="top_logprobs")
+        return given
+
+    def chat(self) -> Chat:
+        turns = [message.model_dump(exclude_none=True) for message in self.messages]
+        try:
+            return question(turns, {"tools": self.tools} if self.tools and self.tool_choice == "auto" else {})
+        except RowError as error:
+            raise ApiError(400, f"The conversation cannot be read: {error}.", param="messages") from None
+
+
+class Feedback(_Strict, extra="forbid"):
+    id: str = Field(max_length=200)
+    answer: str | None = Field(None, pattern=r"\S")
+    score: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.answer is None and self.score is None:
+            raise ValueError("give the right answer, or a score from 0 to 1")
+        return self
+
+
+def parse(kind: type[_Body], body: bytes) -> _Body:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param, problem = excerpt(".".join(map(str, first["loc"]))), first["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{param or 'The body'}: {problem}.", param=param or None) from None
+
+
+def as_event(data: Json) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()

@@ -1,0 +1,167 @@
+"""One version, ready to answer: its prompts, its labels, and an engine that has its weights."""
+
+import json
+import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import lru_cache
+from threading import Lock
+
+from tunegate.config.schema import Pipeline
+from tunegate.data.completion import Request, Token
+from tunegate.data.examples import shared_length
+from tunegate.data.records import Chat, Message, strings
+from tunegate.data.templates.dialect import stand_in
+from tunegate.data.templates.template import RejectedError
+from tunegate.errors import InputError
+from tunegate.methods.chat.examples import AnswerRenderer
+from tunegate.registry.mirror import model_spec
+from tunegate.registry.version import VersionFolder
+from tunegate.serving.engines import load_engine
+from tunegate.serving.parsing import AnswerParser, Parts, ResponseFormat
+from tunegate.serving.protocol import ApiError, Json, Sampling
+
+_LOADING = Lock()  # transformers changes global state while it loads
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class ServedVersion:
+    def __init__(self, pipeline: Pipeline, number: int, folder: VersionFolder) -> None:
+        self.number, self.name = number, f"{pipeline.name}@{number}"
+        if folder.report().is_full_model:
+            raise InputError(f"Version {number} of {pipeline.name} was not trained to answer messages.")
+        spec, self.labels = model_spec(pipeline, folder), folder.labels()
+        self._opening = lru_cache(maxsize=64)(self._find_opening)
+        with _LOADING:
+            renderer = AnswerRenderer(spec.rendering)
+            self.chat, self.form = renderer.chat, ResponseFormat.of(renderer.chat)
+            self._choices = renderer.choices(self.labels.answers) if self.labels else None
+            self._stops = [*self.chat.stop_ids, *_endings_of_calls(renderer)]
+            self.engine = load_engine(pipeline, self.name, spec)
+        self._context = int(min(spec.rendering.max_length, self.engine.context))
+        self._max_tokens = pipeline.endpoint.max_tokens
+
+    async def try_out(self) -> None:
+        """Raises if the engine cannot answer. It has read the system prompt afterwards."""
+        answer = self.answer({"messages": [Message(role="user", content="a")]}, Sampling(max_tokens=1, logprobs=True))
+        await answer.complete()
+
+    def answer(self, chat: Chat, options: Sampling, *, ranked: bool = False) -> "Answer":
+        """An answer that is not begun yet. With `ranked`, free text gets a confidence too."""
+        self.refuse_control_tokens("\n".join(strings(chat)), "messages")
+        try:
+            text = self.chat.prompt(chat)
+        except (RejectedError, InputError) as error:
+            problem = str(error).partition("\n")[0].rstrip(".")
+            raise ApiError(400, f"The model cannot read this conversation: {problem}.", param="messages") from None
+        [prompt] = self.chat.template.encode([text])
+        if len(prompt) >= self._context:
+            problem = f"The conversation has {len(prompt):,} tokens, and the model reads {self._context:,}."
+            raise ApiError(400, problem, "context_length_exceeded", "messages")
+        system = [message for message in chat["messages"][:1] if message["role"] == "system"]
+        request = Request(
+            prompt,
+            min(options.max_completion_tokens or options.max_tokens or self._max_tokens, self._context - len(prompt)),
+            self._stops,
+            shared=shared_length(prompt[:-1], self._opening(json.dumps({**chat, "messages": system}))),
+            temperature=options.temperature,
+            top_p=options.top_p,
+            seed=options.seed,
+            choices=self._choices,
+        )
+        if options.logprobs or (ranked and not self.labels):
+            request = replace(request, alternatives=options.top_logprobs)
+        return Answer(self, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
+
+    def refuse_control_tokens(self, text: str, param: str) -> None:
+        if token := self.chat.control_token.search(text):
+            raise ApiError(400, f"The text contains the model's control token {token[0]}. Remove it.", param=param)
+
+    def _find_opening(self, system_and_tools: str) -> list[int]:
+        """The tokens that all prompts with this system prompt and these tools start with."""
+        chat = json.loads(system_and_tools)
+        asked = (chat | {"messages": [*chat["messages"], Message(role="user", content=word)]} for word in "a1")
+        one, other = self.chat.template.encode(list(map(self.chat.prompt, asked)))
+        return one[: shared_length(one, other)]
+
+
+def _endings_of_calls(renderer: AnswerRenderer) -> list[int]:
+    """A tool call may end with a token of its own."""
+    called = stand_in((True, (("assistant", False, False, 1, False),)))
+    endings = (tokens[-1] for tokens in renderer.answer_tokens(called["messages"], called["tools"]))
+    return [token for token in endings if renderer.chat.control_token.fullmatch(renderer.decode([token]))]
+
+
+class Answer:
+    def __init__(self, version: ServedVersion, request: Request, parser: AnswerParser) -> None:
+        self.version, self.parts, self.tokens = version, Parts(), list[Token]()
+        self._request, self._parser, self._decode = request, parser, version.chat.template.decode
+        self._window = self._decoded = 0
+
+    async def stream(self) -> AsyncGenerator[tuple[Parts, list[Token]]]:
+        """What each token adds. The last step has no token, and gives what was held back."""
+        async with aclosing(self.version.engine.generate(self._request)) as tokens:
+            async for token in tokens:
+                self.tokens.append(token)
+                self.parts += (parts := self._parser.feed(self._new_text()))
+                yield parts, [token]
+                if self._parser.is_stopped or token.id in self._request.stops:
+                    break
+        parts = self._parser.feed(self._new_text(is_last=True))
+        parts += self._parser.finish()
+        self.parts += parts
+        yield parts, []
+
+    async def complete(self) -> None:
+        async with aclosing(self.stream()) as steps:
+            async for _ in steps:
+                pass
+
+    @property
+    def finish_reason(self) -> str:
+        is_cut = len(self.tokens) >= self._request.limit and self.tokens[-1].id not in self._request.stops
+        return "length" if is_cut and not self._parser.is_stopped else "tool_calls" if self.parts.calls else "stop"
+
+    @property
+    def confidence(self) -> float | None:
+        """The chance that the label is right. None for free text, and for a label that the request has cut short."""
+        labels, choices = self.version.labels, self._request.choices
+        if not (labels and choices and self.parts.content in labels.answers):
+            return None
+        return labels.calibration.confidence(choices.log_probability(self.tokens))
+
+    def mean_probability(self) -> float | None:
+        known = [token.logprob for token in self.tokens if token.logprob is not None]
+        return math.exp(sum(known) / len(known)) if known else None
+
+    def message(self) -> Json:
+        return {"role": "assistant", "content": None if self.parts.calls else ""} | self.parts.fields()
+
+    def usage(self) -> Json:
+        prompt, answer = len(self._request.prompt), len(self.tokens)
+        return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+
+    def logprobs(self, tokens: list[Token]) -> Json:
+        anchor = self.version.chat.stop_ids[:1]  # some tokenizers drop a space at the start of a text
+
+        def entry(token: int, logprob: float | None) -> Json:
+            text = self._decode([*anchor, token])[len(self._decode(anchor)) :]
+            spelt = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": max(logprob or 0.0, _LOWEST_LOGPROB), "bytes": spelt}
+
+        content = [
+            entry(each.id, each.logprob) | {"top_logprobs": [entry(*other) for other in each.alternatives]}
+            for each in tokens
+            if each.id not in self._request.stops
+        ]
+        return {"content": content, "refusal": None}
+
+    def _new_text(self, *, is_last: bool = False) -> str:
+        """A token's text depends on the one before it, and may be part of a character, so a few are decoded at once."""
+        ids = [token.id for token in self.tokens[self._window :]]
+        before, now = self._decode(ids[: self._decoded - self._window]), self._decode(ids)
+        if len(now) <= len(before) or (now.endswith("\ufffd") and not is_last):
+            return ""
+        self._window, self._decoded = self._decoded, len(self.tokens)
+        return now[len(before) :]

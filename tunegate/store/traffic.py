@@ -1,0 +1,177 @@
+"""The endpoint's requests and answers, and the feedback on them, in SQLite or PostgreSQL."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any, Self
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from tunegate.config.endpoint import TRAFFIC_URL, Log
+from tunegate.config.schema import Pipeline
+from tunegate.errors import InputError, brief
+from tunegate.store.files import compact_sqlite
+from tunegate.store.home import Home
+from tunegate.store.tables import chunks
+
+_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_JSON = sa.JSON(none_as_null=True)
+_REQUESTS = sa.Table(
+    "tunegate_requests_1",  # the number is the format's
+    sa.MetaData(),
+    sa.Column("id", sa.String(64), primary_key=True),
+    sa.Column("pipeline", sa.String(64), nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("user", _JSON),  # PostgreSQL's text cannot hold every character
+    sa.Column("chat", _JSON, nullable=False),
+    sa.Column("answer", _JSON, nullable=False),
+    sa.Column("confidence", sa.Double),
+    sa.Column("champion", sa.Integer),
+    sa.Column("canary", sa.Integer),
+    sa.Column("canary_share", sa.Double),
+    sa.Column("correction", _JSON),
+    sa.Column("corrected_at", sa.Double),
+    sa.Column("score", sa.Double),
+    sa.Column("scored_at", sa.Double),
+    *(sa.Index(f"tunegate_requests_1_{name}", "pipeline", name) for name in ("at", "corrected_at", "scored_at")),
+)
+_COLUMN = _REQUESTS.c
+
+
+class Exchange(BaseModel):
+    """One request with its answer. Times are Unix seconds."""
+
+    id: str
+    at: float
+    version: int
+    user: str | None = None
+    chat: dict[str, Any]
+    """The messages and the tools, in the form of a record."""
+    answer: dict[str, Any]
+    confidence: float | None = None
+    """Calibrated for a label. For free text, the mean probability of a token, which serves only to rank answers."""
+    champion: int | None = None
+    canary: int | None = None
+    """If the request could have gone to a canary: that version, and in `champion` the other."""
+    canary_share: float | None = None
+    correction: str | None = None
+    score: float | None = None
+
+    def texts(self) -> list[Any]:
+        """All by which it may be recognised."""
+        return [self.id, self.user, self.chat, self.answer, self.correction]
+
+
+class Traffic:
+    """One pipeline's part of the log. A write is on the disk when its call returns."""
+
+    def __init__(self, engine: sa.Engine, name: str) -> None:
+        self._engine, self._name, self._own = engine, name, _COLUMN.pipeline == name
+
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> Self:
+        home, variable = Home.of(pipeline), (pipeline.endpoint.log or Log()).url_env
+        if not (url := os.environ.get(variable)) and variable != TRAFFIC_URL:
+            raise InputError(f"endpoint.log: set the environment variable {variable} to the database's URL.")
+        home.traffic.parent.mkdir(exist_ok=True)
+        try:
+            engine = _engine(sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home.traffic)))
+        except ImportError as error:
+            raise InputError(f"{variable}: {brief(error)}. Install tunegate with its extra `postgres`.") from None
+        except (sa.exc.ArgumentError, ValueError):  # their messages can quote the password
+            raise InputError(f"{variable} is not a database's URL, such as postgresql://user@host/database.") from None
+        with home.lock("traffic"):
+            _REQUESTS.create(engine, checkfirst=True)
+        return cls(engine, pipeline.name)
+
+    @staticmethod
+    def is_kept(pipeline: Pipeline) -> bool:
+        """Whether there is a log, even if it has been switched off since."""
+        return bool(pipeline.endpoint.log or os.environ.get(TRAFFIC_URL) or Home.of(pipeline).traffic.exists())
+
+    def record(self, exchange: Exchange) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(_REQUESTS.insert(), exchange.model_dump() | {"pipeline": self._name})
+
+    def has(self, id_: str) -> bool:
+        return bool(_ID.fullmatch(id_) and list(self._select(sa.select(_REQUESTS).where(_COLUMN.id == id_))))
+
+    def add_feedback(self, feedback: Mapping[str, tuple[str | None, float | None]]) -> list[str]:
+        """Record a correction, a score or both for each id, over earlier ones. Returns the ids that are unknown."""
+        unknown = []
+        with self._engine.begin() as connection:
+            for id_, (correction, score) in feedback.items():
+                values: dict[str, Any] = {}
+                if correction is not None:
+                    values |= {"correction": correction, "corrected_at": time.time()}
+                if score is not None:  # its first time stays, which is its place in the canary's test
+                    values |= {"score": score, "scored_at": sa.func.coalesce(_COLUMN.scored_at, time.time())}
+                update = _REQUESTS.update().where(self._own, _COLUMN.id == id_).values(values)
+                if not (_ID.fullmatch(id_) and connection.execute(update).rowcount):
+                    unknown.append(id_)
+        return unknown
+
+    def corrected(self) -> list[Exchange]:
+        """Of several requests with the same conversation, only the one that was corrected last."""
+        found = self._select(
+            sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_not(None)).order_by(_COLUMN.corrected_at)
+        )
+        return list({json.dumps(each.chat): each for each in found}.values())
+
+    def least_confident(self) -> Iterator[Exchange]:
+        """The requests that have no correction."""
+        query = sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_(None))
+        return self._select(query.order_by(_COLUMN.confidence.nulls_last(), _COLUMN.at.desc()))
+
+    def canary_scores(self, champion: int, canary: int) -> list[tuple[bool, float, float]]:
+        """In their order: whether the canary answered, the chance of that, and the score.
+
+        All requests of one user go to one version, so they are not independent, and only the first score counts.
+        """
+        query = sa.select(_COLUMN.id, _COLUMN.user, _COLUMN.version, _COLUMN.canary_share, _COLUMN.score).where(
+            self._own, _COLUMN.scored_at.is_not(None), _COLUMN.champion == champion, _COLUMN.canary == canary
+        )
+        firsts: dict[str, tuple[bool, float, float]] = {}
+        with self._engine.connect() as connection:
+            for id_, user, version, share, score in connection.execute(query.order_by(_COLUMN.scored_at)):
+                firsts.setdefault(user or id_, (version == canary, share, score))
+        return list(firsts.values())
+
+    def expire(self, seconds: float) -> None:
+        """Corrections stay, since they are training data."""
+        with self._engine.begin() as connection:
+            is_old = _COLUMN.at < time.time() - seconds
+            connection.execute(_REQUESTS.delete().where(self._own, is_old, _COLUMN.corrected_at.is_(None)))
+
+    def erase(self, is_erased: Callable[[Exchange], bool]) -> int:
+        ids = [each.id for each in self._select(sa.select(_REQUESTS)) if is_erased(each)]
+        with self._engine.begin() as connection:
+            for some in chunks(ids):
+                connection.execute(_REQUESTS.delete().where(_COLUMN.id.in_(some)))
+        if ids and self._engine.name == "sqlite":
+            compact_sqlite(str(self._engine.url.database))
+        return len(ids)
+
+    def _select(self, query: sa.Select[Any]) -> Iterator[Exchange]:
+        with self._engine.connect() as connection:
+            for row in connection.execution_options(yield_per=1000).execute(query.where(self._own)):
+                yield Exchange.model_validate(row._asdict())
+
+
+@cache
+def _engine(url: sa.URL) -> sa.Engine:
+    create = partial(sa.create_engine, url, hide_parameters=True)  # or an error in a log would quote a request
+    if url.get_backend_name() != "sqlite":
+        return create(pool_pre_ping=True, connect_args={"connect_timeout": 5})
+    engine = create(connect_args={"timeout": 30})
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, record: object) -> None:
+        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON")
+
+    return engine
