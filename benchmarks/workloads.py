@@ -99,9 +99,13 @@ def write_pairs(path: Path, pairs: list[Pair]) -> str:
 
 
 def write_config(folder: Path, name: str, **settings: object) -> Path:
-    """A pipelines.yaml with one pipeline on the small model. JSON is YAML too."""
+    return write_pipelines(folder, {name: settings})
+
+
+def write_pipelines(folder: Path, settings: dict[str, dict[str, Any]]) -> Path:
+    """A pipelines.yaml whose pipelines are on the small model. JSON is YAML too."""
     config = folder / "pipelines.yaml"
-    config.write_text(json.dumps({"pipelines": {name: {"model": SMALL_MODEL} | settings}}))
+    config.write_text(json.dumps({"pipelines": {name: {"model": SMALL_MODEL} | own for name, own in settings.items()}}))
     return config
 
 

@@ -1,4 +1,4 @@
-# PostgreSQL, Prefect, MLflow and the workers. See docs/team.md.
+# PostgreSQL, Prefect, MLflow, the workers and the endpoint. See docs/team.md.
 name: tunegate
 
 x-image: &image
@@ -17,7 +17,9 @@ x-client: &client
   <<: *image
   env_file:
     - {path: "${PIPELINES_DIR:-..}/.env", required: false}  # HF_TOKEN, TUNEGATE_NOTIFY, DATABASE_URL and the like
-  environment:
+  environment: &environment
+    PGPASSWORD: ${POSTGRES_PASSWORD}
+    TUNEGATE_TRAFFIC_URL: postgresql+psycopg://tunegate@postgres:5432/tunegate
     PREFECT_API_URL: http://prefect:4200/api
     PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?choose a password for Prefect}
     PREFECT_UI_URL: http://127.0.0.1:${PREFECT_PORT:-4200}/v2
@@ -108,6 +110,21 @@ services:
   decisions:  # so that a rollback never waits for a training
     <<: *worker
     command: prefect worker start --pool tunegate --type process --work-queue decisions --limit 1 --with-healthcheck
+
+  endpoint:
+    <<: *client
+    profiles: [endpoint]
+    command: tunegate endpoint --host 0.0.0.0 --port 8000 --config /project/pipelines.yaml
+    environment:
+      <<: *environment
+      TUNEGATE_API_KEY: ${TUNEGATE_API_KEY:-}  # it does not start without one
+    ports: ["127.0.0.1:${ENDPOINT_PORT:-8000}:8000"]
+    depends_on:
+      mlflow: {condition: service_healthy}
+    stop_grace_period: 45s
+    healthcheck:
+      <<: *check
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
 
 volumes:
   postgres:

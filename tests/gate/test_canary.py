@@ -4,7 +4,7 @@ import pytest
 from tunegate.gate.canary import judge_canary
 
 
-def trials(champion, canary, share, length, count=300, answered=(1, 1)):
+def trials(champion, canary, share, length, count=400, answered=(1, 1)):
     """`champion` and `canary` are the chances of a good score, and `answered` those of any score."""
     draw = np.random.default_rng(0)
     for _ in range(count):

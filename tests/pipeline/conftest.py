@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from projects import Project
 
 
@@ -18,4 +19,6 @@ def promoted(first_run, tmp_path, on_shared_prefect, quick_workers):
     """A copy of that project, to change at will."""
     project, result = first_run
     assert result.returncode == 0, result.stderr
-    return Project(shutil.copytree(project.root, tmp_path / "copy"))
+    _artifact_repos_cache.clear()  # MLflow remembers each run's folder by its id, which the copies share
+    yield Project(shutil.copytree(project.root, tmp_path / "copy"))
+    _artifact_repos_cache.clear()

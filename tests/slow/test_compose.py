@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from endpoints import Served
 from projects import wait_for
 from servers import PATH, Prefect, free_port, started, unattended
 
@@ -23,14 +24,14 @@ PASSWORDS = {"POSTGRES_PASSWORD": "p@ss/word:%41", "PREFECT_PASSWORD": "another"
 def compose(*files, env=PASSWORDS):
     assert shutil.which("docker-compose"), "install docker-compose"
     arguments = [f"--file={DOCKER / name}" for name in ("compose.yaml", *files)]
-    command = ["docker-compose", *arguments, "config", "--format", "json"]
+    command = ["docker-compose", *arguments, "--profile=endpoint", "config", "--format", "json"]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
 
 def test_the_stack_needs_passwords_keeps_to_loopback_and_checks_each_service():
     assert "choose a password" in compose(env={}).stderr
     services = json.loads(compose("compose.cuda.yaml").stdout)["services"]
-    assert [port["host_ip"] for each in services.values() for port in each.get("ports", [])] == ["127.0.0.1"] * 2
+    assert [port["host_ip"] for each in services.values() for port in each.get("ports", [])] == ["127.0.0.1"] * 3
     assert [name for name, each in services.items() if "healthcheck" not in each] == ["deploy"]
     stages = dict(re.findall(r"(?ms)^FROM base AS (\w+)$(.*?)^CMD", (DOCKER / "Dockerfile").read_text()))
     assert {each["build"]["target"] for each in services.values() if "build" in each} == set(stages) == {"cpu", "cuda"}
@@ -42,7 +43,7 @@ class Stack:
 
     def __init__(self, project, folder):
         self.services, self.project, self.folder = json.loads(compose().stdout)["services"], project, folder
-        self.ports = {port: free_port() for port in ("5432", "4200", "5000")}
+        self.ports = {port: free_port() for port in ("5432", "4200", "5000", "8000")}
 
     def place(self, service, name=None, **changes):
         """The service's command, its health check and its environment."""
@@ -86,6 +87,7 @@ class Stack:
                 psql = [
                     programs / "psql",
                     f"postgresql://{user}@127.0.0.1:{port}/postgres",
+                    f"--command=CREATE DATABASE {user}",  # as the image does
                     "-f",
                     DOCKER / "databases.sql",
                 ]
@@ -106,7 +108,9 @@ def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
 ):
     stack = Stack(project, tmp_path_factory.mktemp("stack"))
     project.set(
-        data="{source: data, system_prompt: 'Name the {{ topic }}.'}", gate="{min_improvement: -100, retention: null}"
+        data="{source: [data, {feedback: true}], system_prompt: 'Name the {{ topic }}.'}",
+        gate="{min_improvement: -100, retention: null}",
+        endpoint="{log: true}",
     )
     with stack.postgres(), ExitStack() as servers:
         for healthy in [stack.start(servers, "prefect"), stack.start(servers, "mlflow")]:
@@ -129,7 +133,17 @@ def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
             assert second["metrics"]["champion"]["loss"] == pytest.approx(first["metrics"]["candidate"]["loss"])
             versions = connect(project.home).search_model_versions()
             assert [version.source.partition(":")[0] for version in versions] == ["mlflow-artifacts"] * 2
+            stack.start(workers, "endpoint", TUNEGATE_API_KEY="key")()
+            served = Served(f"http://127.0.0.1:{stack.ports['8000']}", "key")
+            assert (reply := served.ask("a\0b 100% 'apple'", user="\0")).model == f"topics@{second['version']}"
+            assert served.feedback(reply, answer="fruit", score=1).is_success
+            assert served.http.post("/v1/feedback", json={"id": "\0", "score": 1}).status_code == 404
+            with monkeypatch.context() as elsewhere:
+                for name in ("TUNEGATE_TRAFFIC_URL", "PGPASSWORD"):
+                    elsewhere.setenv(name, env[name])
+                assert project.ingest(["data", {"feedback": True}]).account.rows.kept == 161
             assert prefect.end_of(prefect.start("rollback", reason="Bad"))["name"] == "Completed"
+            served.wait_for_version(first["version"])
             assert prefect.end_of(prefect.start("sweep"))["name"] == "Completed"
             assert project.json("status")["champion"] == first["version"]
 

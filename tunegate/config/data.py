@@ -80,7 +80,14 @@ class SqlSource(Section):
 
 
 class FeedbackSource(Section):
-    feedback: Literal[True] = Field(description="The corrections that the endpoint has collected.")
+    feedback: bool = Field(description="`true`: the corrections that the endpoint has collected.")
+
+    @field_validator("feedback")
+    @classmethod
+    def _is_on(cls, is_on: bool) -> bool:
+        if not is_on:
+            raise ValueError("should be true. To do without the corrections, remove this source")
+        return is_on
 
 
 FEEDBACK = FeedbackSource(feedback=True)

@@ -13,7 +13,7 @@ from tunegate.data.formats.sheet import File
 from tunegate.data.formats.text import Decoded
 from tunegate.data.questions import NoPromptError, QuestionReader
 from tunegate.data.records import UNSPACED, Record
-from tunegate.data.shapes.turns import parsed
+from tunegate.data.shapes.turns import structure
 from tunegate.errors import InputError
 from tunegate.store.files import digest
 
@@ -68,7 +68,7 @@ def _spaced(words: list[str]) -> str:
 
 def _entries(line: str, read: QuestionReader) -> list[str]:
     """A row that was pasted as JSON stands for what its user says. Its answer may be everyone's label."""
-    if not isinstance(row := parsed(line), dict):
+    if not isinstance(row := _opened(line), dict):
         return [line]
     with suppress(RowError, NoPromptError):
         return [max((each["content"] for each in read(row)["messages"] if each["role"] == "user"), key=len)]
@@ -76,10 +76,17 @@ def _entries(line: str, read: QuestionReader) -> list[str]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and "\\" in value and isinstance(inner := parsed(value), dict | list):
+    if isinstance(value, str) and "\\" in value and isinstance(inner := _opened(value), dict | list):
         value = inner  # JSON in a cell, whose escapes would hide a name
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
     elif isinstance(value, str | int | float):
         yield str(value)
+
+
+def _opened(text: str) -> Any:
+    """The JSON in a text, or else the text."""
+    with suppress(RowError):
+        return structure(text, "it") if text.lstrip().startswith(("{", "[")) else text
+    return text

@@ -14,6 +14,7 @@ from tunegate.data.accounting import RowError, place
 from tunegate.data.formats.readers import ROWS, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.formats.text import Decoded
+from tunegate.data.formats.workbook import PlainNumber
 from tunegate.errors import InputError, brief
 from tunegate.store.files import atomic
 from tunegate.store.spreadsheet import SPREADSHEETS, Cell, write_spreadsheet
@@ -37,6 +38,13 @@ def read_rows(path: Path, data: Data, temporary: Path) -> Iterator[tuple[str, Ce
 def _read_lines(file: File) -> Iterator[Sheet]:
     lines = enumerate(Decoded(file).lines(), 1)
     yield Sheet(file.name, ((number, {"prompt": line.strip()}) for number, line in lines if line.strip()))
+
+
+def as_written(cell: Any) -> Any:
+    """A cell that was read, for a file that is written. One that could not be read says why."""
+    if isinstance(cell, RowError):
+        return f"({cell})"
+    return json.loads(cell) if isinstance(cell, PlainNumber) else cell
 
 
 def require_writable_format(path: Path) -> None:

@@ -96,6 +96,10 @@ class Mirror:
                 version = self.registry.note_erasure(version, purged=purged)
                 self.registry.replace_rows(version, copy / name)
             self._fetch(version, self.path(version))
+        if self._verified[version.number] != version.digests[-1]:
+            raise TunegateError(
+                f"MLflow still has the erased rows of version {version.number}. It must let them be overwritten."
+            )
         return version
 
     def renew_purged(self) -> None:

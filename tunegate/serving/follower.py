@@ -121,7 +121,8 @@ class Follower:
                 load = partial(self._versions.get, pointer.version, lambda: folder, pointer.files)
                 stays = f", so version {self.champion.version.number} stays" if self.champion else ""
                 failure = f"Version {pointer.version} does not load{stays}."
-                self.champion = await self._attempt((pointer.version, pointer.files), load, failure)
+                fetched = folder.path.exists() and folder.path.stat().st_ctime  # a repaired copy is tried at once
+                self.champion = await self._attempt((pointer.version, fetched), load, failure)
             else:
                 self.champion = None
         finally:

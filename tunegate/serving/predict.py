@@ -20,7 +20,7 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
 from tunegate.data.questions import NoPromptError, QuestionReader
 from tunegate.data.records import Chat
-from tunegate.data.row_files import Cells, read_rows, require_writable_format, write_rows
+from tunegate.data.row_files import Cells, as_written, read_rows, require_writable_format, write_rows
 from tunegate.errors import InputError
 from tunegate.registry.lookup import find_version
 from tunegate.registry.mirror import Mirror
@@ -154,9 +154,7 @@ def predict_file(
         def answered() -> Iterator[Cells]:
             for cells, result in zip(rows(), results(), strict=True):
                 own = {} if isinstance(cells, RowError) else cells
-                readable = {
-                    renamed.get(name, name): None if isinstance(cell, RowError) else cell for name, cell in own.items()
-                }
+                readable = {renamed.get(name, name): as_written(cell) for name, cell in own.items()}
                 yield readable | {name: result.get(name) for name in added}
 
         write_rows(target, [*(renamed.get(name, name) for name in columns), *added], answered)

@@ -87,6 +87,10 @@ def _damaged(name: str, error: Exception) -> InputError:
     )
 
 
+class PlainNumber(str):
+    """The text of a number that has no format, which can be written as a number again."""
+
+
 def shown(cell: Any) -> str | RowError:
     value = cell.value
     if value is None:
@@ -108,7 +112,7 @@ def shown(cell: Any) -> str | RowError:
 
 def _number(value: float, code: str) -> str | None:
     if code.lower() in ("general", "@"):
-        return str(value) if isinstance(value, int) else f"{value:.15g}"
+        return PlainNumber(value if isinstance(value, int) else f"{value:.15g}")
     sections = re.sub(r"\[[A-Za-z]+\d*\]", "", code).split(";")  # less the colours
     own_section = 1 if value < 0 else 2 if value == 0 else 0
     has_own = own_section < len(sections)

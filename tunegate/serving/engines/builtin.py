@@ -7,6 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 
+import torch
 from peft import PeftModel
 
 from tunegate.data.completion import Completion, Request, Token
@@ -119,7 +120,7 @@ class _Runner:
     def _make_pass(self) -> None:
         chosen, failure = self._batcher.next_pass(), None
         try:
-            with _DEVICE:
+            with _DEVICE, torch.inference_mode():
                 self._batcher.run(chosen)
         except Exception as error:
             failure = error

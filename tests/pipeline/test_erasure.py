@@ -1,0 +1,158 @@
+"""A customer asks to be forgotten."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+from projects import NAME, exchange
+from servers import Prefect
+from versions import add_version, verdicts
+
+import tunegate
+from tunegate import InputError
+from tunegate.data.records import records_of
+from tunegate.pipeline.erase import erase
+from tunegate.registry.mirror import Mirror
+from tunegate.registry.registry import Registry
+from tunegate.store import tables
+from tunegate.store.traffic import Exchange, Traffic
+
+EXCLUDING = "{source: data, system_prompt: Name the topic., exclude: erased.txt}"
+
+
+def holders(folder, *texts):
+    """The files that have one of the texts anywhere in their bytes."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(
+        str(path.relative_to(folder)) for path in files if any(t.encode() in path.read_bytes() for t in texts)
+    )
+
+
+def rows_of_version_1(project):
+    held = list(map(exchange, records_of(tables.read(project.home.models / "versions/1/held_out.arrow"))))
+    return held, [row for row in tiny.pairs(160) if row not in held]
+
+
+def list_for_erasure(project, *entries):
+    project.set(data=EXCLUDING)
+    project.write("erased.txt", "".join(f"{entry}\n" for entry in entries))
+
+
+@pytest.mark.parametrize(
+    ("listed", "erased"),
+    [
+        ("JANE.doe@example.com\r\n\r\n", [0, 1]),
+        ("\ufeffc-17", [2]),
+        ("Zoë Müller".encode("utf-16"), [3]),
+        ('{"prompt": "Where is my plum?", "completion": "fruit"}', [2]),
+        ("Where is my plum?,fruit", [2]),
+        ("张伟", [4]),
+        ("c-1\njane@example.com\n---", []),
+        ("", []),
+    ],
+)
+def test_an_entry_is_found_as_whole_words_in_any_column(project, listed, erased):
+    rows = [
+        {"prompt": "Write to <jane.doe@example.com>.", "completion": "fruit"},
+        {"prompt": "A pear", "completion": "fruit", "meta": {"from": "jane.doe@example.com"}},
+        {"prompt": "Where is my plum?", "completion": "fruit", "customer": "C-17"},
+        {
+            "messages": json.dumps(
+                [{"role": "user", "content": "I am\nZoë Müller"}, {"role": "assistant", "content": "a"}]
+            )
+        },
+        {"prompt": "我是张伟啊", "completion": "fruit"},
+    ]
+    project.write("data/more.jsonl", rows)
+    before = project.records()
+    project.write("erased.txt", listed)
+    after = project.records(data__exclude="erased.txt")
+    assert [at for at, record in enumerate(before[:5]) if record not in after] == erased
+    assert len(after) == 165 - len(erased)
+
+
+def test_a_list_that_cannot_be_meant_is_refused(project):
+    for name, words in [("missing.txt", "cannot read"), ("data/rows.csv", "is a table")]:
+        with pytest.raises(InputError, match=words):
+            project.ingest(data__exclude=name)
+    project.write("tagged.jsonl", [row | {"channel": "email"} for row in tiny.pairs(40)])
+    with pytest.raises(InputError, match=r"more than half.*line 1 of erased.txt"):
+        project.ingest("tagged.jsonl", data__exclude=project.write("erased.txt", "email\njane@example.com"))
+
+
+def test_erased_rows_leave_every_copy_and_a_clean_version_replaces_the_champion(promoted, prefect_url):
+    held, trained = rows_of_version_1(promoted)
+    quoted = [row["prompt"] for row in held if row["prompt"] in promoted.home.report.read_text()]
+    shown = promoted.json("check")  # which fills the caches
+    secrets = [quoted[0], trained[0]["prompt"], "jane@example.com"]
+    traffic, chat = Traffic.of(promoted.pipeline()), {"messages": [{"role": "user", "content": "My secret plum"}]}
+    for id_, user in (("hers", "jane@example.com"), ("other", "joe")):
+        traffic.record(Exchange(id=id_, at=0, version=1, user=user, chat=chat, answer={"content": "fruit"}))
+    promoted.run(train__max_steps=1)  # which shows held-out rows in Prefect
+    add_version(promoted, "undecided", parent=1)
+    elsewhere = shutil.copytree(promoted.home.models / "versions/1", promoted.root / "elsewhere")
+    api = Prefect(prefect_url)
+    [verdict] = api.post(
+        "/artifacts/filter", artifacts={"key": {"any_": ["topics-verdict"]}}, sort="CREATED_DESC", limit=1
+    )
+    secrets += [next(row["prompt"] for row in held if row["prompt"] in verdict["data"])]
+    shutil.rmtree(promoted.home.prefect)  # of the first run, whose server is not in use here
+    assert shown["rows"]["kept"] == 160
+    assert len(holders(promoted.home.root, *secrets)) > 8
+
+    list_for_erasure(promoted, *secrets)
+    promoted.set(start_from="champion")
+    assert "next run applies it" in promoted.invoke("status").stdout
+    outcome = promoted.run()
+    assert (outcome.outcome, outcome.version, verdicts(promoted)[2]) == ("promoted", 4, "rejected")
+    assert "Version 1 was trained on erased rows, and this one is provably not worse" in outcome.reasons[0]
+    assert not json.loads((outcome.path / "training_report.json").read_text())["continues"]
+    assert "Trained on erased rows: versions 1, 2, 3\n" in promoted.invoke("status").stdout
+    assert holders(promoted.home.root, *secrets) == []
+    assert not any(secret in str(api.post("/artifacts/filter", sort="CREATED_DESC", limit=6)) for secret in secrets)
+    assert list(map(traffic.has, ("hers", "other"))) == [False, True]
+    assert promoted.run().outcome == "skipped"
+
+    shutil.rmtree(folder := promoted.home.models / "versions/1")
+    elsewhere.rename(folder)  # as another machine still has it
+    assert promoted.json("rollback", "--reason", "It must still work.")["champion"] == 1
+    assert holders(tunegate.resolve(NAME, promoted.config), *secrets) == []
+
+
+def marks(project):
+    erase(project.pipeline(), lambda is_erased: None)
+    return [version.erasure.was_trained for version in Registry(project.home).versions()]
+
+
+def test_a_version_is_marked_only_for_rows_that_it_trained_on(promoted):
+    held, trained = rows_of_version_1(promoted)
+    list_for_erasure(promoted, held[0]["prompt"], "nobody@example.com")
+    assert marks(promoted) == ["no"]
+    assert rows_of_version_1(promoted)[0] == held[1:]
+
+    tiny.write_csv(promoted.root / "data/rows.csv", held + trained[1:])
+    assert marks(promoted) == ["no"]
+    list_for_erasure(promoted, "somebody@example.com")  # who may have written the row that is gone
+    assert marks(promoted) == ["maybe"]
+    list_for_erasure(promoted, trained[0]["prompt"])
+    assert marks(promoted) == ["yes"]
+    list_for_erasure(promoted)
+    assert promoted.json("status")["trained_on_erased"] == [1]
+
+
+def test_a_worse_clean_version_does_not_replace_the_champion(promoted):
+    list_for_erasure(promoted, rows_of_version_1(promoted)[1][0]["prompt"])
+    outcome = promoted.run(train__max_steps=1)
+    assert (outcome.outcome, outcome.champion, outcome.undecided) == ("rejected", 1, [])
+
+
+def test_a_purge_that_is_cut_off_leaves_a_usable_version_and_is_finished_later(promoted, monkeypatch):
+    list_for_erasure(promoted, secret := rows_of_version_1(promoted)[0][0]["prompt"])
+    with monkeypatch.context() as outage:
+        outage.setattr(Registry, "replace_rows", lambda *given: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            marks(promoted)
+    assert Mirror(promoted.pipeline()).champion().number == 1
+    marks(promoted)
+    assert holders(promoted.home.mlflow, secret) == holders(promoted.home.models, secret) == []

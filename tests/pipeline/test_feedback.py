@@ -1,0 +1,200 @@
+"""From the endpoint's traffic back into training, and the canary."""
+
+import csv
+import sqlite3
+import time
+from contextlib import closing
+
+import numpy as np
+import openpyxl
+import pytest
+import tiny
+from endpoints import FRUIT, endpoint
+from projects import NAME, exchange, wait_for
+from versions import add_version, verdicts
+
+from tunegate import InputError
+from tunegate.data.records import records_of
+from tunegate.data.split import UsableRows
+from tunegate.pipeline.prepare import prepare_as_next_run
+from tunegate.store import tables
+from tunegate.store.traffic import Exchange, Traffic
+
+WITH_FEEDBACK = "{source: [data, {feedback: true}], system_prompt: Name the topic.}"
+
+
+def logged(project, prompts, answer="fruit", **more):
+    """Requests in the log, with their ids."""
+    traffic, ids = Traffic.of(project.pipeline()), []
+    for prompt in prompts:
+        chat = {"messages": [{"role": "user", "content": prompt}]}
+        own = {"id": f"chatcmpl-{time.time_ns()}", "at": time.time(), "version": 1, "chat": chat}
+        traffic.record(Exchange(**own | {"answer": {"role": "assistant", "content": answer}} | more))
+        ids.append(own["id"])
+    return ids
+
+
+def correct(project, rows):
+    ids = logged(project, [row["prompt"] for row in rows])
+    Traffic.of(project.pipeline()).add_feedback(
+        {id_: (row["completion"], None) for id_, row in zip(ids, rows, strict=True)}
+    )
+
+
+def corrections(project, **overrides):
+    records = project.ingest(["data", {"feedback": True}], **overrides)
+    table = tables.read(records.table)
+    return list(records_of(table, np.isin(tables.keys(table, "id"), records.correction_ids())))
+
+
+def test_only_the_latest_correction_is_trained_and_never_the_models_own_answer(promoted):
+    promoted.set(endpoint="{log: true}")
+    assert corrections(promoted) == []
+    turns = [
+        {"role": role, "content": text} for role, text in [("user", "hi"), ("assistant", "colour"), ("user", "7?")]
+    ]
+    with endpoint(promoted) as served:
+        served.ask("never corrected")
+        assert served.feedback(served.ask("only scored"), score=1).is_success
+        reply = list(served.ask(turns, stream=True))[-1]
+        assert "no such label" in served.feedback(reply, answer="animl").json()["warning"]
+        assert served.feedback(reply, answer="animal").json() == {"id": reply.id, "recorded": True}
+        assert served.feedback(reply, score=0).is_success
+        for bad in ({}, {"score": 2}, {"score": True}, {"answer": " "}, {"answer": "<|im_end|>"}, {"label": "a"}):
+            assert served.feedback(reply, **bad).status_code == 400
+        assert served.feedback(reply, id="chatcmpl-0", score=1).status_code == 404
+        assert served.metric("feedback_total") == 4
+        turns[1]["weight"] = 0
+        expected = [{"messages": [*turns, {"role": "assistant", "content": "animal"}]}]
+        assert corrections(promoted, data__max_examples=30) == expected
+        assert corrections(promoted, data__columns={"prompt": "prompt", "completion": "completion"}) == expected
+
+
+def test_for_preferences_the_corrected_answer_is_the_rejected_one(project):
+    tiny.write_csv(project.root / "data/rows.csv", tiny.preferences(40))
+    correct(project, [{"prompt": "a horse", "completion": "animal"}, {"prompt": "a plum", "completion": "fruit"}])
+    [pair] = corrections(project, method="dpo")
+    assert [pair[side][-1]["content"] for side in ("messages", "rejected")] == ["animal", "fruit"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data__source": {"feedback": True}},
+        {"data__validation_source": {"feedback": True}},
+        {"gate__checks": {"metric": "accuracy", "min": 0.5, "data": {"feedback": True}}},
+    ],
+)
+def test_no_setting_makes_corrections_evidence(project, settings):
+    with pytest.raises(InputError, match="no model is judged on"):
+        project.pipeline(**settings)
+
+
+def test_an_equal_candidate_gains_nothing_from_corrections(promoted):
+    """It has learnt corrections that the champion gets wrong, and is no better on anything else."""
+    mistakes = [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(120)]
+    held = next(map(exchange, records_of(tables.read(promoted.home.models / "versions/1/held_out.arrow"))))
+    correct(promoted, [*mistakes[:80], held | {"prompt": held["prompt"].upper()}])
+    promoted.set(data=WITH_FEEDBACK)
+    prepared = prepare_as_next_run(promoted.pipeline())
+    ids = prepared.examples.records.correction_ids()
+    assert np.isin(ids, tables.keys(tables.read(prepared.splits.train), "id")).sum() == 81
+    assert held not in map(exchange, records_of(tables.read(prepared.splits.validation)))
+
+    outcome = promoted.run(train__epochs=4)
+    assert (outcome.outcome, "on 31 held-out rows" in outcome.reasons[0]) == ("rejected", True)
+    assert "user" in promoted.invoke("chat", NAME, "--version", "2", "-m", "200 1583800").stdout
+
+    correct(promoted, mistakes[80:])  # nor are they later rows, for an undecided version
+    rows = UsableRows.of(prepare_as_next_run(promoted.pipeline()).examples, promoted.pipeline())
+    assert not np.isin(rows.ids[rows.unseen_by([])], rows.records.correction_ids()).any()
+
+
+def test_old_requests_expire_and_corrections_stay(project):
+    old, corrected = logged(project, ["old", "corrected"], at=time.time() - 100)
+    [new], traffic = logged(project, ["new"]), Traffic.of(project.pipeline())
+    traffic.add_feedback({corrected: ("animal", None)})
+    traffic.expire(50)
+    assert list(map(traffic.has, (old, corrected, new))) == [False, True, True]
+
+
+def test_a_log_that_is_down_costs_no_answer_and_confirms_no_feedback(promoted):
+    promoted.set(endpoint="{log: true}")
+    with endpoint(promoted) as served:
+        reply = served.ask()
+        with closing(sqlite3.connect(promoted.home.traffic)) as database:
+            database.execute("DROP TABLE tunegate_requests_1")
+        assert served.say() == "fruit"
+        assert served.feedback(reply, score=1).status_code == 503
+        wait_for(lambda: "not being logged" in promoted.invoke("status").stdout, 60)
+        assert FRUIT not in "".join(served.said)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_the_least_confident_requests_go_out_as_a_spreadsheet_and_come_back(project, suffix):
+    for confidence, prompt in [(0.9, "sure"), (0.2, "=1+1"), (0.5, "naïve, or\nnot"), (0.3, "=1+1")]:
+        logged(project, [prompt], confidence=confidence)
+    path = project.root / f"doubts{suffix}"
+    assert project.json("feedback", "--out", str(path), "--rows", "2")["rows"] == 2
+    assert "column correction is empty" in project.json("feedback", "--read", str(path))["error"]
+    if suffix == ".csv":
+        rows = list(csv.reader(path.open(encoding="utf-8-sig", newline="")))
+        assert [row[0] for row in rows] == ["prompt", "'=1+1", "naïve, or\nnot"]
+        rows[2][2] = "colour "
+        with path.open("w", encoding="cp1252", newline="") as file:  # as a European Excel saves it
+            csv.writer(file, delimiter=";").writerows([*rows, ["gone", "a", "b", "", "chatcmpl-1"]])
+    else:
+        sheet = (book := openpyxl.load_workbook(path)).active
+        assert (sheet["A2"].value, sheet["A2"].data_type) == ("=1+1", "s")
+        sheet["C3"] = "colour "
+        sheet.append(["gone", "a", "b", "", "chatcmpl-1"])
+        book.save(path)
+    found = project.json("feedback", "--read", str(path))
+    assert (found["recorded"], len(found["unknown"])) == (1, 1)
+    assert list(map(exchange, corrections(project))) == [{"prompt": "naïve, or\nnot", "completion": "colour"}]
+
+
+def score_until(served, winner, is_settled):
+    for user in range(400):
+        reply = served.ask(user=str(user))
+        served.feedback(reply, score=float(reply.model == f"{NAME}@{winner}"))
+        if user % 10 == 9 and is_settled():
+            return
+    raise AssertionError("the canary was not settled")
+
+
+@pytest.fixture
+def with_canary(promoted):
+    promoted.set(endpoint="{log: true, canary: 0.5}")
+    for _ in range(2):
+        add_version(promoted, "undecided")
+    with endpoint(promoted) as served:
+        wait_for(lambda: served.metric("canary_version") == 3, 60)
+        yield promoted, served
+
+
+def test_a_worse_canary_is_closed_and_a_better_one_promoted(with_canary):
+    project, served = with_canary
+    arms = [[served.ask(user=f"user {user}").model for user in range(30)] for _ in range(2)]
+    assert arms[0] == arms[1]
+    assert 6 < arms[0].count("topics@3") < 24
+    for _ in range(60):  # one user's scores count once
+        served.feedback(reply := served.ask(user="loud"), score=0)
+    assert len(Traffic.of(project.pipeline()).canary_scores(1, 3)) == 1
+    assert reply.model in ("topics@1", "topics@3")
+
+    score_until(served, 1, lambda: served.metric("canary_version") != 3)
+    wait_for(lambda: served.metric("canary_version") == 2, 60)
+    score_until(served, 2, lambda: served.metric("champion_version") == 2)
+    assert verdicts(project) == ["promoted", "promoted", "rejected"]
+    closed, promoted = project.json("history")["decisions"][-2:]
+    assert closed["who"] == promoted["who"] == "the canary's test"
+    assert "as a canary, its mean score was 1.00" in promoted["reason"]
+
+
+def test_a_better_canary_awaits_approval_if_the_gate_says_so(with_canary):
+    project, served = with_canary
+    project.set(gate="{approval: manual}")
+    score_until(served, 3, lambda: served.metric("canary_version") == 0)
+    status = project.json("status")
+    assert (status["champion"], status["challenger"]) == (1, 3)
