@@ -18,7 +18,7 @@ x-client: &client
   env_file:
     - {path: "${PIPELINES_DIR:-..}/.env", required: false}  # HF_TOKEN, TUNEGATE_NOTIFY, DATABASE_URL and the like
   environment: &environment
-    PGPASSWORD: ${POSTGRES_PASSWORD}
+    TUNEGATE_TRAFFIC_PASSWORD: ${POSTGRES_PASSWORD}
     TUNEGATE_TRAFFIC_URL: postgresql+psycopg://tunegate@postgres:5432/tunegate
     PREFECT_API_URL: http://prefect:4200/api
     PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?choose a password for Prefect}

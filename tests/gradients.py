@@ -40,6 +40,8 @@ def load(folder, architecture, quantization="none", device=CPU, **changes):
     for name, weight in base.named_parameters():  # they start at 1 and 0, where leaving them out would not show
         if "norm" in name or "bias" in name:
             weight.data += 0.2 * torch.randn_like(weight)
+        elif "A_log" in name:  # or a recurrent state would be forgotten within a few tokens
+            weight.data -= 4
     return base
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 CHATML = (
@@ -31,6 +31,9 @@ ARCHITECTURES = {
     "mistral": _GROUPED | {"sliding_window": 6},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "lfm2": _SMALL | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _GROUPED
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "gpt_neo": {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "window_size": 6}
     | {"attention_types": [[["global", "local"], 1]]},
     "gpt_neox": _SMALL | {"max_position_embeddings": 256},
@@ -108,6 +111,26 @@ def save_model(folder, architecture="llama", *, seed=0, own_tokenizer=None, **ch
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
     # The head stays frozen, and with small weights in it no adapter could make the model sure of anything.
+    torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
+    model.save_pretrained(folder)
+    own.save_pretrained(folder)
+    return folder
+
+
+def save_multimodal(folder, architecture):
+    """A text model inside a wrapper that also reads pictures."""
+    own, small = tokenizer(), {"hidden_size": 16, "intermediate_size": 16}
+    vision, more = {
+        "gemma3": (
+            {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+            {"mm_tokens_per_image": 4},
+        ),
+        "qwen3_5": ({"depth": 1, "num_heads": 2, "out_hidden_size": 64}, {}),
+    }[architecture]
+    text = ARCHITECTURES[f"{architecture}_text"] | {"vocab_size": len(own), "eos_token_id": own.eos_token_id}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, text_config=text, vision_config=small | vision, **more)
+    model = AutoModelForImageTextToText.from_config(config)
     torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
     model.save_pretrained(folder)
     own.save_pretrained(folder)

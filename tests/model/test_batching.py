@@ -9,11 +9,12 @@ from tunegate.fastpath import batching
 from tunegate.fastpath.batching import Batcher, Job
 from tunegate.fastpath.choice import choose_decoder
 from tunegate.fastpath.decoders import Ragged
+from tunegate.fastpath.families import FAMILIES
 from tunegate.fastpath.shared_base import Adapter, SharedBase, adapts_experts
 
 SYSTEM = list(range(10, 19))
 PROMPTS = [[*SYSTEM, *range(30, 30 + length)] for length in (1, 4, 13)]
-ONE_BY_ONE = {"lfm2", "bloom", "gpt_neo"}
+ONE_BY_ONE = {"lfm2", "qwen3_5_text", "bloom", "gpt_neo"}
 
 
 def load(folder, **options):
@@ -67,13 +68,14 @@ def test_adapters_share_a_base_and_each_reads_the_system_prompt_once(tiny_model,
         assert_greedy(references[adapters.index(job.adapter)], job.completion)
 
 
-@pytest.mark.parametrize("is_half", [True, False])
-def test_weights_are_packed_only_if_that_loses_nothing(tiny_model, is_half):
-    model, reference = (load(tiny_model).bfloat16().float() if is_half else load(tiny_model) for _ in range(2))
+@pytest.mark.parametrize(("architecture", "is_half"), [("llama", False), *((each, True) for each in FAMILIES)])
+def test_weights_are_packed_only_if_that_loses_nothing(tmp_path, architecture, is_half):
+    folder = tiny.save_model(tmp_path, architecture)
+    model, reference = (load(folder).bfloat16().float() if is_half else load(folder) for _ in range(2))
     SharedBase(model)
     can_pack = "fbgemm" in torch.backends.quantized.supported_engines
     assert hasattr(model.lm_head, "weight") == (not (is_half and can_pack))
-    assert_greedy(reference, *Batcher(model, Ragged(), 1000).complete([Request(PROMPTS[2], 9)]))
+    assert_greedy(reference, *Batcher(model, choose_decoder(model), 1000).complete([Request(PROMPTS[2], 9)]))
 
 
 def test_requests_wait_until_their_cache_fits(tiny_model):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from gradients import adapted, batch, error_of, load
@@ -7,10 +9,11 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tunegate.data.examples import Example
-from tunegate.fastpath import choice, fused
+from tunegate.fastpath import attention, choice, fused, kernels, recurrence
 from tunegate.fastpath.attention import Blocks, Flex
 from tunegate.fastpath.choice import choose_losses
-from tunegate.fastpath.fused import FAMILY, Fused
+from tunegate.fastpath.families import FAMILIES
+from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Packed, Plain
 from tunegate.fastpath.packing import cut, pack
 from tunegate.models import memory
@@ -24,11 +27,11 @@ def examples_of(sequences):
     return [Example(tokens, [False] + [True] * (len(tokens) - 1)) for tokens in sequences]
 
 
-@pytest.mark.parametrize("architecture", [*FAMILY, "gemma", "gemma2", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("architecture", [*FAMILIES, "gpt2", "gpt_oss"])
 def test_the_fastest_path_is_chosen_and_equals_training_one_by_one(tmp_path, architecture):
     model = adapted(load(tmp_path, architecture))
     losses = choose_losses(model, longest=25, row_tokens=100)
-    assert losses == (Fused if architecture in FAMILY else Packed)(100)
+    assert losses == (Fused if architecture in FAMILIES else Packed)(100)
     assert error_of(model, losses) < 2e-5
 
 
@@ -38,11 +41,14 @@ def test_the_fastest_path_is_chosen_and_equals_training_one_by_one(tmp_path, arc
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("mistral", {"sliding_window": 70}),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+        ("gemma2", {}),
+        ("lfm2", {"conv_bias": True, "layer_types": ["full_attention", "conv"]}),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}),
     ],
 )
 def test_the_fused_path_is_exact_over_many_blocks_and_chunks(tmp_path, monkeypatch, architecture, changes):
-    monkeypatch.setattr(fused, "_LEAST_CHUNK", 50)
-    monkeypatch.setitem(fused._LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(kernels, "_LEAST_CHUNK", 50)
+    monkeypatch.setitem(kernels._LOGITS_AT_ONCE, "cpu", 1)
     assert error_of(adapted(load(tmp_path, architecture, **changes)), Fused(1000), scale=10) < 2e-5
 
 
@@ -67,7 +73,7 @@ def test_the_fused_path_is_chosen_in_half_precision_and_4_bits_as_on_a_gpu(tmp_p
 def test_a_well_learnt_token_keeps_its_small_gradient_in_half_precision():
     weight = torch.randn(300, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     hidden, targets = (weight[:8] / 4).requires_grad_(), torch.arange(8)
-    losses = fused.token_losses(hidden, weight, targets)
+    losses = kernels.token_losses(hidden, weight, targets)
     expected = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
     found, slope = (torch.autograd.grad(each.sum(), hidden)[0].double() for each in (losses, expected))
     assert losses.max() < 0.1
@@ -112,7 +118,7 @@ def test_the_fused_path_keeps_about_what_its_plan_reckons_with(tmp_path):
     ],
 )
 def test_a_wrong_kernel_is_noticed_at_run_time(tmp_path, monkeypatch, caplog, fault, reason):
-    monkeypatch.setattr("tunegate.fastpath.fused.kernels", lambda compiled: fused.Kernels(**fault))
+    monkeypatch.setattr("tunegate.fastpath.fused.kernels", lambda compiled: kernels.Kernels(**fault))
     model = adapted(load(tmp_path, "llama"))
     assert (choose_losses(model, longest=25, row_tokens=100), reason in caplog.text) == (Packed(100), True)
     assert all(weight.grad is None for weight in model.parameters())
@@ -160,7 +166,7 @@ def test_block_attention_does_work_in_proportion_to_a_row_of_short_examples():
 
 @pytest.mark.parametrize(
     ("architecture", "reason"),
-    [("lfm2", "conv layers would mix"), ("bloom", "takes no position_ids"), ("gpt_neo", "changed the loss")],
+    [("bloom", "takes no position_ids"), ("gpt_neo", "changed the loss")],
 )
 def test_a_model_that_packing_would_change_takes_the_plain_path(tmp_path, caplog, architecture, reason):
     base = load(tmp_path, architecture)
@@ -170,9 +176,56 @@ def test_a_model_that_packing_would_change_takes_the_plain_path(tmp_path, caplog
     assert error_of(adapted(base), losses) < 2e-5
 
 
-def test_the_probe_alone_notices_layers_that_leak(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunegate.fastpath.choice._known_obstacle", lambda model, longest: None)
-    assert isinstance(choose_losses(load(tmp_path, "lfm2"), longest=25, row_tokens=100), Plain)
+def test_layers_that_would_leak_are_never_packed_and_the_probe_alone_would_notice(tmp_path, monkeypatch):
+    model = load(tmp_path, "lfm2")
+    assert "conv layers would mix" in choose_losses(model, longest=25, row_tokens=100, may_fuse=False).reason
+    monkeypatch.setattr(choice, "_mixing_layers", lambda model: None)
+    assert "changed the loss" in choose_losses(model, longest=25, row_tokens=100, may_fuse=False).reason
+
+
+@pytest.mark.parametrize("block", [1, 4, 9])
+def test_recurrent_states_are_handed_on_wherever_the_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(recurrence, "_BLOCK", block)
+    assert error_of(adapted(load(tmp_path, "qwen3_5_text")), Fused(1000)) < 2e-5
+
+
+def leaking(monkeypatch):
+    """One node sees a node of another example."""
+    sees = attention.sees
+    monkeypatch.setattr(attention, "sees", lambda *row: lambda q, k: sees(*row)(q, k) | (k == q - 1))
+
+
+def misplacing(monkeypatch):
+    """The positions are a twentieth too far apart."""
+    begin = fused._Pass.__init__
+    monkeypatch.setattr(
+        fused._Pass,
+        "__init__",
+        lambda own, path, m, t, x: begin(own, path, m, replace(t, depths_N=t.depths_N * 1.05), x),
+    )
+
+
+def misscaling(monkeypatch):
+    """The gradient lacks a factor of the adapter's scale."""
+    backward = kernels._Projection.backward
+
+    def unscaled(ctx, *gradients):
+        ctx.scales = [1] * len(ctx.scales)
+        return backward(ctx, *gradients)
+
+    monkeypatch.setattr(kernels._Projection, "backward", staticmethod(unscaled))
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+@pytest.mark.parametrize("fault", [leaking, misplacing, misscaling])
+def test_the_check_fails_on_a_small_fault_also_in_bf16(tmp_path, monkeypatch, fault, quantization):
+    base = load(tmp_path, "llama", quantization, Device("cpu", torch.bfloat16), num_hidden_layers=4)
+    model = get_peft_model(base, LoraConfig(target_modules="all-linear", r=4, lora_alpha=5))
+    before = {name: (weight.dtype, weight.data_ptr()) for name, weight in model.named_parameters()}
+    assert choose_losses(model, longest=25, row_tokens=100) == Fused(100)
+    fault(monkeypatch)
+    assert not isinstance(choose_losses(model, longest=25, row_tokens=100), Fused)
+    assert {name: (weight.dtype, weight.data_ptr()) for name, weight in model.named_parameters()} == before
 
 
 def test_positions_that_scale_with_length_are_packed_only_below_that_length(tmp_path):

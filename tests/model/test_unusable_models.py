@@ -110,3 +110,9 @@ def test_a_template_that_is_only_in_chat_template_json_is_used(project, folder):
     assert not project.prepare(model=str(folder)).summary(1).examples[0].text.startswith("Preamble.")
     (folder / "chat_template.jinja").unlink()
     assert project.prepare(model=str(folder)).summary(1).examples[0].text.startswith("Preamble. <|im_start|>")
+
+
+@pytest.mark.parametrize(("architecture", "is_said"), [("gpt_oss", True), ("qwen3_moe", False), ("llama", False)])
+def test_check_says_if_the_experts_get_no_adapter(project, architecture, is_said):
+    project.set(model=tiny.save_model(project.root / "base", architecture))
+    assert any("get no adapter" in note for note in project.json("check")["notes"]) == is_said

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import uuid
+from decimal import Decimal
 
 import pytest
 import tiny
@@ -11,6 +13,7 @@ from versions import add_version, verdicts
 
 import tunegate
 from tunegate import InputError
+from tunegate.data.exclusion import Exclusion
 from tunegate.data.records import records_of
 from tunegate.pipeline.erase import erase
 from tunegate.registry.mirror import Mirror
@@ -156,3 +159,29 @@ def test_a_purge_that_is_cut_off_leaves_a_usable_version_and_is_finished_later(p
     assert Mirror(promoted.pipeline()).champion().number == 1
     marks(promoted)
     assert holders(promoted.home.mlflow, secret) == holders(promoted.home.models, secret) == []
+
+
+def test_an_id_is_found_whatever_its_type():
+    ids = [uuid.UUID(int=7), Decimal(1234), 56]
+    exclusion = Exclusion((str(each), f"line {n}") for n, each in enumerate(ids))
+    assert [exclusion.find({"customer": each}) for each in ids] == ["line 0", "line 1", "line 2"]
+
+
+def test_an_earlier_form_of_a_row_counts_also_if_others_open_alike(promoted):
+    held, trained = rows_of_version_1(promoted)
+    changed = [row | {"completion": "other", "customer": "C777"} for row in (held[0], trained[0])]
+    alike = [row | {"completion": "another"} for row in (held[0], trained[0])]
+    tiny.write_csv(promoted.root / "data/rows.csv", held[1:] + trained[1:] + alike)
+    promoted.write("data/more.jsonl", changed)
+    list_for_erasure(promoted, "C777")
+    assert (marks(promoted), rows_of_version_1(promoted)[0]) == (["maybe"], held[1:])
+
+
+def test_a_short_turn_withdraws_no_report_and_a_damaged_version_stops_nothing(promoted, caplog):
+    turns = [("user", "I am Zebulon Quux, of Oslo"), ("assistant", "Sure?"), ("user", "the"), ("assistant", "fruit")]
+    promoted.write("data/chat.jsonl", [{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    add_version(promoted, "rejected")
+    shutil.rmtree(promoted.home.mlflow / "artifacts" / NAME / Registry(promoted.home).version(2).run_id)
+    list_for_erasure(promoted, "Zebulon Quux", "nobody@example.com")
+    assert (marks(promoted), promoted.home.report.exists()) == (["no", "maybe"], True)
+    assert "Nothing has the words on line 2 of erased.txt" in caplog.text

@@ -198,3 +198,11 @@ def test_a_better_canary_awaits_approval_if_the_gate_says_so(with_canary):
     score_until(served, 3, lambda: served.metric("canary_version") == 0)
     status = project.json("status")
     assert (status["champion"], status["challenger"]) == (1, 3)
+
+
+def test_a_canarys_scores_outlast_their_text(project):
+    [id_] = logged(project, ["old"], at=0, user="jane", champion=1, canary=2, canary_share=0.1, drawn_for=7)
+    (traffic := Traffic.of(project.pipeline())).add_feedback({id_: (None, 1)})
+    traffic.expire(50)
+    assert (traffic.canary_scores(1, 2), list(traffic.least_confident())) == ([(False, 0.1, 1)], [])
+    assert traffic.add_feedback({id_: ("animal", None)}) == [id_]

@@ -10,6 +10,7 @@ from projects import NAME
 from versions import add_version, rambling
 
 import tunegate
+from tunegate.data.questions import QuestionReader
 from tunegate.serving.predict import predict_file
 
 ROWS = tiny.pairs(12, seed=5)
@@ -62,11 +63,12 @@ def test_every_shape_of_row_is_answered_and_a_bad_one_keeps_its_place(promoted):
 
 
 def test_text_stays_text_in_a_spreadsheet(promoted):
-    promoted.write("in.jsonl", [{"prompt": "=HYPERLINK(1)", "id": 2**60 + 1, "balance": "-5", "tags": ["@a"]}])
+    promoted.write("in.jsonl", [{"prompt": "=HYPERLINK(1)", "id": 2**60 + 1, "balance": "-5", "tags": ["@a"], "n": 5}])
     predict(promoted, "in.jsonl", "out.csv"), predict(promoted, "in.jsonl", "out.xlsx")
     expected = ["=HYPERLINK(1)", str(2**60 + 1), "-5", '["@a"]']
     [_, row] = csv.reader((promoted.root / "out.csv").open(encoding="utf-8-sig"))
     assert row[:4] == ["'=HYPERLINK(1)", *expected[1:]]
+    assert openpyxl.load_workbook(promoted.root / "out.xlsx").active["E2"].value == 5
     cells = openpyxl.load_workbook(promoted.root / "out.xlsx").active[2][:4]
     assert [(cell.value, cell.data_type) for cell in cells] == [(text, "s") for text in expected]
 
@@ -76,6 +78,8 @@ def test_text_stays_text_in_a_spreadsheet(promoted):
     [
         ("subject,body\nHi,A pear\n", "out.csv", 'which of "subject", "body" is the prompt'),
         ("where is my pear\nwhere is my horse\n", "out.csv", "is the prompt"),
+        ("id,What they wrote,status\n1,A pear,open\n", "out.csv", "is the prompt"),
+        ("id,title,priority\n1,A pear,high\n", "out.csv", "is the prompt"),
         ("prompt\n", "out.csv", "no rows"),
         ("prompt\na pear\n", "out.pdf", "ends in one of"),
         ("prompt\na pear\n", "data/out.csv", "inside data.source"),
@@ -120,3 +124,22 @@ def test_a_frame_keeps_its_index_also_inside_an_event_loop(promoted):
     assert found["answer"].fillna("").tolist() == [TOPICS[0], "", TOPICS[1]]
     assert found["confidence"].isna().tolist() == found["error"].notna().tolist() == [False, True, False]
     assert list(tunegate.predict(NAME, frame[:0], promoted.config)) == ["text", "n", "answer", "confidence"]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"instruction": "Sort this.", "input": "A pear"}, {}),
+        (
+            {"instruction": "Sort this.", "input": "A pear", "system": "Be brief."},
+            {"data__ignore": ["system", "input"]},
+        ),
+        ({"a": "Sort this.", "b": "A pear"}, {"data__columns": {"prompt": "a", "input": "b", "completion": "output"}}),
+        ({"question": "Which?", "options": ["pear", "horse"], "history": [["Hi", "Hello"]]}, {}),
+    ],
+)
+def test_a_row_without_its_answer_gets_the_prompt_that_it_would_be_trained_with(project, row, settings):
+    rows = [row | {"output": f"answer {n}"} for n in range(20)]
+    trained = project.records(project.write("rows.jsonl", rows), **settings)[0]["messages"][:-1]
+    asked = QuestionReader(project.pipeline(**settings).data)(row)["messages"]
+    assert [(each["role"], each["content"]) for each in asked] == [(each["role"], each["content"]) for each in trained]

@@ -17,14 +17,14 @@ LITTLE_MEMORY = """
 import torch
 from tunegate.fastpath import fused
 
-whole = fused._layer
+whole = fused._Pass.layer
 
 def within_memory(*arguments):
     if torch.is_grad_enabled() and len(arguments[-1]) > {tokens}:
         torch.empty(2**60, dtype=torch.uint8)
     return whole(*arguments)
 
-fused._layer = within_memory
+fused._Pass.layer = within_memory
 """
 
 

@@ -139,7 +139,7 @@ def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
             assert served.feedback(reply, answer="fruit", score=1).is_success
             assert served.http.post("/v1/feedback", json={"id": "\0", "score": 1}).status_code == 404
             with monkeypatch.context() as elsewhere:
-                for name in ("TUNEGATE_TRAFFIC_URL", "PGPASSWORD"):
+                for name in ("TUNEGATE_TRAFFIC_URL", "TUNEGATE_TRAFFIC_PASSWORD"):
                     elsewhere.setenv(name, env[name])
                 assert project.ingest(["data", {"feedback": True}]).account.rows.kept == 161
             assert prefect.end_of(prefect.start("rollback", reason="Bad"))["name"] == "Completed"

@@ -44,6 +44,7 @@ def check(
         from tunegate.data.summary import as_text
         from tunegate.evaluation.plan import EvalPlan
         from tunegate.export.preflight import gguf_note, require_publishable
+        from tunegate.models.trainable import experts_note
         from tunegate.pipeline.prepare import prepare_as_next_run, shrinkage
         from tunegate.registry.pointer import mirrored_champion
         from tunegate.registry.uris import require_supported_registry
@@ -56,6 +57,8 @@ def check(
         require_publishable(prepared.pipeline, prepared.rendering)
         summary = prepared.summary(show)
         summary.notes += gguf_note(pipeline, prepared.rendering)
+        if not pipeline.traits.is_full_model:
+            summary.notes += experts_note(prepared.rendering.tokenizer, pipeline.model.trust_remote_code)
         if problem := shrinkage(pipeline, summary.rows, prepared.splits.inventory, champion):
             summary.notes += f"A run would be refused. {problem}".splitlines()
     if as_json:

@@ -83,7 +83,7 @@ def _erasure(pipeline: Pipeline, versions: list["Version"]) -> Part:
 
     sure, unsure = ([each.number for each in versions if each.erasure.was_trained == how] for how in ("yes", "maybe"))
     lines = [f"Trained on erased rows: {versions_listed(sure)}"] * bool(sure)
-    lines += [f"Trained on rows that have left the data, and may be erased: {versions_listed(unsure)}"] * bool(unsure)
+    lines += [f"Trained on rows that have changed or gone, and may be erased: {versions_listed(unsure)}"] * bool(unsure)
     try:
         listed = Exclusion.of(pipeline).digest
         if listed and any(version.erasure.checked != listed for version in versions):

@@ -5,7 +5,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date
+from numbers import Number
 from typing import Any, Self
+from uuid import UUID
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
@@ -29,6 +32,8 @@ class Exclusion:
         self.entries = [(text, place) for text, place in entries if words_of(text)]
         self.erased: list[Record] | None = None
         """If a list is put here, it gets the record of each row that is left out."""
+        self.found: set[str] = set()
+        """The places of the entries that have been found so far."""
         self._by_longest_word = defaultdict[str, dict[str, str]](dict)
         for text, place in self.entries:
             self._by_longest_word[max(words := words_of(text), key=len)][_spaced(words)] = place
@@ -47,7 +52,7 @@ class Exclusion:
             lines = list(Decoded(File(str(name), path, plain, lambda note: None)).lines())
         except OSError as error:
             raise InputError(f"data.exclude: cannot read {path}: {error.strerror}. An empty file will do.") from None
-        read = QuestionReader(pipeline.data.columns)
+        read = QuestionReader(pipeline.data)
         return cls((text, f"line {n} of {name}") for n, line in enumerate(lines, 1) for text in _entries(line, read))
 
     def find(self, value: Any) -> str | None:
@@ -55,7 +60,9 @@ class Exclusion:
         words = words_of(" ".join(_texts(value)))
         candidates = [self._by_longest_word[word] for word in sorted(self._by_longest_word.keys() & words)]
         text = _spaced(words) if candidates else ""
-        return next((place for some in candidates for entry, place in some.items() if entry in text), None)
+        places = [place for some in candidates for entry, place in some.items() if entry in text]
+        self.found.update(places)
+        return min(places, default=None)
 
 
 def words_of(text: str) -> list[str]:
@@ -81,7 +88,7 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
-    elif isinstance(value, str | int | float):
+    elif isinstance(value, str | Number | UUID | date):
         yield str(value)
 
 

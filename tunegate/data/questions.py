@@ -1,8 +1,10 @@
 """Reads a conversation that awaits its answer, by the same rules as the rows that were trained on."""
 
+import logging
+import re
 from typing import Any
 
-from tunegate.config.data import Columns
+from tunegate.config.data import Data
 from tunegate.data.records import Chat
 from tunegate.data.shapes.chats import Parts, prompt_turns, untrained, with_request, with_turns
 from tunegate.data.shapes.columns import (
@@ -11,14 +13,17 @@ from tunegate.data.shapes.columns import (
     Shape,
     by_name,
     cell_at,
-    is_about_the_row,
+    columns_in,
     listed,
     locate,
+    plain,
 )
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.turns import listed_turns, role_of
 from tunegate.errors import InputError
 
+logger = logging.getLogger(__name__)
+_NEVER_A_PROMPT = re.compile(r"(.*_)?(id|index|uuid|date|time|timestamp|at)|unnamed_\d+|")
 _ANSWER = {"role": "assistant", "content": "a"}
 
 
@@ -36,14 +41,16 @@ class NoPromptError(InputError):
 class QuestionReader:
     """Finds the prompt in rows that may or may not have an answer too."""
 
-    def __init__(self, columns: Columns | None) -> None:
-        self._named = columns.by_part() if columns else {}
+    def __init__(self, data: Data) -> None:
+        self._named, self._ignored = data.columns.by_part() if data.columns else {}, data.ignore
         self._shapes: dict[tuple[str, ...], Shape] = {}
 
     def __call__(self, cells: Cells) -> Chat:
         """Raises RowError."""
         if (shape := self._shapes.get(tuple(cells))) is None:
-            shape = self._shapes[tuple(cells)] = self._configured(cells) or _detected(cells)
+            ignored = {name for each in self._ignored for name in columns_in(locate(each, cells) or "", cells)}
+            heeded = {name: cell for name, cell in cells.items() if name not in ignored}
+            shape = self._shapes[tuple(cells)] = self._configured(cells) or _detected(heeded)
         parts = {part: cell_at(place, cells) for part, place in shape.items()}
         if "prompt" in parts:
             parts = with_request(parts, "prompt")
@@ -67,12 +74,7 @@ def _detected(cells: Cells) -> Shape:
     elif not found["prompt"] and found["input"] and found["text"]:
         found["prompt"] = found["text"] + found["input"]
     elif not found["prompt"]:
-        known = {name for names in found.values() for name in names}
-        others = [name for name in cells if name not in known and not is_about_the_row(name)]
-        others = [
-            name for name in others if len(name.split()) <= 2
-        ]  # a sentence is the first row of a file with no header
-        found["prompt"], found["input"] = found["input"] or found["text"] or others, []
+        found["prompt"], found["input"] = found["input"] or found["text"] or _unknown_columns(cells, found), []
     if len(candidates := found["messages"] or found["prompt"]) != 1:
         raise NoPromptError(
             f"cannot tell which of {listed(candidates or list(cells))} is the prompt.\n"
@@ -80,6 +82,16 @@ def _detected(cells: Cells) -> Shape:
         )
     read = ("prompt", "messages", *BESIDE_A_PROMPT)
     return {part: names[0] for part, names in found.items() if names and (part in read or part.startswith(OPTION_PART))}
+
+
+def _unknown_columns(cells: Cells, found: dict[str, list[str]]) -> list[str]:
+    known = {name for names in found.values() for name in names}
+    others = [name for name in cells if name not in known and not _NEVER_A_PROMPT.fullmatch(plain(name))]
+    if len(cells) == 1 and others and len(others[0].split()) > 2:  # the first message of a file that has no header
+        return []
+    if len(others) == 1:
+        logger.warning("The column %s is taken as the prompt.", listed(others))
+    return others
 
 
 def _ignore(remark: str) -> None:

@@ -59,7 +59,8 @@ def attention_mask(model: Any, ancestor_QN: Tensor, depths_N: Tensor) -> Tensor 
 class Attention(Protocol):
     def __init__(self, row: Row, window: int | None, like: Tensor) -> None: ...
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Tensor:
+        """With `cap`, the scores are soft-capped."""
 
 
 class Blocks:
@@ -76,12 +77,19 @@ class Blocks:
         ]
         self._seen = torch.cat([seen_K for _, seen_K in blocks]).to(like.device)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Tensor:
         query_counts, key_counts = ([mask_QK.shape[side] for mask_QK in self._masks] for side in (-2, -1))
         keys, values = (each.index_select(0, self._seen).split(key_counts) for each in (key, value))
-        attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        stock = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        attend: Any = partial(_capped_attention, scale=scale, cap=cap) if cap else stock
         blocks = zip(query.split(query_counts), keys, values, self._masks, strict=True)
         return torch.cat([_by_node(attend(_by_head(q), _by_head(k), _by_head(v), mask)) for q, k, v, mask in blocks])
+
+
+def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, cap: float) -> Tensor:
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = (query @ key.mT * (scale / cap)).tanh() * cap + mask
+    return scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ value
 
 
 def _blocks(row: Row) -> Iterator[tuple[list[int], range]]:
@@ -119,9 +127,10 @@ class Flex:
             mask_mod=lambda batch, head, query, key: visible(query, key),
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Tensor:
         padded = (_by_head(functional.pad(each, (0, 0, 0, 0, 0, self._padding))) for each in (query, key, value))
-        result = _flex_kernel()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
+        capped = (lambda score, *place: (score / cap).tanh() * cap) if cap else None
+        result = _flex_kernel()(*padded, score_mod=capped, block_mask=self.mask, scale=scale, enable_gqa=True)
         return _by_node(result)[: len(query)]
 
 

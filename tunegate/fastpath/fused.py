@@ -1,14 +1,12 @@
-"""A decoder of the Llama family on the stock model's weights, with hand-written backward passes.
+"""A decoder over a prefix tree, on the stock model's weights, for the families in `families.py`.
 
-It has element-wise functions, LoRA projections and an output head that keeps no logits. A derivative may overwrite the
-gradient that it is given. Suffixes give a tensor's shape: N nodes in a row, T trained tokens, D the model's width,
-I inputs, O outputs, R the ranks of several layers together, V vocabulary, C one chunk of the vocabulary.
+Suffixes give a tensor's shape: N nodes in a row, T trained tokens, D the model's width.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,171 +15,14 @@ from torch.utils.checkpoint import checkpoint
 
 from tunegate.data.examples import Example
 from tunegate.fastpath.attention import Attention, Blocks, windows
+from tunegate.fastpath.families import FAMILIES, activation_of
+from tunegate.fastpath.kernels import AS_GIVEN, Layer, Prologue, apply, kernels, project, rotated, token_losses
 from tunegate.fastpath.losses import Model, Targets, bare
+from tunegate.fastpath.recurrence import Lineage
 
-Layer = Any  # a linear layer of torch or bitsandbytes, bare or under peft
-_LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # on a CPU they stay in the cache
-_LEAST_CHUNK = 512
-FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-
-
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.rsqrt(length.square() / x.shape[-1] + epsilon)
-
-
-def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return (x * _inverse_rms(x, epsilon)).to(x.dtype).mul_(weight)
-
-
-def norm_derivative(gradient: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor]:
-    scale, gradient = _inverse_rms(x, epsilon), gradient.float().mul_(weight)
-    along = torch.linalg.vecdot(gradient, x.float())[:, None] * scale.square() / x.shape[-1]
-    return (gradient.addcmul_(x, along, value=-1).mul_(scale).to(x.dtype),)
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate).mul_(up)
-
-
-def swiglu_derivative(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    of_up = functional.silu(gate).mul_(gradient)
-    return torch.ops.aten.silu_backward(gradient.mul_(up), gate), of_up
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary position embedding. The derivative is the rotation by `-sin`."""
-    turned, half = x * cos, x.shape[-1] // 2
-    turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
-    turned[..., half:].addcmul_(x[..., :half], sin[..., half:])
-    return turned
-
-
-class Kernels(NamedTuple):
-    norm: Callable[..., Tensor] = norm
-    norm_derivative: Callable[..., tuple[Tensor, ...]] = norm_derivative
-    swiglu: Callable[..., Tensor] = swiglu
-    swiglu_derivative: Callable[..., tuple[Tensor, ...]] = swiglu_derivative
-    rotate: Callable[..., Tensor] = rotate
-
-
-@cache
-def kernels(*, compiled: bool) -> Kernels:
-    return Kernels._make(torch.compile(each, dynamic=True) for each in Kernels()) if compiled else Kernels()
-
-
-class Prologue(NamedTuple):
-    """The function that makes a projection's input.
-
-    Repeating it in the backward pass is cheaper than keeping its result.
-    """
-
-    function: Callable[..., Tensor]
-    derivative: Callable[..., tuple[Tensor, ...]]
-    constants: tuple[Any, ...] = ()
-
-
-AS_GIVEN = Prologue(lambda x: x, lambda gradient, x: (gradient,))
-
-
-def project(layers: Sequence[Layer], prologue: Prologue, *given: Tensor) -> tuple[Tensor, ...]:
-    """Each layer's output for the same input. Either all of them have an adapter, or none has."""
-    adapters = [(layer, name) for layer in layers for name in getattr(layer, "lora_A", ())]
-    downs = [layer.lora_A[name].weight for layer, name in adapters]
-    ups = [layer.lora_B[name].weight for layer, name in adapters]
-    scales = [layer.scaling[name] for layer, name in adapters]
-    frozen = [getattr(layer, "base_layer", layer) for layer in layers]
-    return tuple(_Projection.apply(frozen, scales, prologue, *downs, *ups, *given))  # type: ignore[no-untyped-call]
-
-
-def frozen_weight(layer: Layer, dtype: torch.dtype) -> Tensor:
-    weight: Tensor = layer.weight
-    if state := getattr(weight, "quant_state", None):
-        from bitsandbytes.functional import dequantize_4bit
-
-        weight = dequantize_4bit(weight.data, state)
-    return weight.to(dtype)
-
-
-class _Projection(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, frozen: list[Layer], scales: list[float], prologue: Prologue, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        downs, ups, given = _parts(tensors, len(scales))
-        x_NI = prologue.function(*given, *prologue.constants)
-        outputs = [x_NI @ frozen_weight(layer, x_NI.dtype).T for layer in frozen]
-        for output_NO, layer in zip(outputs, frozen, strict=True):
-            if layer.bias is not None:
-                output_NO += layer.bias
-        if scales:
-            low_NR = x_NI @ torch.cat(downs).to(x_NI.dtype).T
-            for output_NO, low, up, scale in zip(outputs, low_NR.chunk(len(ups), 1), ups, scales, strict=True):
-                output_NO.addmm_(low, up.to(low.dtype).T, alpha=scale)
-            ctx.save_for_backward(low_NR, *tensors)
-            ctx.frozen, ctx.scales, ctx.prologue = frozen, scales, prologue
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        low_NR, *tensors = ctx.saved_tensors
-        downs, ups, given = _parts(tensors, len(ctx.scales))
-        prologue, dtype = ctx.prologue, low_NR.dtype
-        each = list(zip(gradients, low_NR.chunk(len(ups), 1), ups, ctx.scales, strict=True))
-        of_ups = [((low.T @ gradient_NO) * scale).T for gradient_NO, low, _, scale in each]
-        of_low_NR = torch.cat([(gradient_NO @ up.to(dtype)) * scale for gradient_NO, _, up, scale in each], 1)
-        of_downs = (of_low_NR.T @ prologue.function(*given, *prologue.constants)).chunk(len(downs))
-        if not ctx.needs_input_grad[-1]:  # the first layer's input is the frozen embedding
-            return None, None, None, *of_downs, *of_ups, *[None] * len(given)
-        of_x_NI = of_low_NR @ torch.cat(downs).to(dtype)
-        for gradient_NO, layer in zip(gradients, ctx.frozen, strict=True):
-            of_x_NI.addmm_(gradient_NO, frozen_weight(layer, dtype))
-        return None, None, None, *of_downs, *of_ups, *prologue.derivative(of_x_NI, *given, *prologue.constants)
-
-
-def _parts(tensors: Sequence[Tensor], count: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    return list(tensors[:count]), list(tensors[count : 2 * count]), list(tensors[2 * count :])
-
-
-def token_losses(hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor) -> Tensor:
-    losses_T: Tensor = _Loss.apply(hidden_TD, weight_VD.detach(), targets_T)  # type: ignore[no-untyped-call]
-    return losses_T
-
-
-class _Loss(torch.autograd.Function):
-    """The forward pass also finds each loss's slope, which is no larger than the hidden state.
-
-    The target is left out of the sums, or in half precision a well-learnt token's small slope would be lost.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor) -> Tensor:
-        wants_slope, chunk = ctx.needs_input_grad[0], _LOGITS_AT_ONCE[hidden_TD.device.type] // len(targets_T)
-        chunk = max(1, chunk // _LEAST_CHUNK) * _LEAST_CHUNK
-        targets_T1 = targets_T[:, None]
-        right_T1, mass_T1 = (torch.zeros_like(targets_T1, dtype=torch.float32) for _ in range(2))
-        top_T1 = torch.full_like(mass_T1, torch.finfo(torch.float32).min)
-        pull_TD = torch.zeros_like(hidden_TD, dtype=torch.float32)
-        for start in range(0, len(weight_VD), chunk):
-            weight_CD = weight_VD[start : start + chunk].to(hidden_TD.dtype)
-            logits_TC = (hidden_TD @ weight_CD.T).float()
-            place_T1 = (targets_T1 - start).clamp(0, len(weight_CD) - 1)
-            is_here_T1, found_T1 = place_T1 + start == targets_T1, logits_TC.gather(1, place_T1)
-            right_T1 = torch.where(is_here_T1, found_T1, right_T1)
-            logits_TC.scatter_(1, place_T1, found_T1.masked_fill(is_here_T1, -torch.inf))
-            earlier_T1, top_T1 = top_T1, torch.maximum(top_T1, logits_TC.amax(1, keepdim=True))
-            shrink_T1, odds_TC = (earlier_T1 - top_T1).exp(), logits_TC.sub_(top_T1).exp_()
-            mass_T1 = mass_T1 * shrink_T1 + odds_TC.sum(1, keepdim=True)
-            if wants_slope:
-                pull_TD.mul_(shrink_T1).add_(odds_TC.to(weight_CD.dtype) @ weight_CD)
-        against_T1 = mass_T1.log() + top_T1 - right_T1  # the log-odds of any other token
-        if wants_slope:
-            ctx.save_for_backward(against_T1.sigmoid() * (pull_TD / mass_T1 - weight_VD[targets_T]))
-        return torch.nn.functional.softplus(against_T1[:, 0])
-
-    @staticmethod
-    def backward(ctx: Any, gradient_T: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * gradient_T[:, None], None, None
+Mixed = tuple[Layer, Prologue, list[Tensor]]
+"""A mixer's work up to its last projection: that layer, and how its input is made from some tensors."""
+_L2_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
@@ -192,49 +33,92 @@ class Fused:
 
     def __call__(self, model: Model, examples: Sequence[Example]) -> list[Tensor]:
         model, targets = bare(model), Targets.of(examples, model.device)
-        decoder, row = model.model, targets.row
-        x_ND = decoder.embed_tokens(torch.tensor(row.tokens, device=model.device)).detach()
-        cos, sin = (each[0, :, None] for each in decoder.rotary_emb(x_ND, targets.depths_N[None]))
-        attentions = {window: self.attention(row, window, x_ND) for window in set(windows(model))}
-        for layer, window in zip(decoder.layers, windows(model), strict=True):
-            wanted = targets.nodes_T if layer is decoder.layers[-1] else None
-            step = partial(_layer, layer, kernels(compiled=self.compiled), attentions[window], cos, sin, wanted)
+        decoder = model.get_decoder()
+        x_ND = decoder.embed_tokens(torch.tensor(targets.row.tokens, device=model.device)).detach()
+        one_pass = _Pass(self, model, targets, x_ND)
+        for index, layer in enumerate(decoder.layers):
+            step = partial(one_pass.layer, layer, index, targets.nodes_T if layer is decoder.layers[-1] else None)
             recompute = layer.gradient_checkpointing and torch.is_grad_enabled()
             x_ND = checkpoint(step, x_ND, use_reentrant=False) if recompute else step(x_ND)
-        return targets.by_example(token_losses(decoder.norm(x_ND), model.lm_head.weight, targets.tokens_T))
+        hidden_TD = apply(one_pass.norm(decoder, one_pass.family.final_norm), x_ND)
+        cap = getattr(decoder.config, "final_logit_softcapping", None)
+        return targets.by_example(token_losses(hidden_TD, model.lm_head.weight, targets.tokens_T, cap))
 
     def __str__(self) -> str:
         return f"fused ({self.attention.__name__.lower()} attention{', compiled' * self.compiled})"
 
 
-def _layer(
-    layer: Any, ops: Kernels, attend: Attention, cos: Tensor, sin: Tensor, wanted: Tensor | None, x_ND: Tensor
-) -> Tensor:
-    """`wanted` names the nodes whose results are read. After attention, the others have nothing left to give."""
+class _Pass:
+    """What the layers of one pass share."""
 
-    def normed(norm: Any) -> Prologue:
-        return Prologue(ops.norm, ops.norm_derivative, (norm.weight, norm.variance_epsilon))
+    def __init__(self, path: Fused, model: Model, targets: Targets, like: Tensor) -> None:
+        decoder, depths = model.get_decoder(), targets.depths_N[None]
+        self.family, self._ops = FAMILIES[decoder.config.model_type], kernels(compiled=path.compiled)
+        name = activation_of(decoder.config)
+        self._activation = Prologue(getattr(self._ops, str(name)), getattr(self._ops, f"{name}_derivative"))
+        attentions = {window: path.attention(targets.row, window, like) for window in set(windows(model))}
+        self._attentions = [attentions[window] for window in windows(model)]
+        by_type = self.family.rope_by_layer_type
+        kinds = [(kind,) for kind in decoder.config.layer_types] if by_type else [()] * len(decoder.layers)
+        angles = {kind: [each[0, :, None] for each in decoder.rotary_emb(like, depths, *kind)] for kind in set(kinds)}
+        self._angles, self._lineage = [angles[kind] for kind in kinds], Lineage(targets.row, like.device)
 
-    own, mlp = layer.self_attn, layer.mlp
-    projected = project([own.q_proj, own.k_proj, own.v_proj], normed(layer.input_layernorm), x_ND)
-    query, key, value = (each.unflatten(1, (-1, own.head_dim)) for each in projected)
-    if hasattr(own, "q_norm"):
-        query, key = own.q_norm(query), own.k_norm(key)
-    query, key = (_Rotation.apply(each, cos, sin, ops.rotate) for each in (query, key))  # type: ignore[no-untyped-call]
-    mixed = attend(query, key, value, own.scaling).flatten(1)
-    if wanted is not None:
-        x_ND, mixed = x_ND.index_select(0, wanted), mixed.index_select(0, wanted)
-    x_ND = x_ND + project([own.o_proj], AS_GIVEN, mixed)[0]
-    gate, up = project([mlp.gate_proj, mlp.up_proj], normed(layer.post_attention_layernorm), x_ND)
-    return x_ND + project([mlp.down_proj], Prologue(ops.swiglu, ops.swiglu_derivative), gate, up)[0]
+    def norm(self, owner: Any, name: str, offset: float | None = None) -> Prologue:
+        module, offset = getattr(owner, name), self.family.norm_offset if offset is None else offset
+        weight = module.weight.detach().float() + offset if offset else module.weight.detach()
+        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return Prologue(self._ops.norm, self._ops.norm_derivative, (weight, epsilon))
 
+    def layer(self, layer: Any, index: int, wanted: Tensor | None, x_ND: Tensor) -> Tensor:
+        """`wanted` names the nodes whose results are read. Once mixed, the others have nothing left to give."""
 
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
-        ctx.turn_back = lambda gradient: rotate(gradient, cos, -sin)
-        return rotate(x, cos, sin)
+        def added(x: Tensor, update: Tensor, norm: str | None) -> Tensor:
+            return x + (apply(self.norm(layer, norm), update) if norm else update)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.turn_back(gradient), None, None, None
+        (before, after), (before_mlp, after_mlp) = self.family.around_mixer, self.family.around_mlp
+        if hasattr(layer, "self_attn"):
+            output, prologue, mixed = self._attention(layer.self_attn, index, self.norm(layer, before), x_ND)
+        elif hasattr(layer, "conv"):
+            output, prologue, mixed = self._short_convolution(layer.conv, self.norm(layer, before), x_ND)
+        else:
+            output, prologue, mixed = self._delta_net(layer.linear_attn, self.norm(layer, before), x_ND)
+        if wanted is not None:
+            x_ND, *mixed = (each.index_select(0, wanted) for each in (x_ND, *mixed))
+        x_ND = added(x_ND, project([output], prologue, *mixed)[0], after)
+        *widening, down = map(layer.get_submodule, self.family.mlp)
+        gate, up = project(widening, self.norm(layer, before_mlp), x_ND)
+        return added(x_ND, project([down], self._activation, gate, up)[0], after_mlp)
+
+    def _attention(self, own: Any, index: int, normed: Prologue, x_ND: Tensor) -> Mixed:
+        family, (cos, sin) = self.family, self._angles[index]
+        projected = project([own.q_proj, own.k_proj, own.v_proj], normed, x_ND)
+        query, key, value = (each.unflatten(1, (-1, own.head_dim)) for each in projected)
+        if family.gates_attention:
+            query, gate = query.unflatten(1, (-1, 2)).unbind(2)
+        if family.head_norms:
+            query, key = (
+                apply(self.norm(own, name), each) for name, each in zip(family.head_norms, (query, key), strict=True)
+            )
+        query, key = (rotated(each, cos, sin, self._ops.rotate) for each in (query, key))
+        cap = own.attn_logit_softcapping if family.caps_attention else None
+        mixed = self._attentions[index](query, key, value, own.scaling, cap)
+        mixed = mixed * gate.sigmoid() if family.gates_attention else mixed
+        return getattr(own, family.attention_output), AS_GIVEN, [mixed.flatten(1)]
+
+    def _short_convolution(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
+        gate_in, gate_out, x_ND = project([own.in_proj], normed, x_ND)[0].chunk(3, 1)
+        return own.out_proj, AS_GIVEN, [gate_out * self._lineage.convolve(gate_in * x_ND, own.conv)]
+
+    def _delta_net(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
+        joined, gate, b, a = project([own.in_proj_qkv, own.in_proj_z, own.in_proj_b, own.in_proj_a], normed, x_ND)
+        joined = functional.silu(self._lineage.convolve(joined, own.conv1d)).float()
+        both, value = joined.split([2 * own.key_dim, own.value_dim], 1)
+        width, repeats = own.head_k_dim, own.num_v_heads // own.num_k_heads
+        to_unit_length = normed._replace(constants=(width**-0.5, _L2_EPSILON / width))
+        both = apply(to_unit_length, both.unflatten(1, (-1, width)))
+        query, key = (both.repeat_interleave(repeats, 1) if repeats > 1 else both).chunk(2, 1)
+        log_decay = -own.A_log.detach().float().exp() * functional.softplus(a.float() + own.dt_bias.detach())
+        value = value.unflatten(1, (-1, own.head_v_dim))
+        mixed = self._lineage.gated_delta_rule(query, key, value, log_decay, b.sigmoid().float()) * width**-0.5
+        mixed = apply(self.norm(own, "norm", offset=0), mixed.to(x_ND.dtype)).flatten(1)
+        return own.out_proj, Prologue(self._ops.swiglu, self._ops.swiglu_derivative), [gate, mixed]

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tunegate.errors import TunegateError
-from tunegate.fastpath.choice import can_fuse
+from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.losses import Model
 
 _WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
@@ -55,7 +55,7 @@ class SharedBase:
         for name, layer in model.named_modules():
             if isinstance(layer, torch.nn.Linear | Conv1D):
                 self._layers[name] = _Projection((may_pack and _packed(layer)) or layer.forward)
-                layer.forward = self._layers[name]  # type: ignore[method-assign,assignment]
+                layer.forward = self._layers[name]  # type: ignore[method-assign]
 
     def fit(self, adapter: Adapter) -> Adapter:
         """The adapter in the form that `use` takes."""

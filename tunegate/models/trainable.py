@@ -34,6 +34,20 @@ def require_trainable(pipeline: Pipeline, description: Path) -> None:
         _require_weights(locate(pipeline.model.id, pipeline.root)[0], description)
 
 
+def experts_note(description: Path, trust_remote_code: bool) -> list[str]:
+    """A note for `check` if the model is a mixture whose experts get no adapter."""
+    config = read_config(description)
+    if not any("experts" in key and value for key, value in (config.get("text_config") or config).items()):
+        return []
+    from transformers import AutoConfig
+
+    from tunegate.models.memory import Size
+
+    size = Size.of(AutoConfig.from_pretrained(description, trust_remote_code=trust_remote_code), trust_remote_code)
+    note = f"The experts, {size.expert_parameters / size.parameters:.0%} of the weights, get no adapter."
+    return [note] if size.expert_parameters and not size.adapts_experts else []
+
+
 def _not_causal(config: dict[str, Any], *, trusts_code: bool) -> str | None:
     """Why the model cannot learn to predict the next token. An encoder would load, and read the answers."""
     kind, classes = str(config.get("model_type")), config.get("architectures") or []

@@ -15,7 +15,7 @@ from tunegate.data.exclusion import Exclusion, words_of
 from tunegate.data.ingest import ingest
 from tunegate.data.inventory import prompt_keys
 from tunegate.data.records import RECORDS, Record, gist, key, normalise, opening, records_of, serialize, strings
-from tunegate.errors import InputError
+from tunegate.errors import InputError, TunegateError, brief, may_pass
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.registry.registry import Registry
@@ -27,11 +27,12 @@ from tunegate.store.files import atomic, remove
 from tunegate.store.home import Home
 from tunegate.store.tables import Keys
 from tunegate.store.traffic import Traffic
-from tunegate.wording import counted, versions_listed
+from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)
 IsErased = Callable[[str], bool]
 _ESCAPE = re.compile(r"\\[nrt]")
+_SHORTEST_QUOTE = 16
 _QUOTED_CHARACTERS = 40  # every report shows at least this much of a prompt
 
 
@@ -40,35 +41,52 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
     mirror, exclusion = Mirror(pipeline), Exclusion.of(pipeline)
     if not exclusion.digest:
         return
-    home, versions = mirror.home, mirror.registry.versions()
-    unchecked = [version for version in versions if version.erasure.checked != exclusion.digest]
+    home = mirror.home
+    unchecked = [version for version in mirror.registry.versions() if version.erasure.checked != exclusion.digest]
     if is_new := bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest:
         remove(home.cache)  # or the rows would not be read again
-        rows = _ErasedRows.find(pipeline, exclusion)
-        stored = [version for version in unchecked if not version.is_removed]
-        _mark_trained(mirror, stored, rows)
-        held_out = {each.number: _erased_held_out(mirror.folder(each, repair=True), rows) for each in stored}
-        is_erased = _finder_of_quotes(
-            exclusion, rows.records + [each for own in held_out.values() for each in own.values()]
-        )
-        for run in Run.all(home):
-            run.withdraw(is_erased)
-        withdraw_elsewhere(is_erased)
-        for path in (home.report, home.refused, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
-            if path.exists() and is_erased(path.read_text("utf-8")):
-                remove(path)
-        for version in (mirror.registry.version(each.number) for each in unchecked):
-            if ids := list(held_out.get(version.number, ())):
-                version = _purge_held_out(mirror, version, ids)
-            mirror.registry.note_erasure(version, checked=exclusion.digest)
-        mirror.renew_purged()
+        _erase_from_versions(mirror, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
     if Traffic.is_kept(pipeline):  # on every run, since the same person may have written again
         Traffic.of(pipeline).erase(lambda each: bool(exclusion.find(each.texts())))
     if is_new:
+        if unused := sorted({place for _, place in exclusion.entries} - exclusion.found):
+            logger.warning("Nothing has the words on %s. They may be erased already.", excerpt(", ".join(unused), 300))
         for path in (home.cache, home.work):
             remove(path)
         with atomic(home.erased) as partial:
             partial.write_text(exclusion.digest)
+
+
+def _erase_from_versions(
+    mirror: Mirror, versions: list[Version], rows: "_ErasedRows", withdraw_elsewhere: Callable[[IsErased], None]
+) -> None:
+    """The held-out rows go last, since the reports that quote them are found by them."""
+    home, folders = mirror.home, dict(_readable(mirror, versions))
+    _mark_trained(mirror, versions, folders, rows)
+    held_out = {number: rows.held_out_in(folder) for number, folder in folders.items()}
+    quoted = rows.records + [record for own in held_out.values() for record in own.values()]
+    is_erased = _finder_of_quotes(rows.exclusion, quoted)
+    for run in Run.all(home):
+        run.withdraw(is_erased)
+    withdraw_elsewhere(is_erased)
+    for path in (home.report, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
+        if path.exists() and is_erased(path.read_text("utf-8")):
+            remove(path)
+    for version in (mirror.registry.version(each.number) for each in versions):
+        if ids := list(held_out.get(version.number, ())):
+            version = _purge_held_out(mirror, version, ids)
+        mirror.registry.note_erasure(version, checked=rows.exclusion.digest)
+    mirror.renew_purged()
+
+
+def _readable(mirror: Mirror, versions: list[Version]) -> Iterator[tuple[int, VersionFolder]]:
+    for version in (each for each in versions if not each.is_removed):
+        try:
+            yield version.number, mirror.folder(version, repair=True)
+        except TunegateError as error:
+            if may_pass(error):
+                raise
+            logger.warning("Version %d cannot be purged, so remove its files. %s", version.number, brief(error))
 
 
 @dataclass(frozen=True)
@@ -81,7 +99,6 @@ class _ErasedRows:
     """The keys of their prompts, and of each entry, which may be the whole prompt of a row that is gone."""
     kept_ids: Keys
     kept_prompts: Keys
-    """With the groups, since release 0.1.0 knew a row only by those."""
 
     @classmethod
     def find(cls, pipeline: Pipeline, exclusion: Exclusion) -> Self:
@@ -90,25 +107,35 @@ class _ErasedRows:
         kept = tables.read(ingest(unsampled, exclusion).table)
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
-        kept_prompts = np.union1d(prompt_keys(kept), tables.keys(kept, "group"))
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))
-        return cls(exclusion, records, ids, np.setdiff1d(prompts, kept_prompts), tables.keys(kept, "id"), kept_prompts)
+        return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept))
 
     def were_trained_in(self, folder: VersionFolder) -> str:
+        """A row that has changed or left the data since cannot be searched, and may have been the person's."""
         had = folder.inventory()
-        prompts = had.groups if had.prompts is None else had.prompts
         held_out = np.isin(had.ids, tables.keys(tables.read(folder.held_out), "id"))
-        trained = np.isin(had.ids, folder.ledger().trained) & ~held_out & ~np.isin(had.ids, self.kept_ids)
-        if (trained & (np.isin(had.ids, self.ids) | np.isin(prompts, self.prompts))).any():
-            return "yes"
-        return "maybe" if (trained & ~np.isin(prompts, self.kept_prompts)).any() else "no"
+        gone = np.isin(had.ids, folder.ledger().trained) & ~held_out & ~np.isin(had.ids, self.kept_ids)
+        own_prompts = np.setdiff1d(self.prompts, self.kept_prompts)
+        is_theirs = np.isin(had.ids, self.ids) | np.isin(
+            had.groups if had.prompts is None else had.prompts, own_prompts
+        )
+        return "yes" if (gone & is_theirs).any() else "maybe" if gone.any() else "no"
+
+    def held_out_in(self, folder: VersionFolder) -> dict[int, Record]:
+        """The erased among a version's held-out rows. An earlier form of a row is known by its prompt."""
+        table = tables.read(folder.held_out)
+        ids = tables.keys(table, "id")
+        is_known = np.isin(ids, self.ids) | (np.isin(prompt_keys(table), self.prompts) & ~np.isin(ids, self.kept_ids))
+        rows = zip(ids.tolist(), is_known, records_of(table), table["labels"].to_pylist(), strict=True)
+        return {id_: row for id_, known, row, labels in rows if known or self.exclusion.find([*strings(row), labels])}
 
 
-def _mark_trained(mirror: Mirror, versions: list[Version], rows: _ErasedRows) -> None:
+def _mark_trained(
+    mirror: Mirror, versions: list[Version], folders: dict[int, VersionFolder], rows: _ErasedRows
+) -> None:
     stored = {version.number for version in mirror.registry.versions() if not version.is_removed}
-    for version in versions:
-        folder = mirror.folder(version, repair=True)
-        found = rows.were_trained_in(folder)
+    for version in (each for each in versions if not each.is_removed):
+        found = rows.were_trained_in(folders[version.number]) if version.number in folders else "maybe"
         if found == "no" and version.continues and version.parent not in stored:  # whose rows are no longer known
             found = "maybe"
         if found != "no" and version.erasure.was_trained != "yes":
@@ -142,16 +169,6 @@ def mark_descendants(mirror: Mirror) -> None:
         promoter.close_erased()
 
 
-def _erased_held_out(folder: VersionFolder, rows: _ErasedRows) -> dict[int, Record]:
-    table = tables.read(folder.held_out)
-    ids = tables.keys(table, "id")
-    is_known = np.isin(ids, rows.ids) | np.isin(prompt_keys(table), rows.prompts)
-    found = zip(ids.tolist(), is_known, records_of(table), table["labels"].to_pylist(), strict=True)
-    return {
-        id_: record for id_, known, record, labels in found if known or rows.exclusion.find([*strings(record), labels])
-    }
-
-
 def _purge_held_out(mirror: Mirror, version: Version, ids: list[int]) -> Version:
     folder, work = mirror.folder(version), mirror.home.tables
     table = tables.read(folder.held_out)
@@ -172,7 +189,8 @@ def _finder_of_quotes(exclusion: Exclusion, records: list[Record]) -> IsErased:
                 if "messages" in record
                 else []
             )
-            for text in said or [gist(record)[0]]:
+            telling = [text for text in said if len(text) >= _SHORTEST_QUOTE]  # any report has a "no" in it
+            for text in telling or [max(said, key=len, default=gist(record)[0])]:
                 words = words_of(text[:_QUOTED_CHARACTERS])
                 yield " ".join(words[:-1] if len(text) > _QUOTED_CHARACTERS else words)
 

@@ -4,6 +4,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tunegate.config.schema import Pipeline
@@ -106,7 +107,8 @@ class Mirror:
         """Fetch again the local copies that still have erased rows."""
         for version in self.registry.versions():
             if version.erasure.purged and not version.is_removed and self.path(version).exists():
-                self.folder(version, repair=True)
+                with suppress(TunegateError):  # a damaged version must not hold up the others
+                    self.folder(version, repair=True)
         self.champion(repair=True)
 
     def path(self, version: Version) -> Path:

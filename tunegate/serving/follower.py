@@ -80,7 +80,8 @@ class Follower:
             return champion, {}
         share = self.pipeline.endpoint.canary
         draw = {"champion": champion.version.number, "canary": canary.version.number, "canary_share": share}
-        return canary if key(f"{canary.version.name}/{user}") < share * 2**63 else champion, draw
+        drawn = key(f"{canary.version.name}/{user}")
+        return canary if drawn < share * 2**63 else champion, draw | {"drawn_for": drawn}
 
     def note(self, subject: str, problem: str | None) -> None:
         """Show a problem in `status` and in the log, until the same subject has none."""
@@ -95,12 +96,14 @@ class Follower:
             raise ApiError(404, str(error), "model_not_found", "model") from None
         except Exception as error:
             raise ApiError(503, f"Version {number} cannot be loaded. {explained(error)}") from error
-        loaded.is_pinned = True
+        loaded.is_pinned = loaded is not self.champion  # whose successor may be replacing it for erased rows
         return loaded
 
     def _fetch(self, number: int) -> VersionFolder:
         mirror = Mirror(self.pipeline)
-        return mirror.folder(mirror.registry.version(number), repair=True)
+        if (version := mirror.registry.version(number)).knows_erased_rows:
+            raise InputError(f"Version {number} was trained on erased rows, and is served only as the champion.")
+        return mirror.folder(version, repair=True)
 
     async def _repeat(self, subject: str, step: Callable[[], Awaitable[None]], pause: float) -> None:
         while True:
@@ -128,7 +131,7 @@ class Follower:
         finally:
             if has_asked:
                 self.has_started.set()
-        await self._versions.unload_all_but([self.champion, self.canary])
+            await self._versions.unload_all_but([self.champion, self.canary])
 
     async def _follow_registry(self) -> None:
         try:

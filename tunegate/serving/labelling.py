@@ -39,7 +39,7 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
     def is_first(each: Exchange) -> bool:
         is_new = (chat := json.dumps(each.chat)) not in seen
         seen.add(chat)
-        return is_new
+        return is_new and "tool_calls" not in each.answer  # a correction is text
 
     if not (rows := list(map(_row, islice(filter(is_first, traffic.least_confident()), most)))):
         raise InputError(f"The log of {pipeline.name} has no request that awaits a correction.")
@@ -50,11 +50,8 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
 def _row(exchange: Exchange) -> list[Cell]:
     turns = [turn for turn in exchange.chat["messages"] if turn["role"] != "system"]
     said = turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
-    answer = exchange.answer["content"] or json.dumps(
-        [call["function"] for call in exchange.answer.get("tool_calls", [])]
-    )
     shown = "…" * (len(said) > _CHARACTERS) + said[-_CHARACTERS:]
-    return [shown, answer[:_CHARACTERS], "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
+    return [shown, exchange.answer["content"], "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
 
 
 def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from tunegate.config.paths import require_free_path
 from tunegate.config.schema import Pipeline
-from tunegate.data.accounting import RowError
+from tunegate.data.accounting import RowError, malformed
 from tunegate.data.questions import NoPromptError, QuestionReader
 from tunegate.data.records import Chat
 from tunegate.data.row_files import Cells, as_written, read_rows, require_writable_format, write_rows
@@ -124,11 +124,15 @@ def predict_file(
     home = Home.of(pipeline)
 
     def rows() -> Iterator[Cells | RowError]:
-        return (cells for _, cells in read_rows(source, pipeline.data, home.tables))
+        for place, cells in read_rows(source, pipeline.data, home.tables):
+            yield malformed(f"{place} {cells}") if isinstance(cells, RowError) else cells
 
     columns, count = _survey(pipeline, source, rows())
     predictor, content = _Predictor.of(pipeline, number), digest_file(source)
-    settings = [pipeline.data.model_dump(include={"columns", "encoding"}), pipeline.endpoint.model_dump(mode="json")]
+    settings = [
+        pipeline.data.model_dump(include={"columns", "encoding", "ignore"}),
+        pipeline.endpoint.model_dump(mode="json"),
+    ]
     key = digest([content, source.suffixes, predictor.version.files, settings])
     kept = home.predictions / f"{key}.jsonl"
 
@@ -178,7 +182,7 @@ def _survey(pipeline: Pipeline, source: Path, rows: Iterable[Cells | RowError]) 
 
 def _chats(pipeline: Pipeline, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
     """Raises at the end if no row had a column for its prompt."""
-    read, problem, has_prompts = QuestionReader(pipeline.data.columns), None, False
+    read, problem, has_prompts = QuestionReader(pipeline.data), None, False
     for cells in rows:
         try:
             chat = cells if isinstance(cells, RowError) else read(cells)

@@ -28,12 +28,13 @@ _REQUESTS = sa.Table(
     sa.Column("at", sa.Double, nullable=False),
     sa.Column("version", sa.Integer, nullable=False),
     sa.Column("user", _JSON),  # PostgreSQL's text cannot hold every character
-    sa.Column("chat", _JSON, nullable=False),
-    sa.Column("answer", _JSON, nullable=False),
+    sa.Column("chat", _JSON),
+    sa.Column("answer", _JSON),
     sa.Column("confidence", sa.Double),
     sa.Column("champion", sa.Integer),
     sa.Column("canary", sa.Integer),
     sa.Column("canary_share", sa.Double),
+    sa.Column("drawn_for", sa.BigInteger),
     sa.Column("correction", _JSON),
     sa.Column("corrected_at", sa.Double),
     sa.Column("score", sa.Double),
@@ -41,6 +42,7 @@ _REQUESTS = sa.Table(
     *(sa.Index(f"tunegate_requests_1_{name}", "pipeline", name) for name in ("at", "corrected_at", "scored_at")),
 )
 _COLUMN = _REQUESTS.c
+_HAS_TEXT = _COLUMN.chat.is_not(None)
 
 
 class Exchange(BaseModel):
@@ -59,6 +61,8 @@ class Exchange(BaseModel):
     canary: int | None = None
     """If the request could have gone to a canary: that version, and in `champion` the other."""
     canary_share: float | None = None
+    drawn_for: int | None = None
+    """The hash that decided between them, which is the same for all requests of a user."""
     correction: str | None = None
     score: float | None = None
 
@@ -80,7 +84,8 @@ class Traffic:
             raise InputError(f"endpoint.log: set the environment variable {variable} to the database's URL.")
         home.traffic.parent.mkdir(exist_ok=True)
         try:
-            engine = _engine(sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home.traffic)))
+            address = sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home.traffic))
+            engine = _engine(address.set(password=os.environ.get("TUNEGATE_TRAFFIC_PASSWORD")) if url else address)
         except ImportError as error:
             raise InputError(f"{variable}: {brief(error)}. Install tunegate with its extra `postgres`.") from None
         except (sa.exc.ArgumentError, ValueError):  # their messages can quote the password
@@ -111,7 +116,7 @@ class Traffic:
                     values |= {"correction": correction, "corrected_at": time.time()}
                 if score is not None:  # its first time stays, which is its place in the canary's test
                     values |= {"score": score, "scored_at": sa.func.coalesce(_COLUMN.scored_at, time.time())}
-                update = _REQUESTS.update().where(self._own, _COLUMN.id == id_).values(values)
+                update = _REQUESTS.update().where(self._own, _HAS_TEXT, _COLUMN.id == id_).values(values)
                 if not (_ID.fullmatch(id_) and connection.execute(update).rowcount):
                     unknown.append(id_)
         return unknown
@@ -133,20 +138,25 @@ class Traffic:
 
         All requests of one user go to one version, so they are not independent, and only the first score counts.
         """
-        query = sa.select(_COLUMN.id, _COLUMN.user, _COLUMN.version, _COLUMN.canary_share, _COLUMN.score).where(
+        query = sa.select(_COLUMN.drawn_for, _COLUMN.version, _COLUMN.canary_share, _COLUMN.score).where(
             self._own, _COLUMN.scored_at.is_not(None), _COLUMN.champion == champion, _COLUMN.canary == canary
         )
-        firsts: dict[str, tuple[bool, float, float]] = {}
+        firsts: dict[int, tuple[bool, float, float]] = {}
         with self._engine.connect() as connection:
-            for id_, user, version, share, score in connection.execute(query.order_by(_COLUMN.scored_at)):
-                firsts.setdefault(user or id_, (version == canary, share, score))
+            for user, version, share, score in connection.execute(query.order_by(_COLUMN.scored_at)):
+                firsts.setdefault(user, (version == canary, share, score))
         return list(firsts.values())
 
     def expire(self, seconds: float) -> None:
-        """Corrections stay, since they are training data."""
+        """Corrections stay, since they are training data.
+
+        So do a canary's scores, without their text: a test that forgot its past would start afresh again and again.
+        """
+        old = (self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None))
+        is_evidence = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
         with self._engine.begin() as connection:
-            is_old = _COLUMN.at < time.time() - seconds
-            connection.execute(_REQUESTS.delete().where(self._own, is_old, _COLUMN.corrected_at.is_(None)))
+            connection.execute(_REQUESTS.update().where(*old, is_evidence).values(user=None, chat=None, answer=None))
+            connection.execute(_REQUESTS.delete().where(*old))
 
     def erase(self, is_erased: Callable[[Exchange], bool]) -> int:
         ids = [each.id for each in self._select(sa.select(_REQUESTS)) if is_erased(each)]
@@ -159,7 +169,7 @@ class Traffic:
 
     def _select(self, query: sa.Select[Any]) -> Iterator[Exchange]:
         with self._engine.connect() as connection:
-            for row in connection.execution_options(yield_per=1000).execute(query.where(self._own)):
+            for row in connection.execution_options(yield_per=1000).execute(query.where(self._own, _HAS_TEXT)):
                 yield Exchange.model_validate(row._asdict())
 
 

@@ -1,5 +1,6 @@
 """Which weights learn: a LoRA adapter, or all of them. Either way they are float32."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,7 @@ class LoraWeights(Weights):
         config = LoraConfig(
             task_type="CAUSAL_LM",
             target_modules="all-linear",
+            exclude_modules=_outside_the_text_model(frozen),
             r=lora.rank,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
@@ -84,6 +86,12 @@ class LoraWeights(Weights):
         loaded: Any = set_peft_model_state_dict(model, load_file(checkpoint / _ADAPTER))
         if loaded.unexpected_keys or any("lora_" in name for name in loaded.missing_keys):
             raise TunegateError(f"The adapter in {checkpoint} does not fit the model's layers. Set start_from: base.")
+
+
+def _outside_the_text_model(model: Any) -> str | None:
+    """A pattern for the layers of a multimodal model that text never passes through."""
+    inner = [name for name, module in model.named_modules() if name.endswith(".language_model")]
+    return rf"(?!{re.escape(inner[0])}\.).*" if inner else None
 
 
 class AllWeights(Weights):

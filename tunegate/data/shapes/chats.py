@@ -104,7 +104,7 @@ def prompt_turns(parts: Parts, remark: Remark) -> list[Any]:
     text = cell_text(parts["prompt"], "the prompt", remark)
     if TEMPLATED.search(text):
         remark("the prompt is already templated, and is put into the model's template once more. Give the bare text")
-    if len(parts) > 2:
+    if parts.keys() - {"prompt", "completion"}:
         text = _joined([text, cell_text(parts.get("input"), "the input", remark)])
         text = text and _joined([text, *_missing_from(text, parts, remark)])
     return [*turns, {"role": "user", "content": text}]

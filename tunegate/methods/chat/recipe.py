@@ -17,7 +17,8 @@ from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.dialect import Dialect
 from tunegate.data.templates.template import STOPPED_CLOCK
 from tunegate.errors import TunegateError
-from tunegate.fastpath.choice import can_fuse, choose_losses, plain
+from tunegate.fastpath.choice import choose_losses, plain
+from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model
 from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, TokenizedRecord

@@ -16,7 +16,8 @@ from tunegate.data.completion import Request
 from tunegate.data.examples import Example, Rendered, Rendering, shared_length
 from tunegate.data.records import Record
 from tunegate.fastpath.batching import Batcher
-from tunegate.fastpath.choice import can_fuse, choose_decoder, choose_generation, choose_losses
+from tunegate.fastpath.choice import choose_decoder, choose_generation, choose_losses
+from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.generation import Generation, Prompt
 from tunegate.fastpath.losses import Losses, Model, Plain
