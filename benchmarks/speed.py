@@ -39,7 +39,10 @@ Figures = list[dict[str, float]]
 def make_job(name: str, model: str, options: argparse.Namespace, folder: Path, device: Device) -> dict[str, Any]:
     """tunegate's job, the same steps as text for the peers, and the arithmetic that each step needs."""
     settings = workloads.timed(name, options.data, folder)
-    settings["train"] |= {"max_steps": options.steps + 1, "batch_size": options.scale * settings["train"]["batch_size"]}
+    settings["train"] |= {
+        "max_steps": options.steps + 1,
+        "batch_size": int(options.scale * settings["train"]["batch_size"]),
+    }
     settings["train"]["precision"] = options.precision
     settings["model"] = {"id": model, "quantization": "none"}
     pipeline = Config(workloads.write_config(folder, name, **settings)).pipeline(name)
@@ -128,9 +131,10 @@ def print_rows(workload: str, figures: dict[str, Figures], operations: list[floa
     for name, steps in figures.items():
         share = statistics.median(done / step["seconds"] for done, step in zip(operations, steps, strict=True)) / rate
         gain = f"{fastest / medians[name]:.2f}×" if fastest else ""
+        least, most = (end(step["seconds"] for step in steps) for end in (min, max))
         print(
-            f"| {workload} | {name} | {medians[name]:.2f} | {gain} | {steps[-1]['peak'] / 2**20:,.0f} "
-            f"| {steps[-1]['loss']:.3f} | {share:.0%} of {rate / 1e9:,.0f} GFLOP/s |",
+            f"| {workload} | {name} | {medians[name]:.2f} ({least:.2f} to {most:.2f}) | {gain} "
+            f"| {steps[-1]['peak'] / 2**20:,.0f} | {steps[-1]['loss']:.3f} | {share:.0%} of {rate / 1e9:,.0f} GFLOP/s |",
             flush=True,
         )
 
@@ -142,8 +146,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=["intents", "math", "preference"])
     parser.add_argument("--trainers", nargs="+", default=["tunegate", "unshared", "trl"])
     parser.add_argument("--model", help="default: SmolLM2-135M-Instruct, or with made-up data a made-up one like it")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the 16 examples of a step")
+    parser.add_argument("--shape", choices=workloads.SHAPES, help="instead of a model: random weights in this shape")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the 16 examples of a step")
     parser.add_argument("--micro-batch", type=int, nargs="+", default=[1], help="a peer runs with each of these")
     parser.add_argument("--precision", choices=get_args(Precision), default="auto", help="of all trainers")
     options = parser.parse_args()
@@ -157,7 +162,8 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|--:|")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            model = options.model or (workloads.SMALL_MODEL if options.data else workloads.made_up_model(Path(scratch)))
+            model = workloads.model_of_shape(options.shape, Path(scratch)) if options.shape else options.model
+            model = model or (workloads.SMALL_MODEL if options.data else workloads.made_up_model(Path(scratch)))
             job = make_job(name, model, options, Path(scratch), device)
             Path(scratch, "job.json").write_text(json.dumps(job))
             figures, rate = race(pythons, Path(scratch), options.steps, device)

@@ -14,6 +14,18 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Pair = dict[str, str]
 
 
+def _shape(kind: str, width: int, inner: int, layers: int, heads: int, groups: int, vocabulary: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    return sizes | {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": groups}
+
+
+SHAPES = {
+    "lfm2-350m": _shape("lfm2", 1024, 6656, 16, 16, 8, 65_536) | {"full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    "gemma3-270m": _shape("gemma3_text", 640, 2048, 18, 4, 1, 262_144) | {"sliding_window": 512},
+    "qwen3.5-0.8b": _shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 248_320) | {"linear_num_value_heads": 16},
+}
+
+
 @dataclass(frozen=True)
 class Workload:
     rows: list[Pair]
@@ -88,6 +100,18 @@ def made_up_model(folder: Path) -> str:
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder / "made-up")
     return str(folder / "made-up")
+
+
+def model_of_shape(name: str, folder: Path) -> str:
+    """Random weights in the shape of a published model, with SmolLM2's tokenizer and template."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    ends = {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos", "pad")}
+    config = AutoConfig.for_model(**SHAPES[name] | ends, tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
+    tokenizer.save_pretrained(folder / name)
+    return str(folder / name)
 
 
 def write_pairs(path: Path, pairs: list[Pair]) -> str:

@@ -119,7 +119,7 @@ def save_model(folder, architecture="llama", *, seed=0, own_tokenizer=None, **ch
 
 def save_multimodal(folder, architecture):
     """A text model inside a wrapper that also reads pictures."""
-    own, small = tokenizer(), {"hidden_size": 16, "intermediate_size": 16}
+    own, small = tokenizer(special=("<|im_start|>", "<|endoftext|>")), {"hidden_size": 16, "intermediate_size": 16}
     vision, more = {
         "gemma3": (
             {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},

@@ -37,7 +37,7 @@ def test_the_chosen_way_gives_the_answers_of_plain_greedy_decoding(tmp_path, arc
     model = load(tmp_path, architecture)
     model.generation_config.update(do_sample=True, repetition_penalty=5.0)  # as some models ship
     chosen = choose_generation(model, choose_losses(model, longest=32, row_tokens=40), cached_tokens=1000)
-    assert type(chosen) is (Batched if architecture in ("lfm2", "gpt_neo", "bloom") else Tree)
+    assert type(chosen) is (Batched if architecture in ("lfm2", "qwen3_5_text", "gpt_neo", "bloom") else Tree)
     expected = [one_by_one(model, prompt) for prompt in prompts()]
     assert chosen(model, prompts(), STOPS) == expected
     assert len({len(answer) for answer in expected}) > 4

@@ -64,7 +64,7 @@ def test_the_adapter_covers_every_linear_layer_with_the_given_rank(project):
 
 @pytest.mark.parametrize(
     ("architecture", "quantization", "computation"),
-    [("llama", "nf4", "fused"), ("gpt2", "none", "packed"), ("lfm2", "none", "plain")],
+    [("llama", "nf4", "fused"), ("gpt2", "none", "packed"), ("lfm2", "none", "fused"), ("bloom", "none", "plain")],
 )
 def test_training_lowers_the_held_out_loss(project, architecture, quantization, computation):
     model = {"id": str(tiny.save_model(project.root / "model", architecture)), "quantization": quantization}

@@ -16,7 +16,11 @@ from tunegate.gate.scores import Values
 
 Verdict = Literal["better", "worse"] | None
 _GAINS = (0.03, 0.1, 0.2)
-"""The gains in the mean score that a third of the wealth each is staked on."""
+_STAKE = 0.25
+"""The share of the wealth that is bet on each of these gains in the mean score.
+
+The rest is kept back, since the bet is only nearly fair if one version's answers are scored more often.
+"""
 _HARM = 0.1
 _MOST_AT_STAKE = 0.5
 _EVIDENCE_OF_HARM = (4, 20)
@@ -43,7 +47,7 @@ def judge_canary(observed: Sequence[tuple[bool, float, float]], confidence: floa
     """`observed` has, in order: whether the canary answered, the chance of that, and the score, from 0 to 1."""
     arms, shares, scores = np.array(observed, float).reshape(-1, 3).T
     wealths = [_log_wealth(arms, shares, scores, gain) for gain in _GAINS]
-    is_better = logsumexp(wealths, axis=0, b=1 / len(_GAINS)) >= -math.log(1 - confidence) if len(arms) else arms > 0
+    is_better = logsumexp(wealths, axis=0, b=_STAKE) >= -math.log(1 - confidence) if len(arms) else arms > 0
     needed = np.clip(_NATS_OF_HARM * shares * (1 - shares), *np.log(_EVIDENCE_OF_HARM))
     is_worse = _log_wealth(arms, shares, 1 - scores, _HARM) >= needed
     end = int(min(np.flatnonzero(is_better | is_worse) + 1, default=len(arms)))

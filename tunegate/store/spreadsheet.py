@@ -14,7 +14,7 @@ from tunegate.wording import printable
 
 Cell = str | int | float | date | time | timedelta | None
 SPREADSHEETS = (".xlsx", ".csv", ".tsv")
-_FORMULA = re.compile(r"\s*(?![+-]\d+([.,]\d+)?\Z)[=+@-]")
+_FORMULA = re.compile(r"\s*(?!-\d+([.,]\d+)?\Z)[=+@-]")
 _MOST_ROWS, _MOST_CHARACTERS = 1_048_576, 32_767  # Excel's
 
 
