@@ -134,7 +134,8 @@ def print_rows(workload: str, figures: dict[str, Figures], operations: list[floa
         least, most = (end(step["seconds"] for step in steps) for end in (min, max))
         print(
             f"| {workload} | {name} | {medians[name]:.2f} ({least:.2f} to {most:.2f}) | {gain} "
-            f"| {steps[-1]['peak'] / 2**20:,.0f} | {steps[-1]['loss']:.3f} | {share:.0%} of {rate / 1e9:,.0f} GFLOP/s |",
+            f"| {steps[-1]['peak'] / 2**20:,.0f} | {steps[-1]['loss']:.3f} "
+            f"| {share:.0%} of {rate / 1e9:,.0f} GFLOP/s |",
             flush=True,
         )
 

@@ -51,10 +51,10 @@ def up(
         from tunegate.flows import services
 
         file = Config(config)
-        if endpoint_port is not None:
-            served_names(file, [])
-        elif any("endpoint" in file.written(name) for name in file.names):
+        if endpoint_port is None and any("endpoint" in file.written(name) for name in file.names):
             endpoint_port = ENDPOINT_PORT
+        if endpoint_port is not None:
+            served_names(file, [])  # refuses a file that has nothing to serve
         err.print("Starting Prefect and MLflow.", style="dim")
         ports = prefect_port, mlflow_port, endpoint_port
         services.up(config.expanduser(), *ports, on_ready, lambda line: print_line(_timed(line)))

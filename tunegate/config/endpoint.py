@@ -47,9 +47,7 @@ class Endpoint(Section):
     log: Annotated[Log | None, BeforeValidator(switch)] = Field(
         None, description="Keep requests and answers, so that they can get feedback."
     )
-    canary: Number = Field(
-        0.0, ge=0, le=0.5, description="Share of requests that the newest undecided version answers."
-    )
+    canary: Number = Field(0.0, ge=0, lt=1, description="Share of requests that the newest undecided version answers.")
     max_tokens: Count = Field(1024, description="The longest answer to a request that sets no limit.")
     max_requests: Count = Field(128, description="Requests in progress or waiting, above which more get a 429.")
 

@@ -89,6 +89,7 @@ def _unknown_columns(cells: Cells, found: dict[str, list[str]]) -> list[str]:
     others = [name for name in cells if name not in known and not _NEVER_A_PROMPT.fullmatch(plain(name))]
     if len(cells) == 1 and others and len(others[0].split()) > 2:  # the first message of a file that has no header
         return []
+    others = [name for name in others if plain(name) in ("message", "utterance")] or others
     if len(others) == 1:
         logger.warning("The column %s is taken as the prompt.", listed(others))
     return others

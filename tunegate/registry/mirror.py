@@ -105,11 +105,12 @@ class Mirror:
 
     def renew_purged(self) -> None:
         """Fetch again the local copies that still have erased rows."""
-        for version in self.registry.versions():
-            if version.erasure.purged and not version.is_removed and self.path(version).exists():
-                with suppress(TunegateError):  # a damaged version must not hold up the others
-                    self.folder(version, repair=True)
-        self.champion(repair=True)
+        purged = [each for each in self.registry.versions() if each.erasure.purged and not each.is_removed]
+        for version in (each for each in purged if self.path(each).exists()):
+            with suppress(TunegateError):  # a damaged version must not hold up the others
+                self.folder(version, repair=True)
+        if purged:
+            self.champion(repair=True)  # the pointer has the folder's digest
 
     def path(self, version: Version) -> Path:
         return self.home.models / "versions" / str(version.number)
