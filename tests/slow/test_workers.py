@@ -21,6 +21,7 @@ from trials import Trial
 from tunegate import InputError
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.registry.connection import connect
+from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
 from tunegate.worker.parent import Worker
 
@@ -131,3 +132,8 @@ def test_ray_gives_each_worker_a_gpu_or_the_most_cores_that_the_nodes_allow():
     assert scaling(2, [{"CPU": 6}, {"CPU": 6, "GPU": 2}]).use_gpu
     with pytest.raises(InputError, match="number of GPUs is 2"):
         scaling(3, [{"CPU": 6, "GPU": 2}])
+
+
+def test_sharded_workers_calibrate_their_labels(project, on_shared_prefect):
+    outcome = project.run(train__workers=2, train__fsdp=True, model__quantization="none", train__epochs=4)
+    assert VersionFolder(outcome.path).labels().calibration.rows == 32
