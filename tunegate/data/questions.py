@@ -64,7 +64,11 @@ class QuestionReader:
     def _configured(self, cells: Cells) -> Shape | None:
         wanted = {part: name for part, name in self._named.items() if part in ("prompt", "messages", *BESIDE_A_PROMPT)}
         shape = {part: place for part, name in wanted.items() if (place := locate(name, cells))}
-        return shape if shape.keys() & {"prompt", "messages"} else None
+        if not shape.keys() & {"prompt", "messages"}:
+            return None
+        if missing := [name for part, name in wanted.items() if part not in shape]:
+            logger.warning("Some rows lack %s, which the prompts had in training.", listed(missing))
+        return shape
 
 
 def _detected(cells: Cells) -> Shape:

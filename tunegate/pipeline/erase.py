@@ -159,10 +159,9 @@ def mark_descendants(mirror: Mirror) -> None:
     found: dict[int | None, str] = {}
     for version in mirror.registry.versions():
         own = version.erasure.was_trained
-        inherited = (
-            in_origin(version.origin) if version.origin else found.get(version.parent) if version.continues else None
-        )
-        found[version.number] = max(own, inherited or "no", key=("no", "maybe", "yes").index)
+        inherited = [in_origin(version.origin)] if version.origin else []
+        inherited += [found.get(version.parent, "no")] * version.continues
+        found[version.number] = max([own, *inherited], key=("no", "maybe", "yes").index)
         if found[version.number] != own:
             mirror.registry.note_erasure(version, was_trained=found[version.number])
     with Promoter.open(mirror) as promoter:
@@ -184,11 +183,8 @@ def _finder_of_quotes(exclusion: Exclusion, records: list[Record]) -> IsErased:
 
     def openings() -> Iterator[str]:
         for record in records:
-            said = (
-                [each["content"] for each in record["messages"] if each["role"] == "user"]
-                if "messages" in record
-                else []
-            )
+            turns = record["messages"] if "messages" in record else []
+            said = [each["content"] for each in turns if each["role"] == "user"]
             telling = [text for text in said if len(text) >= _SHORTEST_QUOTE]  # any report has a "no" in it
             for text in telling or [max(said, key=len, default=gist(record)[0])]:
                 words = words_of(text[:_QUOTED_CHARACTERS])

@@ -96,7 +96,8 @@ class Follower:
             raise ApiError(404, str(error), "model_not_found", "model") from None
         except Exception as error:
             raise ApiError(503, f"Version {number} cannot be loaded. {explained(error)}") from error
-        loaded.is_pinned = loaded is not self.champion  # whose successor may be replacing it for erased rows
+        # A champion may have been trained on erased rows, and must then go as soon as it is replaced.
+        loaded.is_pinned = loaded is not self.champion
         return loaded
 
     def _fetch(self, number: int) -> VersionFolder:
