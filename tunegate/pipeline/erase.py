@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -183,7 +183,7 @@ def _finder_of_quotes(exclusion: Exclusion, records: list[Record]) -> IsErased:
 
     def openings() -> Iterator[str]:
         for record in records:
-            turns = record["messages"] if "messages" in record else []
+            turns: Any = record.get("messages", [])
             said = [each["content"] for each in turns if each["role"] == "user"]
             telling = [text for text in said if len(text) >= _SHORTEST_QUOTE]  # any report has a "no" in it
             for text in telling or [max(said, key=len, default=gist(record)[0])]:
