@@ -14,7 +14,7 @@ from tunegate.data.kinds.kind import Kind
 from tunegate.data.kinds.text import PAIRS
 from tunegate.data.records import Record
 from tunegate.data.shapes.advice import advice
-from tunegate.data.shapes.columns import Cells, Shape, ShapeError, cell_at, columns_in, locate
+from tunegate.data.shapes.columns import Cells, Shape, ShapeError, cell_at, columns_in, ignored_columns, locate
 from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.dialects import MARKS
 from tunegate.data.shapes.marks import Marks, verdict_of
@@ -125,7 +125,7 @@ class Converter:
         reading, names = self._reading, list(cells)
         wanted = {"group": self._group_by} | {f"slice {name}": name for name in reading.slice_by}
         beside = {part: found for part, name in wanted.items() if name and (found := locate(name, names))}
-        ignored = {name for each in reading.data.ignore for name in columns_in(locate(each, names) or "", names)}
+        ignored = ignored_columns(reading.data.ignore, names)
         heeded = {name: cell for name, cell in cells.items() if self._columns or name not in ignored}
         shape = reading.kind.detect(heeded, self._columns, beside.values())
         read = {name for each in shape.values() for name in columns_in(each, names)}

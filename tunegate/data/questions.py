@@ -13,7 +13,7 @@ from tunegate.data.shapes.columns import (
     Shape,
     by_name,
     cell_at,
-    columns_in,
+    ignored_columns,
     listed,
     locate,
     plain,
@@ -48,7 +48,7 @@ class QuestionReader:
     def __call__(self, cells: Cells) -> Chat:
         """Raises RowError."""
         if (shape := self._shapes.get(tuple(cells))) is None:
-            ignored = {name for each in self._ignored for name in columns_in(locate(each, cells) or "", cells)}
+            ignored = ignored_columns(self._ignored, cells)
             heeded = {name: cell for name, cell in cells.items() if name not in ignored}
             shape = self._shapes[tuple(cells)] = self._configured(cells) or _detected(heeded)
         parts = {part: cell_at(place, cells) for part, place in shape.items()}

@@ -113,7 +113,7 @@ class Mirror:
             self.champion(repair=True)  # the pointer has the folder's digest
 
     def path(self, version: Version) -> Path:
-        return self.home.models / "versions" / str(version.number)
+        return self.home.version(version.number)
 
     def _require_same_registry(self) -> None:
         """Refuse a registry that does not know the model.
@@ -211,7 +211,7 @@ def _base_of(pipeline: Pipeline, folder: VersionFolder, pinned: Base | None) -> 
 
     def places() -> Iterator[str]:
         if foundation := report.foundation:
-            yield str(Home(pipeline.home, foundation.pipeline).models / "versions" / str(foundation.version))
+            yield str(Home(pipeline.home, foundation.pipeline).version(foundation.version))
         yield str(folder_of(pipeline, foundation).path) if foundation else report.base.id
         if pipeline.model.id:
             yield locate(pipeline.model.id, pipeline.root)[0]

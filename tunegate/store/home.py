@@ -73,6 +73,9 @@ class Home:
                 ) from error
         return cls(root, name)
 
+    def version(self, number: int) -> Path:
+        return self.models / "versions" / str(number)
+
     def service_log(self, service: str) -> Path:
         return self.root / "logs" / "services" / f"{service}.log"
 

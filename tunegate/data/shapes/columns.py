@@ -82,6 +82,11 @@ def columns_in(place: str, names: Collection[str]) -> list[str]:
     return [name for name in names if name and re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", place)]
 
 
+def ignored_columns(ignore: Collection[str], names: Collection[str]) -> set[str]:
+    """The columns that `data.ignore` names, or that its paths read."""
+    return {name for each in ignore for name in columns_in(locate(each, names) or "", names)}
+
+
 def cell_at(place: str, cells: Cells) -> Any:
     """The value in a column, or at the end of a path. A path also leads into a cell that has JSON as text."""
     if place in cells:
