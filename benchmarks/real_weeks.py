@@ -9,33 +9,19 @@ import workloads
 from year import FIRST_ROWS, WEEKLY_ROWS, draw_rows
 
 from tunegate.config.loading import Config
-from tunegate.config.schema import Pipeline
-from tunegate.data.ingest import ingest_check_data
-from tunegate.evaluation.evaluator import EvalSet, Evaluator
-from tunegate.gate.scores import ACCURACY, CANDIDATE
-from tunegate.registry.lookup import resolve_folder
-from tunegate.registry.mirror import model_spec
-
-
-def accuracy(pipeline: Pipeline, version: int, rows: Path) -> float:
-    """As by `tunegate evaluate`, which would also have the base model answer, and take minutes."""
-    folder = resolve_folder(pipeline, version)
-    eval_set = EvalSet.of("rows", rows, {CANDIDATE: [ACCURACY]}, unseen_by=[folder.ledger()])
-    with Evaluator.start(pipeline, {CANDIDATE: model_spec(pipeline, folder)}) as evaluator:
-        return evaluator.score_sets([eval_set])[0].scored().means()[CANDIDATE][ACCURACY]
 
 
 def play(train: Path, test: Path, weeks: int, settings: list[str], folder: Path) -> None:
     rows, unseen = draw_rows(*map(workloads.read_banking77, (train, test)), np.random.default_rng(0))
     pipeline = Config(workloads.write_config(folder, "weeks", data={"source": "rows.csv"})).pipeline("weeks")
-    test_rows = ingest_check_data(pipeline, [workloads.write_pairs(folder / "test.csv", unseen)], None, []).table
+    test_rows = workloads.write_pairs(folder / "test.csv", unseen)
     truth, served = [], []
     print("| Week | Rows | Its version | Outcome | Undecided | Champion | Its accuracy | Why |\n" + "|---" * 8 + "|")
     for week in range(1, weeks + 1):
         size = FIRST_ROWS + WEEKLY_ROWS * (week - 1)
         workloads.write_pairs(folder / "rows.csv", rows[:size])
         run = workloads.call(folder, "run", "weeks", *(f"--set={setting}" for setting in settings))
-        truth.append(accuracy(pipeline, run["trained"], test_rows))
+        truth.append(workloads.right_answers(pipeline, run["trained"], test_rows).mean())
         served.append(truth[run["champion"] - 1])
         cells = [week, size, f"{truth[-1]:.1%}", f"{run['outcome']} {run['version']}", run["undecided"]]
         print(

@@ -138,6 +138,8 @@ def print_rows(workload: str, figures: dict[str, Figures], operations: list[floa
             f"| {share:.0%} of {rate / 1e9:,.0f} GFLOP/s |",
             flush=True,
         )
+        for kind in sorted(key for key in steps[-1] if key.startswith("share ")):
+            print(f"| | {kind} | {statistics.median(step[kind] for step in steps):.0%} |")
 
 
 def main() -> None:
@@ -145,7 +147,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?", help="the folder of the public data. Default: made up")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="the Python of an environment that has it")
     parser.add_argument("--workloads", nargs="+", default=["intents", "math", "preference"])
-    parser.add_argument("--trainers", nargs="+", default=["tunegate", "unshared", "trl"])
+    parser.add_argument("--trainers", nargs="+", default=["tunegate", "trl"], help="also: unshared, profiled")
     parser.add_argument("--model", help="default: SmolLM2-135M-Instruct, or with made-up data a made-up one like it")
     parser.add_argument("--shape", choices=workloads.SHAPES, help="instead of a model: random weights in this shape")
     parser.add_argument("--steps", type=int, default=5, help="timed steps")

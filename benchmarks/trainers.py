@@ -9,9 +9,11 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+RANK = 16
 ANSWERS = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 
@@ -52,6 +54,33 @@ def unshared(job: dict[str, Any], folder: Path) -> None:
 
     packing.shared_length = lambda first, second: 0
     tunegate(job, folder)
+
+
+def profiled(job: dict[str, Any], folder: Path) -> None:
+    """tunegate, which also answers with the share of each step that each kind of kernel took."""
+    global answer
+    from torch.profiler import profile
+
+    plain, profiler = answer, profile(record_shapes=True)
+
+    def with_shares(**figures: float) -> None:
+        shares = Counter[str]()
+        if figures:
+            profiler.stop()
+            for event in profiler.key_averages(group_by_input_shape=True):
+                shares[f"share {kind_of_kernel(event)}"] += event.self_cpu_time_total / 1e6 / figures["seconds"]
+        plain(**figures, **shares)
+        profiler.start()
+
+    answer = with_shares
+    tunegate(job, folder)
+
+
+def kind_of_kernel(event: Any) -> str:
+    if event.key in ("aten::mm", "aten::addmm_"):
+        is_thin = min(size for shape in event.input_shapes for size in shape) <= 3 * RANK
+        return "adapter" if is_thin else "frozen products"
+    return "attention" if "attention" in event.key else "element-wise and copies"
 
 
 def step_timer(job: dict[str, Any]) -> Any:
@@ -98,19 +127,18 @@ def shared_arguments(job: dict[str, Any], folder: Path) -> dict[str, Any]:
 def trl(job: dict[str, Any], folder: Path) -> None:
     from datasets import Dataset
     from peft import LoraConfig
+    from transformers import AutoModelForCausalLM
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    arguments = shared_arguments(job, folder) | {
-        "activation_checkpointing": False,
-        "train_sampling_strategy": "sequential",
-        "model_init_kwargs": {"dtype": job["precision"]},
-    }
+    own = {"activation_checkpointing": False, "train_sampling_strategy": "sequential"}
+    arguments = shared_arguments(job, folder) | own
     trainer, config = (DPOTrainer, DPOConfig) if job["method"] == "dpo" else (SFTTrainer, SFTConfig)
     trainer(
-        job["model"],
+        # Loaded before TRL seeds, since loading may draw numbers, and the adapter would start from others than ours.
+        AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["precision"], device_map={"": job["device"]}),
         args=config(**arguments),
         train_dataset=Dataset.from_list(job["rows"]),
-        peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=16, lora_alpha=32),
+        peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=RANK, lora_alpha=32),
         callbacks=[step_timer(job)],
     ).train()
 
@@ -132,7 +160,7 @@ def llama_factory(job: dict[str, Any], folder: Path) -> None:
         "template": "empty",  # the rows are rendered already
         "disable_shuffling": True,
         "disable_gradient_checkpointing": True,
-        "lora_rank": 16,
+        "lora_rank": RANK,
         "lora_alpha": 32,
     }
     run_exp(arguments, [step_timer(job)])
@@ -140,6 +168,6 @@ def llama_factory(job: dict[str, Any], folder: Path) -> None:
 
 if __name__ == "__main__":
     (name, _, rows), place = sys.argv[1].partition(" "), Path(sys.argv[2])
-    train = {"tunegate": tunegate, "unshared": unshared, "trl": trl, "llama-factory": llama_factory}[name]
+    train = {each.__name__.replace("_", "-"): each for each in (tunegate, unshared, profiled, trl, llama_factory)}[name]
     (place / sys.argv[1]).mkdir()
     train(json.loads((place / "job.json").read_text()) | {"micro_batch": int(rows or 0)}, place / sys.argv[1])

@@ -137,3 +137,17 @@ def call(folder: Path, *arguments: str) -> Any:
     """What a command of tunegate prints as JSON, in this folder."""
     command = [sys.executable, "-m", "tunegate", *arguments, "--json"]
     return json.loads(subprocess.run(command, cwd=folder, capture_output=True).stdout)
+
+
+def right_answers(pipeline: Any, version: int, source: str) -> Any:
+    """1 or 0 for each row. `tunegate evaluate` would also have the base model answer, which takes minutes."""
+    from tunegate.data.ingest import ingest_check_data
+    from tunegate.evaluation.evaluator import EvalSet, Evaluator
+    from tunegate.gate.scores import ACCURACY, CANDIDATE
+    from tunegate.registry.lookup import resolve_folder
+    from tunegate.registry.mirror import model_spec
+
+    folder, rows = resolve_folder(pipeline, version), ingest_check_data(pipeline, [source], None, []).table
+    eval_set = EvalSet.of("rows", rows, {CANDIDATE: [ACCURACY]}, unseen_by=[folder.ledger()])
+    with Evaluator.start(pipeline, {CANDIDATE: model_spec(pipeline, folder)}) as evaluator:
+        return evaluator.score_sets([eval_set])[0].scored().row_scores[ACCURACY, CANDIDATE].totals

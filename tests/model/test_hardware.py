@@ -2,9 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, GptOssConfig, LlamaConfig, Qwen2Config, Qwen3MoeConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig, LlamaConfig, Qwen2Config, Qwen3MoeConfig
 
 from tunegate import InputError
+from tunegate.data.examples import Example
+from tunegate.fastpath.fused import Fused
+from tunegate.fastpath.losses import Plain
 from tunegate.models import hardware, memory
 from tunegate.models.hardware import CPU, Device, choose_device, container_headroom
 
@@ -58,6 +62,26 @@ def test_the_longest_example_that_trains_can_be_scored_and_short_ones_are_answer
     assert replace(gpu, longest=2048).plan(fused=fused).cached_tokens >= 16 * 512
 
 
+@pytest.mark.parametrize("path", [Fused(999), Plain("asked for")], ids=str)
+def test_the_estimate_covers_what_recurrent_layers_keep_for_the_backward_pass(path):
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4, "vocab_size": 10, "head_dim": 32}
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, linear_num_key_heads=2, linear_num_value_heads=2)
+    model = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(target_modules="all-linear", r=4))
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        path(model, [Example([1] * 256, [False] + [True] * 255)])
+    for weight in model.parameters():
+        kept.pop(weight.data_ptr(), None)
+    budget = memory.Budget(memory.Size.of(config), CPU, 64 * GIB, longest=256, rank=4)
+    short, long = (replace(budget, longest=n).plan(fused=isinstance(path, Fused)).needed_bytes for n in (256, 512))
+    assert 1 < (long - short) / sum(storage.nbytes() for storage in kept.values()) < 2.5
+
+
 def test_a_mixtures_estimate_has_the_adapters_of_its_experts_and_leaves_those_unquantized():
     config = Qwen3MoeConfig(num_hidden_layers=2, num_attention_heads=32, head_dim=128)  # Qwen3-30B-A3B has 48
     size = memory.Size.of(config)
@@ -71,15 +95,18 @@ def test_a_mixtures_estimate_has_the_adapters_of_its_experts_and_leaves_those_un
 
 
 @pytest.mark.parametrize(
-    ("flags", "library_agrees", "wanted", "dtype"),
+    ("flags", "library_agrees", "gain", "wanted", "dtype"),
     [
-        ({"avx512_f": True}, True, "auto", torch.float32),
-        ({"amx_bf16": True}, True, "auto", torch.bfloat16),
-        ({"avx512_bf16": True}, False, "auto", torch.float32),
-        ({"avx512_bf16": True}, True, "fp32", torch.float32),
+        ({"avx512_f": True}, True, 2, "auto", torch.float32),
+        ({"amx_bf16": True}, True, 2, "auto", torch.bfloat16),
+        ({"bf16": True}, True, 2, "auto", torch.bfloat16),
+        ({"avx512_bf16": True}, True, 1.1, "auto", torch.float32),
+        ({"avx512_bf16": True}, False, 2, "auto", torch.float32),
+        ({"avx512_bf16": True}, True, 2, "fp32", torch.float32),
     ],
 )
-def test_a_cpu_trains_in_bf16_only_if_it_has_the_instructions(monkeypatch, flags, library_agrees, wanted, dtype):
+def test_a_cpu_trains_in_bf16_only_if_that_is_faster(monkeypatch, flags, library_agrees, gain, wanted, dtype):
+    monkeypatch.setattr(hardware, "product_seconds", {torch.float32: gain, torch.bfloat16: 1}.get)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: library_agrees)
     assert (hardware.training_device(wanted), choose_device()) == (Device("cpu", dtype), CPU)

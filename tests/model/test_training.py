@@ -15,7 +15,9 @@ from trials import Trial
 from tunegate import InputError, TunegateError
 from tunegate.config.training import Train
 from tunegate.data.ledger import Ledger
+from tunegate.fastpath.generation import Tree
 from tunegate.methods.chat.assistant import Assistant
+from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models import memory
 from tunegate.store import tables
 from tunegate.training import checkpoints
@@ -224,6 +226,22 @@ def test_pickled_or_incomplete_weights_are_refused(project, tiny_model):
     torch.save(weights, model / "pytorch_model.bin")
     with pytest.raises(InputError, match="no weights in safetensors format"):
         Trial(project, model=str(model)).train()
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_an_answer_that_the_loss_shows_is_not_generated_and_is_the_same(project, monkeypatch, limit):
+    trial, generated, grow = Trial(project, train__epochs=4).train(), [], Tree.__call__
+    monkeypatch.setattr(Tree, "__call__", lambda *given, **more: generated.append(given[2]) or grow(*given, **more))
+
+    def answers(*kinds):
+        about = {"spec": trial.served(), "records": trial.prepared.splits.validation}
+        requests = [ScoreRequest(kind=kind, output=project.root / kinds[0] / kind, **about) for kind in kinds]
+        trial.method.score(ScoreJob(requests=requests, max_new_tokens=limit))
+        return list(tables.rows(tables.read(*tables.parts(requests[-1].output)))), len(generated[-1])
+
+    (alone, all_rows), (after_losses, unsure_rows) = answers("answers"), answers("loss", "answers")
+    assert after_losses == alone
+    assert unsure_rows == all_rows if limit else 0 < unsure_rows < all_rows
 
 
 def test_answers_are_generated_for_each_turn_and_say_whether_they_stopped(project):

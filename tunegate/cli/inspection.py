@@ -59,6 +59,8 @@ def check(
         summary.notes += gguf_note(pipeline, prepared.rendering)
         if not pipeline.traits.is_full_model:
             summary.notes += experts_note(prepared.rendering.tokenizer, pipeline.model.trust_remote_code)
+        if replay := prepared.replay():
+            summary.notes.append(str(replay))
         if problem := shrinkage(pipeline, summary.rows, prepared.splits.inventory, champion):
             summary.notes += f"A run would be refused. {problem}".splitlines()
     if as_json:
@@ -103,6 +105,8 @@ def _probe_text(found: "Probe") -> str:
         "Speed": f"{found.seconds_per_step:.3g} s a step, {found.tokens_per_second:,.0f} tokens/s",
     }
     summary = f"It fits. {counted(found.steps, 'step')} will take about {duration(found.expected_seconds)}."
+    if full := found.without_replay:
+        summary += f" On all rows, {counted(full.steps, 'step')} would take about {duration(full.expected_seconds)}."
     return "\n".join([summary, *(f"  {label:<8}{text}" for label, text in lines.items())])
 
 

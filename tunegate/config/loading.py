@@ -78,7 +78,7 @@ class Config:
             raise InputError(explain(error, where)) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
         pipeline = Pipeline(name=name, root=root, home=home, upstream=upstream, **dict(settings))
-        if lines := [f"{where(tuple(key.split('.')))}: {problem}." for key, problem in problems(pipeline)]:
+        if lines := [f"{where(tuple(key.split('.')))}: {text}." for key, text in problems(pipeline, overridden)]:
             raise InputError("\n".join(lines))
         require_outside_inputs(
             pipeline, home, "Move that into a folder of its own, or set TUNEGATE_HOME to one outside."

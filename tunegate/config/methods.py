@@ -60,7 +60,7 @@ def _pretraining_defaults(model: Model, data: Data) -> dict[str, Any]:
 _ADAPTER = _keys(
     model="quantization chat_template trust_remote_code",
     data="system_prompt max_length",
-    train="lora fsdp",
+    train="lora fsdp replay",
     gate="max_new_tokens",
     publish="gguf converter tolerance",
 )

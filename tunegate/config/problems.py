@@ -1,6 +1,6 @@
 """Finds and words the mistakes in a pipeline's settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -71,7 +71,7 @@ def _dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def problems(pipeline: Pipeline) -> Iterator[Problem]:
+def problems(pipeline: Pipeline, overridden: Container[Key]) -> Iterator[Problem]:
     method, traits, gate = pipeline.method, pipeline.traits, pipeline.gate
     for dotted in traits.foreign_keys:
         name, key = dotted.split(".")
@@ -84,6 +84,9 @@ def problems(pipeline: Pipeline) -> Iterator[Problem]:
         yield "gate", f"gate: {error}"
     if "train.beta" in traits.keys and pipeline.train.beta is None:
         yield "train.beta", "train.beta should be a number"
+    # A pipeline that replays may still be run once from the base.
+    if pipeline.train.replay is not None and pipeline.start_from != "champion" and ("start_from",) not in overridden:
+        yield "train.replay", "train.replay continues the champion, so it needs start_from: champion"
     if pipeline.data.token_type and not pipeline.data.vocab_size:
         yield "data.token_type", "data.token_type applies to files of token ids, which need data.vocab_size too"
     if pipeline.data.vocab_size and pipeline.publish and pipeline.publish.gguf:

@@ -44,6 +44,9 @@ class Train(Section):
     epochs: Positive = Field(2.0, description="Passes over the training rows. May be a fraction.")
     max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
     max_seconds: Positive | None = Field(None, description="Budget for optimizer steps. The rate anneals to meet it.")
+    replay: Number | None = Field(
+        None, ge=0, le=1000, description="Continue the champion on its new rows, and this many old rows for each."
+    )
     batch_size: Count = Field(8, description="Rows per optimizer step.")
     learning_rate: Positive | Literal["auto"] = Field("auto", description="`auto` follows from the model's width.")
     warm_up: Share = Field(0.1, description="Share of the run in which the rate rises to its peak.")

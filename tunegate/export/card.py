@@ -38,7 +38,7 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
     facts = {
         "Base model": f"{base.name}, at revision {base.revision}",
         "Method": f"{report.method}, from {report.start or report.base_name}",
-        "Training": f"{counted(report.training.steps, 'step')} on {counted(report.split['train'], 'row')}",
+        "Training": f"{counted(report.training.steps, 'step')} on {report.trained_on}",
         "Quantization of the base": base.stored_quantization or base.quantization,
         "Data fingerprint": report.data_fingerprint,
     }

@@ -3,7 +3,7 @@
 Suffixes give a tensor's shape: N nodes in a row, T trained tokens, D the model's width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,8 +38,7 @@ class Fused:
         one_pass = _Pass(self, model, targets, x_ND)
         for index, layer in enumerate(decoder.layers):
             step = partial(one_pass.layer, layer, index, targets.nodes_T if layer is decoder.layers[-1] else None)
-            recompute = layer.gradient_checkpointing and torch.is_grad_enabled()
-            x_ND = checkpoint(step, x_ND, use_reentrant=False) if recompute else step(x_ND)
+            x_ND = _recomputed(step, x_ND) if layer.gradient_checkpointing else step(x_ND)
         hidden_TD = apply(one_pass.norm(decoder, one_pass.family.final_norm), x_ND)
         cap = getattr(decoder.config, "final_logit_softcapping", None)
         return targets.by_example(token_losses(hidden_TD, model.lm_head.weight, targets.tokens_T, cap))
@@ -106,19 +105,31 @@ class _Pass:
         return getattr(own, family.attention_output), AS_GIVEN, [mixed.flatten(1)]
 
     def _short_convolution(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
-        gate_in, gate_out, x_ND = project([own.in_proj], normed, x_ND)[0].chunk(3, 1)
-        return own.out_proj, AS_GIVEN, [gate_out * self._lineage.convolve(gate_in * x_ND, own.conv)]
+        def mix(projected: Tensor) -> Tensor:
+            gate_in, gate_out, value = projected.chunk(3, 1)
+            return gate_out * self._lineage.convolve(gate_in * value, own.conv)
+
+        return own.out_proj, AS_GIVEN, [_recomputed(mix, *project([own.in_proj], normed, x_ND))]
 
     def _delta_net(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
-        joined, gate, b, a = project([own.in_proj_qkv, own.in_proj_z, own.in_proj_b, own.in_proj_a], normed, x_ND)
-        joined = functional.silu(self._lineage.convolve(joined, own.conv1d)).float()
-        both, value = joined.split([2 * own.key_dim, own.value_dim], 1)
         width, repeats = own.head_k_dim, own.num_v_heads // own.num_k_heads
         to_unit_length = normed._replace(constants=(width**-0.5, _L2_EPSILON / width))
-        both = apply(to_unit_length, both.unflatten(1, (-1, width)))
-        query, key = (both.repeat_interleave(repeats, 1) if repeats > 1 else both).chunk(2, 1)
-        log_decay = -own.A_log.detach().float().exp() * functional.softplus(a.float() + own.dt_bias.detach())
-        value = value.unflatten(1, (-1, own.head_v_dim))
-        mixed = self._lineage.gated_delta_rule(query, key, value, log_decay, b.sigmoid().float()) * width**-0.5
-        mixed = apply(self.norm(own, "norm", offset=0), mixed.to(x_ND.dtype)).flatten(1)
-        return own.out_proj, Prologue(self._ops.swiglu, self._ops.swiglu_derivative), [gate, mixed]
+
+        def mix(joined: Tensor, b: Tensor, a: Tensor) -> Tensor:
+            joined = functional.silu(self._lineage.convolve(joined, own.conv1d)).float()
+            both, value = joined.split([2 * own.key_dim, own.value_dim], 1)
+            both = apply(to_unit_length, both.unflatten(1, (-1, width)))
+            query, key = (both.repeat_interleave(repeats, 1) if repeats > 1 else both).chunk(2, 1)
+            log_decay = -own.A_log.detach().float().exp() * functional.softplus(a.float() + own.dt_bias.detach())
+            value = value.unflatten(1, (-1, own.head_v_dim))
+            mixed = self._lineage.gated_delta_rule(query, key, value, log_decay, b.sigmoid().float()) * width**-0.5
+            return apply(self.norm(own, "norm", offset=0), mixed.to(b.dtype)).flatten(1)
+
+        gate, *others = project([own.in_proj_z, own.in_proj_qkv, own.in_proj_b, own.in_proj_a], normed, x_ND)
+        return own.out_proj, Prologue(self._ops.swiglu, self._ops.swiglu_derivative), [gate, _recomputed(mix, *others)]
+
+
+def _recomputed(function: Callable[..., Tensor], *given: Tensor) -> Tensor:
+    """The backward pass repeats the function, and so needs none of its intermediate results kept."""
+    result: Tensor = checkpoint(function, *given, use_reentrant=False) if torch.is_grad_enabled() else function(*given)
+    return result

@@ -1,6 +1,7 @@
 """The device to compute on, and the memory that is free there."""
 
 import logging
+import timeit
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 WORKSPACE_BYTES = 256 * 2**20
 """The memory that kernels take beside the tensors."""
+_LEAST_BF16_GAIN = 1.25  # in the products, to pay for the conversions around them
 
 
 @dataclass(frozen=True)
@@ -74,22 +76,29 @@ def choose_device() -> Device:
 
 
 def training_device(precision: Precision) -> Device:
-    """Scoring on a CPU is always in fp32. Training takes bf16 there unless it is emulated, which is far slower."""
+    """Scoring on a CPU is always in fp32. Training takes bf16 there only where that is faster."""
     device = choose_device()
     if precision == "auto":
-        return Device("cpu", torch.bfloat16) if device == CPU and _cpu_has_bf16() else device
+        return Device("cpu", torch.bfloat16) if device == CPU and _is_bf16_faster() else device
     if precision == "bf16" and device.dtype == torch.float16:
         raise InputError("train.precision: this GPU has no bf16. Choose auto.")
     return Device(device.kind, torch.bfloat16 if precision == "bf16" else torch.float32)
 
 
-def _cpu_has_bf16() -> bool:
-    """Whether oneDNN multiplies in native bf16.
+def _is_bf16_faster() -> bool:
+    """Without the instructions, or barred from them, oneDNN emulates bf16, which is far slower.
 
-    It can be barred from the instructions, and emulates them on AVX-512.
+    With them, the gain runs from none on Intel's AVX512-BF16 to several times on AMX, which a hypervisor may withhold.
     """
     has = torch.cpu.get_capabilities()
-    return bool((has.get("amx_bf16") or has.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    is_native = any(map(has.get, ("amx_bf16", "avx512_bf16", "bf16"))) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(is_native) and product_seconds(torch.float32) > _LEAST_BF16_GAIN * product_seconds(torch.bfloat16)
+
+
+def product_seconds(dtype: torch.dtype) -> float:
+    """A linear layer's forward and backward product on the CPU. The best of several, since other programs interfere."""
+    x, weight = torch.ones(512, 1024, dtype=dtype), torch.ones(1024, 1024, dtype=dtype)
+    return min(timeit.repeat(lambda: x @ weight.T @ weight, number=1, repeat=10))
 
 
 def container_headroom(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

@@ -18,6 +18,7 @@ _TRAINED_BYTES = 16  # weight, gradient and two Adam moments, all in fp32
 _EXPERT_BYTES = 12  # in the layer at work: the updated weight and its gradient, and the update itself
 _ALLOCATOR_SLACK = 1.25
 _FUSED_SHARE = 0.75  # of the linear layers' inputs and outputs, what the fused path keeps for its backward pass
+_RECURRENT_FLOATS = 24  # what a recurrence keeps of a token for its backward pass, for each feature of its output
 # A row that outgrows its longest example by more than this takes more memory, and its products run no faster.
 _EXTRA_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
 _CACHED_TOKENS = {"cpu": 8192, "cuda": 65536}
@@ -32,6 +33,8 @@ class Size:
     """The parameters that nf4 quantizes. The experts of a mixture are not among them."""
     linear_features: int
     """Inputs plus outputs, summed over the linear layers and the experts that one token goes through."""
+    recurrent_widths: tuple[int, ...]
+    """The output features of each recurrent layer."""
     adapter_parameters: int
     """The adapter's parameters for each unit of rank."""
     expert_parameters: int
@@ -53,6 +56,8 @@ class Size:
         others = (m for m in model.modules() if not isinstance(m, torch.nn.Conv1d))
         experts = [weight for m in others for weight in m.parameters(recurse=False) if weight.ndim == 3]
         keys = [m.weight.shape[0] for name, m in model.named_modules() if name.endswith(".k_proj")]
+        parts = (dict(m.named_parameters()) for m in model.modules() if hasattr(m, "A_log"))
+        recurrent = tuple(own["out_proj.weight"].shape[1] for own in parts if "out_proj.weight" in own)
         features, parameters = sum(sum(weight.shape) for weight in linear), sum(w.numel() for w in model.parameters())
         top_k = int(np.max(getattr(text, "num_experts_per_tok", None) or 1)) if experts else 0  # may vary by layer
         routed = top_k * sum(sum(weight.shape[1:]) for weight in experts)
@@ -61,6 +66,7 @@ class Size:
             parameters=parameters,
             linear_parameters=sum(weight.numel() for weight in linear),
             linear_features=features + routed,
+            recurrent_widths=recurrent,
             adapter_parameters=adapter,
             expert_parameters=sum(weight.numel() for weight in experts),
             adapts_experts=adapts_experts,
@@ -152,8 +158,10 @@ class Budget:
     def _costs(self, fused: bool) -> Iterator[tuple[bool, float, float]]:
         """Fastest first: whether activations are recomputed, the fixed bytes, and the bytes for each token."""
         size, item = self.size, self.device.dtype.itemsize
-        stock = size.linear_features * 4  # the adapters keep their inputs in fp32
-        kept = size.linear_features * item * _FUSED_SHARE if fused else stock
+        recurrences = [width * _RECURRENT_FLOATS * 4 for width in size.recurrent_widths]
+        stock = size.linear_features * 4 + sum(recurrences)  # the adapters keep their inputs in fp32
+        # The fused path recomputes its recurrences, one at a time.
+        kept = size.linear_features * item * _FUSED_SHARE + max(recurrences, default=0) if fused else stock
         # peft adds the update to a copy of a layer's experts, which the backward pass needs again.
         copies = size.expert_parameters * item * size.adapts_experts
         choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]

@@ -15,6 +15,7 @@ from tunegate.data.split import Splits, split
 from tunegate.data.summary import Summary, summarise
 from tunegate.errors import InputError
 from tunegate.methods import method
+from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
 from tunegate.registry.pointer import mirrored_champion, mirrored_latest
 from tunegate.registry.version import VersionFolder
 from tunegate.store.home import Home
@@ -70,9 +71,13 @@ class Prepared:
     rendering: Rendering
     examples: Examples
     splits: Splits
+    champion: VersionFolder | None
 
     def summary(self, show: int) -> Summary:
         return summarise_data(self.pipeline, self.rendering, self.examples, self.splits, show)
+
+    def replay(self) -> ReplayPlan | NoReplay | None:
+        return plan_replay(self.pipeline, self.rendering, self.splits, self.champion)
 
 
 def prepare(pipeline: Pipeline, champion: VersionFolder | None = None, origin: VersionFolder | None = None) -> Prepared:
@@ -82,7 +87,7 @@ def prepare(pipeline: Pipeline, champion: VersionFolder | None = None, origin: V
     rendering = method(pipeline.method).describe(pipeline)
     examples = render_records(pipeline, records, rendering)
     splits = split_examples(pipeline, examples, champion, origin, mirrored_latest(Home.of(pipeline)))
-    return Prepared(pipeline, rendering, examples, splits)
+    return Prepared(pipeline, rendering, examples, splits, champion)
 
 
 def prepare_as_next_run(pipeline: Pipeline) -> Prepared:

@@ -17,6 +17,7 @@ from tunegate.methods.scoring import ScoreJob
 from tunegate.models.base import Base, context_length
 from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
+from tunegate.pipeline.replay import plan_replay
 from tunegate.registry.mirror import Mirror, folder_of
 from tunegate.registry.version import (
     ATTACHMENTS,
@@ -51,6 +52,8 @@ def train_candidate(
     if origin:  # an origin that is the base model has nothing more to continue
         earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
     start = weights_to_continue(pipeline, plan.base, earlier)
+    if replay := plan_replay(pipeline, plan.rendering, splits, earlier):
+        logger.warning("%s", replay)
     # A checkpoint is never resumed on other rows.
     work = home.work / digest([plan.training_fingerprint, splits.sides, parent and parent.number])
     for stale in {*home.work.glob("*"), *work.glob(".partial-*")} - {work}:
@@ -65,6 +68,7 @@ def train_candidate(
             if table:
                 shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
         job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
+        job = replay.applied_to(job) if replay else job
         dry_run = scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion)
         with trained(pipeline, job.model_copy(update={"start": start}), on_step, dry_run) as (training, worker):
             if labels := calibrate(pipeline, plan, partial, splits, worker):
@@ -83,12 +87,14 @@ def train_candidate(
             if pipeline.traits.is_full_model
             else context_length(plan.rendering.tokenizer),
             system_prompt=plan.rendering.system_prompt,
+            rendering=plan.rendering.digest(),
             own=plan.rendering.own,
             fingerprint=plan.training_fingerprint,
             data_fingerprint=plan.data_fingerprint,
             excluded=splits.records.excluded,
             rows=rows,
             split=splits.counts(),
+            replay=replay.counts if replay else None,
             settings=pipeline.settings(),
             training=training,
             libraries=library_versions(),

@@ -72,7 +72,7 @@ def description(report: Report) -> str:
     kept = f", of which step {training.best_step:,} was kept" if training.best_step else ""
     return (
         "Not judged yet.\n\n"
-        f"Trained from {start} on {counted(report.split['train'], 'row')}, with {report.split['validation']:,} held "
+        f"Trained from {start} on {report.trained_on}, with {report.split['validation']:,} held "
         f"out. That took {counted(training.steps, 'step')} in {duration(training.seconds)}{kept}. "
         "The source run has the full report, as report.html."
     )

@@ -16,6 +16,7 @@ from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
 from tunegate.store.files import Stored
 from tunegate.training.job import CURVES, Curves, Training
+from tunegate.wording import counted
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
 ATTACHMENTS, LABELS = "held_out_attachments.arrow", "labels.json"
@@ -85,6 +86,18 @@ class Origin(BaseModel):
         return f"version {self.version} of {self.pipeline}"
 
 
+class Replay(BaseModel):
+    """The rows that a version was trained on, if `train.replay` chose them."""
+
+    new_rows: int
+    old_rows: int
+    since_full: int
+    """The new rows of this version and of its predecessors, back to the last one that was trained on all rows."""
+
+    def __str__(self) -> str:
+        return f"{counted(self.new_rows, 'new row')} and a sample of {counted(self.old_rows, 'old row')}"
+
+
 class Report(Stored, serialize_by_alias=True):
     pipeline: str
     method: str
@@ -102,6 +115,8 @@ class Report(Stored, serialize_by_alias=True):
     base: Base
     context_length: int | None
     system_prompt: str | None
+    rendering: str | None = None
+    """The digest of how its records became tokens. Release 0.1.0 stored none."""
     own: dict[str, Any]
     """The method's own settings, from `Rendering.own`."""
     fingerprint: str
@@ -110,6 +125,7 @@ class Report(Stored, serialize_by_alias=True):
     """The digest of the list in `data.exclude` that its rows were filtered by."""
     rows: Rows
     split: dict[str, int]
+    replay: Replay | None = None
     settings: dict[str, Any]
     training: Training
     libraries: dict[str, str]
@@ -118,6 +134,10 @@ class Report(Stored, serialize_by_alias=True):
     def base_name(self) -> str:
         """The name, in a sentence, of the baseline that is not the champion."""
         return str(self.origin or ("the untrained model" if self.base.id == SCRATCH else "the base model"))
+
+    @property
+    def trained_on(self) -> str:
+        return str(self.replay or counted(self.split["train"], "row"))
 
     @property
     def start(self) -> str | None:

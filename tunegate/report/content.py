@@ -146,7 +146,7 @@ class ReportContent:
         start = report.start or report.base_name
         kept = f" Early stopping kept step {done.best_step:,}." if done.best_step else ""
         return (
-            f"Trained from {start} on {counted(report.split['train'], 'row')}: {counted(done.steps, 'step')} in "
+            f"Trained from {start} on {report.trained_on}: {counted(done.steps, 'step')} in "
             f"{duration(done.seconds)} on the {done.device.upper()}, at a peak rate of {done.learning_rate:.2g}.{kept}"
         )
 

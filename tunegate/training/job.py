@@ -27,6 +27,10 @@ class TrainJob(BaseModel):
     rendering: Rendering
     settings: Train
     examples: Path
+    replayed: list[Path] = []
+    """Further examples, in tables of one length. Each epoch adds one of them, in turn."""
+    rate_factor: float = 1.0
+    """Scales the learning rate, also one that the settings give."""
     watched: Path | None = None
     """Examples for early stopping."""
     records: Path

@@ -5,14 +5,14 @@ import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from time import perf_counter
 
 import torch
 
 from tunegate.errors import TunegateError
-from tunegate.models.hardware import Device, training_device
+from tunegate.models.hardware import CPU, Device, training_device
 from tunegate.store.files import reserving
 from tunegate.training import checkpoints
 from tunegate.training.distributed import ProcessGroup
@@ -33,6 +33,8 @@ def train(
 ) -> Training:
     """Train from the last complete checkpoint, if there is one, and save the version into `job.output`."""
     device, group = training_device(job.settings.precision), ProcessGroup.current(sharded=job.settings.fsdp)
+    if device.kind == "cpu" and len(set(group.gather(device))) > 1:  # each has measured its own bf16
+        device = CPU
     return _Loop(job, make_recipe(job, device, group), device, group).run(report)
 
 
@@ -40,9 +42,10 @@ class _Loop:
     def __init__(self, job: TrainJob, recipe: Recipe, device: Device, group: ProcessGroup) -> None:
         self._job, self._recipe, self._device, self._group = job, recipe, device, group
         settings, self._weights = job.settings, trainable(recipe.model)
-        self._schedule = schedule = Schedule.of(
+        schedule = Schedule.of(
             settings, epoch_steps=recipe.batches.epoch_steps, width=recipe.width, rate_factor=recipe.rate_factor
         )
+        self._schedule = replace(schedule, peak=schedule.peak * job.rate_factor)
         self._optimizer = Optimizer([*self._weights.values()], recipe.weights.betas, settings, device, group)
         checkpoint, self._state = group.on_main(lambda: checkpoints.latest(job.checkpoints))
         self._stopper = None
@@ -126,7 +129,7 @@ class _Loop:
         if not math.isfinite(loss):
             raise TunegateError(
                 f"Training diverged: the loss was {loss} {when}.\n"
-                f"Lower train.learning_rate, which is {self._schedule.peak:g}."
+                f"Lower train.learning_rate, which is {self._schedule.peak / self._job.rate_factor:g}."
             )
         return loss
 

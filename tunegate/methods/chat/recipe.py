@@ -81,15 +81,18 @@ class ChatBatches:
     """Records are shuffled from the order of their ids, so the order of a file's rows has no effect on the weights."""
 
     def __init__(self, job: TrainJob) -> None:
-        self._job, self._table, self._size = job, tables.read(job.examples), job.settings.batch_size
-        self._by_id = tables.keys(self._table, "id").argsort()
+        self._job, self._table, self._size = job, tables.read(job.examples, *job.replayed), job.settings.batch_size
+        by_id, always = tables.keys(self._table, "id").argsort(), len(tables.read(job.examples))
+        turns = np.split(np.arange(always, len(by_id)), len(job.replayed) or 1)
+        self._epochs = [by_id[(by_id < always) | np.isin(by_id, turn)] for turn in turns]
         self._lengths = np.concatenate(
             [
                 np.bincount(each.value_parent_indices(), each.flatten().value_lengths(), len(each))
                 for each in self._table["tokens"].chunks
             ]
         )
-        self.epoch_steps, self.epoch_tokens = -(-len(self._table) // self._size), int(self._lengths.sum())
+        self.epoch_steps = -(-len(self._epochs[0]) // self._size)
+        self.epoch_tokens = int(self._lengths[self._epochs[0]].sum())
         self._order = lru_cache(maxsize=1)(self._shuffled)
 
     def at(self, step: int) -> ChatBatch:
@@ -109,7 +112,8 @@ class ChatBatches:
     def _shuffled(self, epoch: int) -> Any:
         """The order of transformers' sampler, which the checkpoints of release 0.1.0 were made with."""
         generator = torch.Generator().manual_seed(self._job.settings.seed + epoch)
-        return self._by_id[torch.randperm(len(self._by_id), generator=generator).numpy()]
+        rows = self._epochs[epoch % len(self._epochs)]
+        return rows[torch.randperm(len(rows), generator=generator).numpy()]
 
     def _records(self, rows: Any) -> ChatBatch:
         return [TokenizedRecord.of(self._table.slice(row, 1).to_pylist()[0]) for row in rows]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -31,6 +31,7 @@ from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
 _SPARE_TOKENS, _LONGEST_LABEL = 32, 256
+_SURE_LOSS = 0.65  # below log 2 = 0.69, an answer is likelier than all others together, so greedy decoding gives it
 
 
 def score_models(job: ScoreJob, renderer: Callable[[Rendering], AnswerRenderer]) -> None:
@@ -72,17 +73,20 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
     if not isinstance(losses, Fused):
         plan = budget.plan(fused=False)
         losses = replace(losses, row_tokens=min(losses.row_tokens, plan.row_tokens))
+    sure: dict[str, set[int]] = defaultdict(set)  # for each model, the records whose own answer it would write
     for rendered in rendered_requests:
         request = rendered.request
-        adapter = request.spec.weights
+        adapter, own_sure = request.spec.weights, sure[request.spec.model_dump_json()]
         tuned = PeftModel.from_pretrained(bare, adapter) if adapter else None
         model = (tuned or bare).eval()
         if request.kind == "loss":
             results = dict(rendered.losses(model, losses))
+            own_sure.update(id_ for id_, loss in results.items() if loss["total"] < _SURE_LOSS)
         elif request.kind == "label":
             results = dict(rendered.labels(Batcher(model, choose_decoder(model), plan.cached_tokens)))
         else:
-            results = dict(rendered.answers(model, choose_generation(bare, losses, cached_tokens=plan.cached_tokens)))
+            generation = choose_generation(bare, losses, cached_tokens=plan.cached_tokens)
+            results = dict(rendered.answers(model, generation, own_sure))
         if group.is_main:
             request.store_results(results)
         if tuned:
@@ -93,6 +97,11 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
 class _Turn:
     prompt: Prompt
     expected: list[int]
+
+    def ends_once(self, stops: list[int]) -> bool:
+        """Whether generation would stop at the last expected token, and no sooner."""
+        *body, last = self.expected
+        return last in stops and set(body).isdisjoint(stops) and len(body) < self.prompt.limit
 
 
 class _RenderedRequest:
@@ -128,21 +137,24 @@ class _RenderedRequest:
                 loss["rejected"] = totals[-1]
             yield id_, loss
 
-    def answers(self, model: Model, generation: Generation) -> Iterator[tuple[int, Any]]:
-        """Each trained turn is answered after the record's own earlier turns."""
+    def answers(self, model: Model, generation: Generation, sure: Container[int]) -> Iterator[tuple[int, Any]]:
+        """Each trained turn is answered after the record's own earlier turns. `sure` records need no generation."""
         chat, decode = self._renderer.chat, self._renderer.decode
         turns = {id_: self._turns(id_) for id_ in self._examples}
         # A tool call may end with a token of its own.
         endings = {turn.expected[-1] for own in turns.values() for turn in own}
         stops = [*chat.stop_ids, *(token for token in endings if chat.control_token.fullmatch(decode([token])))]
-        found = iter(generation(model, [turn.prompt for own in turns.values() for turn in own], stops))
+        known = {id_ for id_, own in turns.items() if id_ in sure and all(turn.ends_once(stops) for turn in own)}
+        found = iter(
+            generation(model, [turn.prompt for id_ in turns if id_ not in known for turn in turns[id_]], stops)
+        )
 
         def answer(turn: _Turn, tokens: list[int]) -> Answer:
             text, expected = (chat.visible(decode(each)) for each in (tokens, turn.expected))
             return Answer(text=text, expected=expected, stopped=tokens[-1] in stops)
 
         for id_, own in turns.items():
-            yield id_, [answer(turn, next(found)) for turn in own]
+            yield id_, [answer(turn, turn.expected if id_ in known else next(found)) for turn in own]
 
     def labels(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
         """Each record's last turn is answered as the endpoint would."""
