@@ -59,7 +59,7 @@ def test_each_lower_precision_changes_the_weights_a_little(writing, setting, mon
 
 def test_fp16_scales_its_loss_and_learns_as_fp32_does(writing, monkeypatch):
     exact = Trial(writing).train()
-    monkeypatch.setattr(loop, "training_device", lambda precision: Device("cpu", torch.float16))
+    monkeypatch.setattr(loop, "training_device", lambda *wanted: Device("cpu", torch.float16))
     assert losses(Trial(writing, "half").train()) == pytest.approx(losses(exact), rel=0.01)
 
 

@@ -112,6 +112,13 @@ def test_a_cpu_trains_in_bf16_only_if_that_is_faster(monkeypatch, flags, library
     assert (hardware.training_device(wanted), choose_device()) == (Device("cpu", dtype), CPU)
 
 
+@pytest.mark.parametrize(("resumed_in", "gain"), [("float32", 2), ("bfloat16", 1)])
+def test_a_resumed_training_keeps_its_precision(monkeypatch, resumed_in, gain):
+    monkeypatch.setattr(hardware, "product_seconds", {torch.float32: gain, torch.bfloat16: 1}.get)
+    monkeypatch.setattr(hardware, "_cpu_has_bf16", lambda: True)
+    assert hardware.training_device("auto", resumed_in).precision == resumed_in
+
+
 @pytest.mark.parametrize(
     ("membership", "top", "limit", "usage", "cache"),
     [

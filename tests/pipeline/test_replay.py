@@ -17,7 +17,7 @@ from tunegate.methods.chat.recipe import ChatBatches
 from tunegate.pipeline.prepare import prepare_as_next_run
 from tunegate.pipeline.replay import plan_replay, stratified_sample
 from tunegate.registry.pointer import mirrored_champion
-from tunegate.registry.version import REPORT, Replay, VersionFolder
+from tunegate.registry.version import REPORT, TRAINED, Replay, VersionFolder
 from tunegate.store import tables
 
 OLD, NEW = tiny.pairs(160), tiny.pairs(172)[160:]
@@ -74,6 +74,7 @@ def test_a_week_trains_on_its_rows_and_the_next_one_on_others(weekly):
     assert outcome.training.steps == expected["steps"] < expected["without_replay"]["steps"] / 4
     assert expected["without_replay"]["steps"] == 2 * -(-report.split["train"] // 8)
     assert outcome.metrics["candidate"]["accuracy"] >= outcome.metrics["champion"]["accuracy"] > 0.9
+    assert f"on {plan.counts}:" in (weekly.root / ".tunegate/reports/topics.html").read_text()
     assert folder.labels().answers == sorted(tiny.TOPICS)
     assert weekly.run().outcome == "skipped"
 
@@ -87,13 +88,39 @@ def test_a_week_trains_on_its_rows_and_the_next_one_on_others(weekly):
 def test_a_relabelled_row_is_new_and_so_is_one_whose_label_came_back(weekly):
     (weekly.root / "data/new.jsonl").unlink()
     prompt, answer = rows_in(prepared := next_run(weekly), prepared.splits.train)[0]
-    for label in ("other", answer):
+    for label in (min(tiny.TOPICS.keys() - {answer}), answer):
         rows = [row | {"completion": label} if row["prompt"] == prompt else row for row in OLD]
         tiny.write_csv(weekly.root / "data/rows.csv", rows)
         prepared = next_run(weekly, train__replay=0)
         assert rows_in(prepared, prepared.replay().new) == [(prompt, label)]
         assert sorted(label for _, label in rows_in(prepared, *prepared.replay().old)) == sorted(tiny.TOPICS)
         assert label == answer or weekly.run().outcome == "promoted"
+
+
+def test_rows_that_early_stopping_only_watched_are_new_once_they_are_trained_on(weekly):
+    assert VersionFolder(weekly.run(train__early_stopping=True).path).report().replay
+    watching = next_run(weekly, train__early_stopping=True)
+    prepared = next_run(weekly)
+    assert rows_in(prepared, prepared.replay().new) == rows_in(watching, watching.splits.watched)
+
+
+def test_a_correction_is_new_even_if_the_champion_has_had_its_row(weekly):
+    prepared = next_run(weekly)
+    records, [old, *_] = tables.read(prepared.splits.records.table), prepared.replay().old
+    is_corrected = tables.keys(records, "id") == tables.keys(tables.read(old), "id")[0]
+    corrections = tables.store(weekly.root, records.schema, tables.select(records, is_corrected))
+    before = rows_in(prepared, prepared.replay().new)
+    prepared.splits.records.corrections = corrections
+    assert rows_in(prepared, prepared.replay().new) == sorted(before + rows_in(prepared, corrections))
+
+
+def test_a_champion_of_release_0_1_0_is_replayed_by_its_ledger(weekly):
+    prepared = next_run(weekly)
+    expected = prepared.replay()
+    (prepared.champion.path / TRAINED).unlink()
+    stored = json.loads((prepared.champion.path / REPORT).read_text())
+    (prepared.champion.path / REPORT).write_text(json.dumps(stored | {"rendering": None}))
+    assert prepared.replay() == expected
 
 
 def test_the_order_of_the_rows_does_not_change_the_sample(weekly):
@@ -118,17 +145,19 @@ def test_each_epoch_has_the_new_rows_and_every_sampled_row_comes_up(weekly, epoc
     ("overrides", "edits", "reason"),
     [
         ({"data__source": "data/rows.csv"}, {}, "none is new"),
+        ({"data__source": ["data", "tools.jsonl"]}, {}, 'the label "tool" is new'),
         ({"data__system_prompt": "Which topic?"}, {}, "the system prompt, the template"),
         ({"data__system_prompt": "Which topic?"}, {"rendering": None}, "the system prompt, the template"),
         ({"model__chat_template": "other.jinja"}, {}, "the system prompt, the template"),
+        ({"model__chat_template": "other.jinja"}, {"rendering": None}, "the system prompt, the template"),
         ({}, {"method": "dpo"}, "trained by dpo"),
         ({}, {"training": {"steps": 3}}, "within its first epoch"),
         ({}, {"training": {"best_step": 3}}, "within its first epoch"),
-        ({}, {"split": {"early_stopping": 5}}, "early stopping kept some"),
         ({}, {"replay": dict(Replay(new_rows=1, old_rows=3, since_full=70))}, "since the last such training"),
     ],
 )
 def test_all_rows_are_trained_on_if_the_champion_may_not_know_the_old_ones(weekly, overrides, edits, reason):
+    weekly.write("tools.jsonl", [{"prompt": each, "completion": "tool"} for each in ("a saw", "my drill", "hammers")])
     weekly.write("other.jinja", "Chat: " + tiny.CHATML)
     prepared, path = next_run(weekly, **overrides), mirrored_champion(weekly.home).path / REPORT
     stored = json.loads(path.read_text())
@@ -137,10 +166,20 @@ def test_all_rows_are_trained_on_if_the_champion_may_not_know_the_old_ones(weekl
     assert reason in prepared.replay().reason
 
 
+def test_pairs_are_replayed_too(weekly):
+    weekly.set(method="dpo", data="{source: pairs.jsonl, system_prompt: Name the topic.}", train="{replay: 1}")
+    weekly.write("pairs.jsonl", tiny.preferences(160))
+    first = VersionFolder(weekly.run(gate__likelihood_drop=None).path).report()
+    weekly.write("pairs.jsonl", tiny.preferences(172))
+    second = VersionFolder(weekly.run().path).report()
+    assert (first.replay, second.replay.old_rows) == (None, second.split["train"] - first.split["train"])
+    assert second.training.learning_rate == pytest.approx(first.training.learning_rate / 10)
+
+
 def test_a_first_run_and_one_from_the_base_take_all_rows(project):
     project.set(start_from="champion", train="{replay: 3}")
     prepared = project.prepare()
-    assert str(prepared.replay()) == "train.replay: training is on all rows, since there is no champion to continue."
+    assert "training is on all rows, since there is no champion" in str(prepared.replay())
     assert plan_replay(project.pipeline(start_from="base"), prepared.rendering, prepared.splits, None) is None
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
@@ -29,6 +30,7 @@ from tunegate.store.tables import Keys, Mask
 
 logger = logging.getLogger(__name__)
 _FEWEST_USED = 0.5
+_TRAINED = tables.schema(id=pa.int64(), is_correction=pa.bool_())
 
 
 class Splits(BaseModel):
@@ -45,6 +47,8 @@ class Splits(BaseModel):
     sides: str
     """A name for which rows are on which side. It is release 0.1.0's, so that its checkpoints are resumed."""
     inventory: Path
+    trained: Path
+    """The ids in `train`, and which of them are corrections. The ledger has more rows: all that are unfit to score."""
     train_rows: int
     watched_rows: int
     validation_rows: int
@@ -132,12 +136,18 @@ def split(
         ledger=stored,
         sides=stored.name if has_documents else ledger.store(folder).name,
         inventory=rows.inventory.store(folder),
+        trained=_store_trained(folder, rendered_ids[training], examples.records),
         train_rows=int(training.sum()),
         watched_rows=int(watched.sum()),
         validation_rows=len(held_ids),
         set_aside_rows=int((~held & ~trained).sum()),
         longest=int(tables.keys(rendered, "longest")[training | watched].max()),
     )
+
+
+def _store_trained(folder: Path, ids: Keys, records: Records) -> Path:
+    columns = [ids, np.isin(ids, records.correction_ids())]
+    return tables.store(folder, _TRAINED, [pa.record_batch(columns, schema=_TRAINED)])
 
 
 def _assign_if_possible(

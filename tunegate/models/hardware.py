@@ -75,24 +75,31 @@ def choose_device() -> Device:
     return Device("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
 
 
-def training_device(precision: Precision) -> Device:
-    """Scoring on a CPU is always in fp32. Training takes bf16 there only where that is faster."""
+def training_device(precision: Precision, resumed_in: str | None = None) -> Device:
+    """Scoring on a CPU is always in fp32. Training takes bf16 there only where that is faster.
+
+    A resumed training keeps its choice, which another measurement might not repeat.
+    """
     device = choose_device()
+    if precision == "auto" and device == CPU and _cpu_has_bf16():
+        half = Device("cpu", torch.bfloat16)
+        return half if (resumed_in == half.precision if resumed_in else _is_bf16_faster()) else device
     if precision == "auto":
-        return Device("cpu", torch.bfloat16) if device == CPU and _is_bf16_faster() else device
+        return device
     if precision == "bf16" and device.dtype == torch.float16:
         raise InputError("train.precision: this GPU has no bf16. Choose auto.")
     return Device(device.kind, torch.bfloat16 if precision == "bf16" else torch.float32)
 
 
-def _is_bf16_faster() -> bool:
-    """Without the instructions, or barred from them, oneDNN emulates bf16, which is far slower.
-
-    With them, the gain runs from none on Intel's AVX512-BF16 to several times on AMX, which a hypervisor may withhold.
-    """
+def _cpu_has_bf16() -> bool:
+    """Without the instructions, or barred from them, oneDNN emulates bf16, which is far slower."""
     has = torch.cpu.get_capabilities()
-    is_native = any(map(has.get, ("amx_bf16", "avx512_bf16", "bf16"))) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bool(is_native) and product_seconds(torch.float32) > _LEAST_BF16_GAIN * product_seconds(torch.bfloat16)
+    return any(map(has.get, ("amx_bf16", "avx512_bf16", "bf16"))) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _is_bf16_faster() -> bool:
+    """The instructions alone do not settle it: their speed differs from one design of CPU to the next."""
+    return product_seconds(torch.float32) > _LEAST_BF16_GAIN * product_seconds(torch.bfloat16)
 
 
 def product_seconds(dtype: torch.dtype) -> float:

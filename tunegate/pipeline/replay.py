@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import label_of
+from tunegate.data.answers import closed_labels, label_of
 from tunegate.data.examples import Rendering
 from tunegate.data.records import key, records_of
 from tunegate.data.render import RENDERED
@@ -16,8 +16,9 @@ from tunegate.registry.version import Replay, Report, VersionFolder
 from tunegate.store import tables
 from tunegate.store.tables import Keys, Mask
 from tunegate.training.job import TrainJob
+from tunegate.wording import excerpt
 
-_RATE_FACTOR = 0.25  # at the full rate, a few steps undo the annealing of many
+_RATE_FACTOR = 0.1  # at a higher rate, a few steps undo the annealing of many: see docs/training.md
 _MOST_SINCE_FULL = 0.5  # of the training rows, the share that only replays may have taught
 
 
@@ -55,22 +56,25 @@ def plan_replay(
     if settings.replay is None or pipeline.start_from != "champion":
         return None
     if champion is None:
-        return NoReplay("there is no champion to continue")
+        return NoReplay("there is no champion that can be continued")
     report, examples = champion.report(), tables.read(splits.train)
     if reason := _why_old_rows_are_unlearnt(pipeline, rendering, report):
         return NoReplay(reason)
     ids = tables.keys(examples, "id")
-    # The ledger also has the rows of earlier champions, such as an answer that was changed and then changed back.
-    is_old = np.isin(ids, champion.ledger().trained) & np.isin(ids, champion.inventory().ids)
+    learnt, corrected = champion.trained_rows()
+    # A correction may repeat a row that the champion has had, and still gets wrong.
+    is_old = np.isin(ids, np.setdiff1d(learnt, np.setdiff1d(splits.records.correction_ids(), corrected)))
     new_rows = int((~is_old).sum())
     since_full = new_rows + (report.replay.since_full if report.replay else 0)
     if not new_rows:
         return NoReplay("none is new to the champion")
     if since_full > _MOST_SINCE_FULL * len(ids):
         return NoReplay(f"{since_full:,} rows have come since the last such training, and there are {len(ids):,}")
+    old_labels, unknown = _labels(splits, ids[is_old], ids[~is_old])
+    if unknown:  # a rate that would teach it in a few steps would spoil the other labels
+        return NoReplay(f'the label "{excerpt(min(unknown), 60)}" is new to the champion')
     draw = np.random.default_rng([settings.seed, int(np.bitwise_xor.reduce(ids[~is_old]))])
-    old_ids = np.sort(ids[is_old])  # so that the order of a file's rows has no effect
-    sample = old_ids[stratified_sample(_labels(splits, old_ids), math.ceil(settings.replay * new_rows), draw)]
+    sample = np.sort(ids[is_old])[stratified_sample(old_labels, math.ceil(settings.replay * new_rows), draw)]
 
     def stored(rows: Mask) -> Path:
         return tables.store(splits.train.parent, RENDERED, tables.select(examples, rows))
@@ -93,21 +97,34 @@ def stratified_sample(labels: Keys, size: int, draw: np.random.Generator) -> Mas
 def _why_old_rows_are_unlearnt(pipeline: Pipeline, rendering: Rendering, champion: Report) -> str | None:
     if champion.method != pipeline.method:
         return f"the champion was trained by {champion.method}"
-    if champion.rendering not in (None, rendering.digest()) or champion.system_prompt != rendering.system_prompt:
+    if not _renders_alike(pipeline, rendering, champion):
         return "the system prompt, the template or data.max_length is not the champion's"
     if (champion.training.best_step or champion.training.steps) < champion.training.epoch_steps:
         return "the champion's training ended within its first epoch"
-    if champion.split.get("early_stopping") and not pipeline.train.early_stopping:
-        return "early stopping kept some from the champion"
     return None
 
 
-def _labels(splits: Splits, ids: Keys) -> Keys:
-    """The hash of each row's label, for ids in ascending order. Without labels, all rows have the same."""
+def _renders_alike(pipeline: Pipeline, rendering: Rendering, champion: Report) -> bool:
+    if champion.rendering:
+        return champion.rendering == rendering.digest()
+    ours, theirs = (
+        (each["model"]["chat_template"], each["data"]["max_length"])
+        for each in (pipeline.settings(), champion.settings)
+    )
+    return ours == theirs and champion.system_prompt == rendering.system_prompt
+
+
+def _labels(splits: Splits, old_ids: Keys, new_ids: Keys) -> tuple[Keys, set[str]]:
+    """The hash of each old row's label, and the labels of a closed set that only new rows have.
+
+    The hashes are in the order of the ids, so that the order of a file's rows has no effect on a sample.
+    """
     if not splits.records.has_labels:
-        return np.zeros_like(ids)
+        return np.zeros_like(old_ids), set()
     records = tables.read(splits.records.table)
-    all_ids = tables.keys(records, "id")
-    wanted = np.isin(all_ids, ids)
-    labels: Keys = np.fromiter((key(label_of(record)) for record in records_of(records, wanted)), np.int64)
-    return labels[all_ids[wanted].argsort()]
+    ids = tables.keys(records, "id")
+    is_old, is_new = np.isin(ids, old_ids), np.isin(ids, new_ids)
+    old = [label_of(record) for record in records_of(records, is_old)]
+    unknown = set(map(label_of, records_of(records, is_new))) - {"", *old}
+    is_closed = unknown and closed_labels(records_of(records, is_old | is_new))
+    return np.fromiter(map(key, old), np.int64)[ids[is_old].argsort()], unknown if is_closed else set()

@@ -26,6 +26,7 @@ from tunegate.registry.version import (
     LABELS,
     LEDGER,
     REPORT,
+    TRAINED,
     Report,
     Version,
     VersionFolder,
@@ -64,7 +65,7 @@ def train_candidate(
     with atomic(folder) as partial:
         partial.mkdir()
         row_tables = {LEDGER: splits.ledger, HELD_OUT: splits.validation, INVENTORY: splits.inventory}
-        for name, table in (row_tables | {ATTACHMENTS: splits.attachments}).items():
+        for name, table in (row_tables | {TRAINED: splits.trained, ATTACHMENTS: splits.attachments}).items():
             if table:
                 shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
         job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
 from tunegate.data.accounting import Rows
@@ -14,12 +15,14 @@ from tunegate.gate.calibration import Calibration
 from tunegate.gate.sequential import Looks
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
+from tunegate.store import tables
 from tunegate.store.files import Stored
+from tunegate.store.tables import Keys
 from tunegate.training.job import CURVES, Curves, Training
 from tunegate.wording import counted
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
-ATTACHMENTS, LABELS = "held_out_attachments.arrow", "labels.json"
+ATTACHMENTS, LABELS, TRAINED = "held_out_attachments.arrow", "labels.json", "trained.arrow"
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
@@ -172,6 +175,14 @@ class VersionFolder:
 
     def inventory(self) -> Inventory:
         return Inventory.read(self.path / INVENTORY)
+
+    def trained_rows(self) -> tuple[Keys, Keys]:
+        """The ids of its training split, and of the corrections among those."""
+        if not (self.path / TRAINED).exists():  # release 0.1.0, whose ledger also has the rows of earlier champions
+            return np.intersect1d(self.ledger().trained, self.inventory().ids), np.empty(0, np.int64)
+        table = tables.read(self.path / TRAINED)
+        ids = tables.keys(table, "id")
+        return ids, ids[table["is_correction"].to_numpy()]
 
     def labels(self) -> Labels | None:
         return Labels.read(self.path / LABELS) if (self.path / LABELS).exists() else None

@@ -21,6 +21,7 @@ class TrainerState(Stored):
     steps: int = 0
     seconds: float = 0.0
     tokens: int = 0
+    precision: str | None = None
     curves: Curves = Curves()
 
 

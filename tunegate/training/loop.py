@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 
@@ -32,25 +33,37 @@ def train(
     job: TrainJob, make_recipe: Callable[[TrainJob, Device, ProcessGroup], Recipe], report: Callable[[Step], None]
 ) -> Training:
     """Train from the last complete checkpoint, if there is one, and save the version into `job.output`."""
-    device, group = training_device(job.settings.precision), ProcessGroup.current(sharded=job.settings.fsdp)
+    group = ProcessGroup.current(sharded=job.settings.fsdp)
+    checkpoint, state = group.on_main(lambda: checkpoints.latest(job.checkpoints))
+    device = training_device(job.settings.precision, state.precision)
     if device.kind == "cpu" and len(set(group.gather(device))) > 1:  # each has measured its own bf16
         device = CPU
-    return _Loop(job, make_recipe(job, device, group), device, group).run(report)
+    state.precision = device.precision
+    return _Loop(job, make_recipe(job, device, group), device, group, checkpoint, state).run(report)
 
 
 class _Loop:
-    def __init__(self, job: TrainJob, recipe: Recipe, device: Device, group: ProcessGroup) -> None:
-        self._job, self._recipe, self._device, self._group = job, recipe, device, group
+    def __init__(
+        self,
+        job: TrainJob,
+        recipe: Recipe,
+        device: Device,
+        group: ProcessGroup,
+        checkpoint: Path | None,
+        state: checkpoints.TrainerState,
+    ) -> None:
+        self._job, self._recipe, self._device, self._group, self._state = job, recipe, device, group, state
         settings, self._weights = job.settings, trainable(recipe.model)
         schedule = Schedule.of(
             settings, epoch_steps=recipe.batches.epoch_steps, width=recipe.width, rate_factor=recipe.rate_factor
         )
         self._schedule = replace(schedule, peak=schedule.peak * job.rate_factor)
         self._optimizer = Optimizer([*self._weights.values()], recipe.weights.betas, settings, device, group)
-        checkpoint, self._state = group.on_main(lambda: checkpoints.latest(job.checkpoints))
         self._stopper = None
         if stopping := settings.early_stopping:
-            every = stopping.every_steps or max(1, min(schedule.steps // 10, schedule.epoch_steps))
+            often = max(1, min(schedule.steps // 10, schedule.epoch_steps))
+            # The watched rows are mostly old, so in a replay they may favour a step before the new ones have come up.
+            every = stopping.every_steps or (schedule.epoch_steps if job.replayed else often)
             self._stopper = EarlyStopper(self._weights, every, stopping.patience, self._state.curves.watched)
         self._checkpointed = [part for part in (self._optimizer, recipe.objective, self._stopper) if part]
         if checkpoint:

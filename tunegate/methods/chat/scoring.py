@@ -31,7 +31,8 @@ from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
 _SPARE_TOKENS, _LONGEST_LABEL = 32, 256
-_SURE_LOSS = 0.65  # below log 2 = 0.69, an answer is likelier than all others together, so greedy decoding gives it
+# Below log 2, an answer is likelier than all others together, so greedy decoding gives it. The rest is for rounding.
+_SURE_LOSS = 0.5
 
 
 def score_models(job: ScoreJob, renderer: Callable[[Rendering], AnswerRenderer]) -> None:
