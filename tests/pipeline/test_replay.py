@@ -153,7 +153,7 @@ def test_each_epoch_has_the_new_rows_and_every_sampled_row_comes_up(weekly, epoc
         ({}, {"method": "dpo"}, "trained by dpo"),
         ({}, {"training": {"steps": 3}}, "within its first epoch"),
         ({}, {"training": {"best_step": 3}}, "within its first epoch"),
-        ({}, {"replay": dict(Replay(new_rows=1, old_rows=3, since_full=70))}, "since the last such training"),
+        ({}, {"replay": dict(Replay(new_rows=1, old_rows=3, since_full=30))}, "after the last such training"),
     ],
 )
 def test_all_rows_are_trained_on_if_the_champion_may_not_know_the_old_ones(weekly, overrides, edits, reason):

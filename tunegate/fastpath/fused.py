@@ -105,11 +105,8 @@ class _Pass:
         return getattr(own, family.attention_output), AS_GIVEN, [mixed.flatten(1)]
 
     def _short_convolution(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
-        def mix(projected: Tensor) -> Tensor:
-            gate_in, gate_out, value = projected.chunk(3, 1)
-            return gate_out * self._lineage.convolve(gate_in * value, own.conv)
-
-        return own.out_proj, AS_GIVEN, [_recomputed(mix, *project([own.in_proj], normed, x_ND))]
+        gate_in, gate_out, x_ND = project([own.in_proj], normed, x_ND)[0].chunk(3, 1)
+        return own.out_proj, AS_GIVEN, [gate_out * self._lineage.convolve(gate_in * x_ND, own.conv)]
 
     def _delta_net(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
         width, repeats = own.head_k_dim, own.num_v_heads // own.num_k_heads

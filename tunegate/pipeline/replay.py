@@ -18,8 +18,9 @@ from tunegate.store.tables import Keys, Mask
 from tunegate.training.job import TrainJob
 from tunegate.wording import excerpt
 
-_RATE_FACTOR = 0.1  # at a higher rate, a few steps undo the annealing of many: see docs/training.md
-_MOST_SINCE_FULL = 0.5  # of the training rows, the share that only replays may have taught
+# docs/training.md has the trials behind both.
+_RATE_FACTOR = 0.1  # at a higher rate, a few steps undo the annealing of many
+_MOST_SINCE_FULL = 0.25  # of the training rows, the share that only replays may have taught
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def plan_replay(
     if not new_rows:
         return NoReplay("none is new to the champion")
     if since_full > _MOST_SINCE_FULL * len(ids):
-        return NoReplay(f"{since_full:,} rows have come since the last such training, and there are {len(ids):,}")
+        return NoReplay(f"{since_full:,} of the {len(ids):,} came after the last such training")
     old_labels, unknown = _labels(splits, ids[is_old], ids[~is_old])
     if unknown:  # a rate that would teach it in a few steps would spoil the other labels
         return NoReplay(f'the label "{excerpt(min(unknown), 60)}" is new to the champion')
