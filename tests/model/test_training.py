@@ -230,7 +230,7 @@ def test_pickled_or_incomplete_weights_are_refused(project, tiny_model):
 
 @pytest.mark.parametrize("limit", [None, 1])
 def test_an_answer_that_the_loss_shows_is_not_generated_and_is_the_same(project, monkeypatch, limit):
-    trial, generated, grow = Trial(project, train__epochs=4).train(), [], Tree.__call__
+    trial, generated, grow = Trial(project).train(), [], Tree.__call__
     monkeypatch.setattr(Tree, "__call__", lambda *given, **more: generated.append(given[2]) or grow(*given, **more))
 
     def answers(*kinds):
@@ -241,7 +241,7 @@ def test_an_answer_that_the_loss_shows_is_not_generated_and_is_the_same(project,
 
     (alone, all_rows), (after_losses, unsure_rows) = answers("answers"), answers("loss", "answers")
     assert after_losses == alone
-    assert unsure_rows == all_rows if limit else 0 < unsure_rows < all_rows
+    assert (unsure_rows < all_rows / 2) if limit is None else (unsure_rows == all_rows)
 
 
 def test_answers_are_generated_for_each_turn_and_say_whether_they_stopped(project):
