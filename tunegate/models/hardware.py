@@ -81,11 +81,11 @@ def training_device(precision: Precision, resumed_in: str | None = None) -> Devi
     A resumed training keeps its choice, which another measurement might not repeat.
     """
     device = choose_device()
-    if precision == "auto" and device == CPU and _cpu_has_bf16():
-        half = Device("cpu", torch.bfloat16)
-        return half if (resumed_in == half.precision if resumed_in else _is_bf16_faster()) else device
     if precision == "auto":
-        return device
+        if device != CPU or not _cpu_has_bf16():
+            return device
+        takes_bf16 = resumed_in == "bfloat16" if resumed_in else _is_bf16_faster()
+        return Device("cpu", torch.bfloat16) if takes_bf16 else device
     if precision == "bf16" and device.dtype == torch.float16:
         raise InputError("train.precision: this GPU has no bf16. Choose auto.")
     return Device(device.kind, torch.bfloat16 if precision == "bf16" else torch.float32)
