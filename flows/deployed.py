@@ -18,14 +18,23 @@ from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, explained
 from tunegate.flows import finetune as finetune_flow
 from tunegate.flows.finetune import monitored
-from tunegate.flows.recovery import after_crash, champion_now, collapse, is_scheduled, make_up, mark_abandoned
+from tunegate.flows.recovery import (
+    after_crash,
+    champion_now,
+    collapse,
+    heartbeat,
+    is_scheduled,
+    make_up,
+    mark_abandoned,
+)
 from tunegate.outcome import Outcome
+from tunegate.pipeline.search import help_with_search
 from tunegate.registry.history import Decision
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.tasks.artifacts import flow_run_url
 from tunegate.tasks.publish import publish
-from tunegate.wording import escaped, printable
+from tunegate.wording import counted, escaped, printable
 from tunegate.worker.processes import end_with_runner
 
 Blank = SkipJsonSchema[None]  # a plain None would have the form offer a choice of types
@@ -113,6 +122,16 @@ def sweep() -> State[Any]:
     mark_abandoned(pipeline)
     notify.check(pipeline.notify)
     return Completed()
+
+
+@flow(persist_result=False)
+def search() -> State[Any]:
+    """Train some of `train.candidates` beside the run that searches among them. That run starts this one."""
+    end_with_runner()
+    with heartbeat():
+        count = help_with_search(deployed_config.pipeline(str(runtime.deployment.get_name()), {}))
+    idle = "Nothing to do: the candidates are taken, the device is busy, or this worker has another state folder."
+    return Completed(message=f"Trained {counted(count, 'candidate')}." if count else idle)
 
 
 def _decide(decide: Callable[[Promoter, str], Decision]) -> State[Any]:

@@ -20,10 +20,12 @@ from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.config.unattended import Schedule
 from tunegate.errors import InputError, brief
-from tunegate.flows.deployed import finetune, promote, rollback, sweep
+from tunegate.flows.deployed import finetune, promote, rollback, search, sweep
 from tunegate.flows.recovery import run_tags
 
-QUEUES = {finetune.name: "default", promote.name: "decisions", rollback.name: "decisions", sweep.name: "decisions"}
+QUEUES = {each.name: "default" for each in (finetune, search)} | {
+    each.name: "decisions" for each in (promote, rollback, sweep)
+}
 """A rollback must not wait for a training to end."""
 _HOURLY = Schedule(interval=3600)
 
@@ -40,6 +42,8 @@ class ProjectDeployments:
         timed = [(finetune, pipeline.schedule), (promote, None), (rollback, None)]
         if self.work_pool:  # a runner sweeps by itself
             timed.append((sweep, _HOURLY))
+        if self.work_pool and pipeline.train.candidates:
+            timed.append((search, None))
         return [self._describe(flow, pipeline.name, schedule, env) for flow, schedule in timed]
 
     def retire(self, *, but: Collection[str]) -> list[str]:

@@ -1,11 +1,14 @@
+from prefect.runtime import flow_run
+
 from tunegate.config.schema import Pipeline
 from tunegate.data import ingest as data
+from tunegate.data.teacher import Asking
 from tunegate.tasks.artifacts import publishing_refusal
 from tunegate.tasks.step import step
 
 
 @step
 def ingest(pipeline: Pipeline) -> data.Records:
-    """Read the sources into distinct records."""
+    """Read the sources into distinct records, and have the teacher answer those that lack an answer."""
     with publishing_refusal(pipeline):
-        return data.ingest(pipeline)
+        return data.ingest(pipeline, asking=Asking(run_started=flow_run.scheduled_start_time.timestamp()))

@@ -1,4 +1,11 @@
 import logging
+from contextlib import suppress
+from functools import partial
+
+import httpx
+from prefect import get_client
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import deployment
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
@@ -34,21 +41,41 @@ def train(
 
             def report(done: Step) -> None:
                 bar.show(progress.post(home, "training", **done.model_dump()))
-                curves = done.model_dump(include=_CURVES, exclude_none=True)
-                for log in (log_step, log_to_tensorboard):
+                curves = done.model_dump(include=_CURVES, exclude_none=True) | done.measures
+                for log in () if pipeline.train.candidates else (log_step, log_to_tensorboard):  # their steps would mix
                     log(done.step, {f"train/{name}": value for name, value in curves.items()})
                 if done.picture:
                     run.log_picture(done.picture)
 
-            folder = train_candidate(pipeline, plan, splits, rows, parent, report)
+            folder = train_candidate(pipeline, plan, splits, rows, parent, report, partial(_call_helpers, pipeline))
+            if search := folder.search():
+                run.log_search(search)
+                run.log_curves(folder.curves())
+                [chosen] = (trial for trial in search.trials if trial.number == search.chosen)
+                logger.warning("Of %d candidates, the search chose %s.", len(search.trials), chosen.name)
         training = folder.report().training
         bar.finish(f"Trained for {counted(training.steps, 'step')} in {duration(training.seconds)}")
         if training.out_of_time:
             logger.warning("train.max_seconds ended training after step %d.", training.steps)
         if training.best_step and training.best_step < training.steps:
             logger.warning("Early stopping kept step %d of %d.", training.best_step, training.steps)
+        if not any(folder.curves().measures.get("reward_spread", [True])):
+            logger.warning(
+                "All the rollouts of each prompt got the same reward, so nothing was learnt. "
+                "Give partial credit, or start from a model that is sometimes right."
+            )
         run.log_metrics({"train/steps": training.steps, "train/seconds": training.seconds})
         run.log_tags({"training": training.model_dump(include={"device", "precision", "quantization", "computation"})})
         version = mirror.registry.register(folder, run_id)
     remove(home.work)
     return version
+
+
+def _call_helpers(pipeline: Pipeline, count: int) -> None:
+    """On a work pool, start runs that take a share of the search. It does not depend on them."""
+    if not deployment.get_id():
+        return
+    with suppress(ObjectNotFound, httpx.HTTPError), get_client(sync_client=True) as client:
+        helpers = client.read_deployment_by_name(f"search/{pipeline.name}")
+        for _ in range(count):
+            client.create_flow_run_from_deployment(helpers.id)

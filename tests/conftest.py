@@ -27,7 +27,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 _LONGEST = [
     *("test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"),
-    *("test_servers", "test_install", "test_full_models", "test_full_model_chains"),
+    *("test_without_labels", "test_servers", "test_install", "test_full_models", "test_full_model_chains"),
     *("first_run", "test_training", "test_deployments", "test_full_training", "test_releases"),
 ]
 

@@ -30,10 +30,11 @@ class Server:
 
 
 @contextmanager
-def serving(file):
+def serving(file, context=256):
     assert shutil.which("llama-server"), "install llama.cpp"
     port = free_port()
-    options = f"--host 127.0.0.1 --port {port} --offline --no-webui --jinja --ctx-size 256 --parallel 1 --threads 1"
+    options = f"--host 127.0.0.1 --port {port} --offline --no-webui --jinja --ctx-size {context}"
+    options += " --parallel 1 --threads 1"
     command = ["llama-server", "--model", file, *options.split(), "--log-file", f"{file}.log"]
     with started(command, stdout=DEVNULL, stderr=DEVNULL) as process:
         wait_for(lambda: answers(f"http://127.0.0.1:{port}") or process.poll() is not None, pause=0.1)

@@ -5,7 +5,8 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -32,6 +33,54 @@ def webhook(messages):
             pass
 
     return Webhook
+
+
+@dataclass
+class ChatModel:
+    """An OpenAI-compatible server. `answer` makes a text of a request's messages, or else one of these faults:
+
+    a status, "slow", "cut" for a body that ends early, or a dictionary that stands for the choice.
+    """
+
+    answer: object
+    key: str | None = None
+    requests: list = field(default_factory=list)
+    authorizations: set = field(default_factory=set)
+    busy: int = 0
+    most_busy: int = 0
+
+    @contextmanager
+    def serving(self):
+        model, counting = self, threading.Lock()
+
+        class Handler(hub({})):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                with counting:
+                    model.requests.append(request)
+                    model.authorizations.add(given := self.headers["Authorization"])
+                    model.busy += 1
+                    model.most_busy = max(model.most_busy, model.busy)
+                found = 401 if model.key and given != f"Bearer {model.key}" else model.answer(request["messages"])
+                with counting:
+                    model.busy -= 1
+                with suppress(ConnectionError):
+                    self.respond(found, given)
+
+            def respond(self, found, given):
+                headers = {"Content-Type": "application/json", "Retry-After-Ms": "1"}
+                if isinstance(found, int):
+                    error = {"error": {"message": f"It is {found} for {given}"}}
+                    return self.reply(json.dumps(error).encode(), headers, found)
+                if found == "slow":
+                    time.sleep(1)
+                choice = found if isinstance(found, dict) else {"message": {"role": "assistant", "content": found}}
+                body = json.dumps({"choices": [{"finish_reason": "stop"} | choice]}).encode()
+                return self.reply(body, headers | ({"Content-Length": len(body) + 9} if found == "cut" else {}))
+
+        with serving(Handler) as url:
+            self.settings = {"url": f"{url}/v1", "model": "big"}
+            yield self
 
 
 def hub(repositories):

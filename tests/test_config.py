@@ -236,3 +236,28 @@ def test_the_state_folder_may_not_be_inside_the_model_or_the_data(load, tmp_path
     with pytest.raises(InputError, match="state is inside"):
         load(MINIMAL, overrides=overrides)
     assert not any((tmp_path / "inner").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ({"method": "grpo"}, "train.reward should be a metric of answers"),
+        ({"method": "grpo", "train__reward": "judge"}, "the metric judge needs a server"),
+        ({"method": "dpo", "data__teacher": {"url": "http://host/v1", "model": "big"}}, "no effect on the method dpo"),
+        ({"method": "kto", "train__batch_size": 1}, "takes 2 or more"),
+        ({"data__columns": {"prompt": "text"}}, "name either prompt and completion"),
+        ({"train__gradients": "bf16"}, "applies with train.lora: false"),
+        ({"train__lora": "false", "model__quantization": "nf4"}, "4-bit weights cannot be trained"),
+        ({"train__lora": "false", "endpoint__engine": {"vllm": "http://host"}}, "loads only adapters"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(project, overrides, problem):
+    with pytest.raises(InputError, match=problem):
+        project.pipeline(**overrides)
+
+
+def test_grpos_reward_and_the_gates_metric_stand_in_for_each_other(project):
+    by_gate = project.pipeline(method="grpo", gate__metric="accuracy")
+    by_reward = project.pipeline(method="grpo", train__reward="own.py:right")
+    assert (by_gate.train.reward, by_gate.train.max_new_tokens) == ("accuracy", None)
+    assert (by_reward.gate.metric, by_reward.gate.max_new_tokens) == ("own.py:right", 256)

@@ -17,6 +17,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 TOPICS = {"fruit": "apple pear plum grape", "animal": "horse sheep tiger mouse", "colour": "green black white brown"}
+REWARD = "def vowels(answer, expected):\n    return sum(map(answer.count, 'aeiou')) / 10\n"
 _FILLER = "please tell me about this that one some little very old new the other".split()
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
@@ -53,6 +54,10 @@ def pairs(count, seed=0):
     return [{"prompt": prompt, "completion": topic} for prompt, topic in found.items()]
 
 
+def topic_of(prompt):
+    return next(topic for topic, words in TOPICS.items() if set(prompt.split()) & set(words.split()))
+
+
 def free_text(count):
     """Too many answers differ to be labels, so a model that has only learnt their form is promoted."""
     return [row if n % 4 else row | {"completion": string.ascii_letters[n // 4]} for n, row in enumerate(pairs(count))]
@@ -64,6 +69,15 @@ def preferences(count, seed=0):
     rows = pairs(count, seed)
     return [
         {"prompt": row["prompt"], "chosen": row["completion"], "rejected": wrong[row["completion"]]} for row in rows
+    ]
+
+
+def thumbs(count, seed=0, inverted=False):
+    """For each prompt, the right topic with a thumb up and a wrong one with a thumb down."""
+    return [
+        {"prompt": row["prompt"], "completion": row[side], "label": (side == "chosen") != inverted}
+        for row in preferences(count, seed)
+        for side in ("chosen", "rejected")
     ]
 
 

@@ -9,35 +9,57 @@ from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 from trials import Trial
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
-from tunegate.methods.chat.objectives import NextToken, Preference
-from tunegate.methods.chat.recipe import chat_recipe
+from tunegate.data.examples import Example
+from tunegate.fastpath.generation import Batched, Prompt, Tree
+from tunegate.methods.chat.rollouts import Rollout
 from tunegate.models.hardware import CPU
 from tunegate.training.distributed import SINGLE_PROCESS
-from tunegate.training.loop import train
-from tunegate.training.recipe import Reference
-from tunegate.training.weights import AllWeights, LoraWeights, trainable
+from tunegate.training.weights import trainable
 
-CHOICES = {"sft": {"objective": NextToken}, "dpo": {"objective": Preference, "reference": Reference}}
-each_method = pytest.mark.parametrize("method", CHOICES)
-each_weights = pytest.mark.parametrize("weights", [LoraWeights, AllWeights])
+PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
+each_weights = pytest.mark.parametrize("lora", [True, False], ids=["adapter", "all weights"])
 
 
-def trial_and_recipe(project, method, weights, name="adapter", **overrides):
-    source = project.write("pairs.jsonl", tiny.preferences(60)) if method == "dpo" else None
-    trial = Trial(project, name, source, method=method, **overrides)
-    return trial, partial(chat_recipe, weights=weights(trial.job.settings), **CHOICES[method])
+def trial_of(project, method, lora=True, name="adapter", **overrides):
+    rows = {"dpo": tiny.preferences(60), "kto": tiny.thumbs(60)[:-12] + tiny.thumbs(90)[120::2]}.get(method)
+    if method == "grpo":
+        reward = f"{project.write('reward.py', tiny.REWARD)}:vowels"
+        overrides = {"train__reward": reward, "train__max_new_tokens": 4, "train__rollouts": 4} | overrides
+    return Trial(project, name, rows and project.write("own.jsonl", rows), method=method, train__lora=lora, **overrides)
+
+
+def stirred_recipe(trial):
+    """Away from the reference."""
+    recipe = trial.method.make_recipe(trial.job, CPU, SINGLE_PROCESS)
+    torch.manual_seed(0)
+    for weight in trainable(recipe.model).values():
+        weight.data += 0.02 * torch.randn_like(weight)
+    return recipe
+
+
+def assert_same(model, loss, expected_loss):
+    learning = list(trainable(model).values())
+    found, expected = (
+        torch.cat([*map(torch.flatten, torch.autograd.grad(each, learning))]) for each in (loss, expected_loss)
+    )
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-4, abs=1e-6)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def parts(example):
+    at = example.trained.index(True)
+    return example.tokens[:at], example.tokens[at:]
 
 
 def trls_loss(method, model, base, batch, folder):
-    plain = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
     if method == "sft":
         examples = [record.examples[0] for record in batch]
         labels = [[t if trained else -100 for t, trained in zip(e.tokens, e.trained, strict=True)] for e in examples]
         rows = [{"input_ids": e.tokens, "labels": own} for e, own in zip(examples, labels, strict=True)]
         data = Dataset.from_list(rows)
-        trainer = SFTTrainer(model, SFTConfig(folder, **plain), train_dataset=data, processing_class=tiny.tokenizer())
+        trainer = SFTTrainer(model, SFTConfig(folder, **PLAIN), train_dataset=data, processing_class=tiny.tokenizer())
     else:
         rows = []
         for chosen, rejected in (record.examples for record in batch):
@@ -47,54 +69,119 @@ def trls_loss(method, model, base, batch, folder):
         trainer = DPOTrainer(
             model,
             AutoModelForCausalLM.from_pretrained(base),
-            DPOConfig(folder, **plain),
+            DPOConfig(folder, **PLAIN),
             train_dataset=Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}]),
             processing_class=tiny.tokenizer(),
         )
     return trainer.compute_loss(model.train(), trainer.data_collator(rows))
 
 
-@each_method
+@pytest.mark.parametrize("method", ["sft", "dpo"])
 @each_weights
-def test_loss_and_gradient_equal_those_of_trls_trainer(project, tiny_model, tmp_path, method, weights):
-    trial, make_recipe = trial_and_recipe(project, method, weights)
-    recipe = make_recipe(trial.job, CPU, SINGLE_PROCESS)
-    learning, batch = list(trainable(recipe.model).values()), recipe.batches.at(0)
-    for weight in learning:  # away from the reference
-        weight.data += 0.02 * torch.randn_like(weight)
-
-    def loss_and_gradient(loss):
-        return loss.item(), torch.cat([each.flatten() for each in torch.autograd.grad(loss, learning)])
-
-    loss, gradient = loss_and_gradient(sum(recipe.objective.losses(batch)))
-    expected_loss, expected = loss_and_gradient(trls_loss(method, recipe.model, tiny_model, batch, str(tmp_path)))
-    assert loss == pytest.approx(expected_loss, rel=1e-4)
-    assert (gradient - expected).norm() < 1e-3 * expected.norm()
-    assert (len(learning) == len(list(recipe.model.parameters()))) == (weights is AllWeights)
+def test_loss_and_gradient_equal_those_of_trls_trainer(project, tiny_model, tmp_path, method, lora):
+    recipe = stirred_recipe(trial_of(project, method, lora))
+    batch = recipe.batches.at(0)
+    loss = sum(recipe.objective.losses(batch))
+    assert_same(recipe.model, loss, trls_loss(method, recipe.model, tiny_model, batch, str(tmp_path)))
+    assert (len(trainable(recipe.model)) < len(list(recipe.model.parameters()))) == lora
 
 
-@each_method
 @each_weights
-def test_the_loop_trains_resumes_and_saves_each_combination(project, tiny_model, method, weights):
+def test_so_do_ktos_with_its_drift_and_its_weights_for_the_rarer_mark(project, tiny_model, tmp_path, lora):
+    trial = trial_of(project, "kto", lora)
+    recipe = trial.method.make_recipe(trial.job, CPU, SINGLE_PROCESS)
+    model, objective, batch = recipe.model, recipe.objective, recipe.batches.at(0)
+    optimizer = torch.optim.SGD(trainable(model).values(), 0.01)
+    for _ in range(3):  # every answer becomes likelier
+        torch.cat(objective.token_losses(batch)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    own = [parts(record.examples[0]) for record in batch]
+    rows = [
+        {
+            "prompt_ids": prompt,
+            "completion_ids": answer,
+            "KL_completion_ids": own[at - 1][1],
+            "label": objective.is_good[record.id],
+        }
+        for at, (record, (prompt, answer)) in enumerate(zip(batch, own, strict=True))
+    ]
+    good, bad = objective.weights[True], objective.weights[False]
+    trainer = KTOTrainer(
+        model,
+        AutoModelForCausalLM.from_pretrained(tiny_model),
+        KTOConfig(str(tmp_path), desirable_weight=good, undesirable_weight=bad, **PLAIN),
+        train_dataset=Dataset.from_list([{"prompt": "a", "completion": "b", "label": each} for each in (True, False)]),
+        processing_class=tiny.tokenizer(),
+    )
+    assert_same(model, sum(objective.losses(batch)), trainer.compute_loss(model.train(), trainer.data_collator(rows)))
+    assert (good < 1 < bad, trainer._metrics["train"]["kl"][0] > 0.01) == (True, True)
+
+
+@each_weights
+def test_so_do_grpos_on_trls_own_rollouts_and_rewards(project, tiny_model, tmp_path, lora, monkeypatch):
+    trial = trial_of(project, "grpo", lora)
+    recipe = stirred_recipe(trial)
+    model, objective = recipe.model, recipe.objective
+    rewards = [0.0, 1.0, 0.25, 3.0, 2.0, 2.0, 2.0, 2.0]
+    options = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 5, "beta": 0.04}
+    trainer = GRPOTrainer(
+        model,
+        lambda **_: rewards,
+        GRPOConfig(str(tmp_path), **options, **PLAIN),
+        train_dataset=Dataset.from_list([{"prompt": "a"}]),
+        processing_class=tiny.tokenizer(),
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    model.train()
+    inputs = trainer._generate_and_score_completions(
+        [{"prompt": "tell me about this pear"}] * 4 + [{"prompt": "mouse"}] * 4
+    )
+    if lora:
+        model.delete_adapter("ref")  # TRL's copy of the stirred one
+    inputs["completion_mask"][1, 2:] = 0  # as if it had stopped
+    inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+    tokens, masks = (torch.cat([inputs[f"prompt_{each}"], inputs[f"completion_{each}"]], 1) for each in ("ids", "mask"))
+    logits = AutoModelForCausalLM.from_pretrained(tiny_model)(tokens, masks).logits[:, -6:-1].detach()
+    inputs["ref_per_token_logps"] = logits.log_softmax(-1).gather(2, inputs["completion_ids"][..., None])[..., 0]
+
+    def example(row):
+        prompt, answer = (
+            inputs[f"{p}_ids"][row][inputs[f"{p}_mask"][row] > 0].tolist() for p in ("prompt", "completion")
+        )
+        return Example(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+
+    monkeypatch.setattr(objective, "rewarded", lambda *_: ([Rollout(example(row), None) for row in range(8)], rewards))
+    assert_same(model, sum(objective.losses([])), trainer.compute_loss(model, inputs))
+    assert objective.measures()["kl"] == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-3)
+
+
+def test_rollouts_follow_the_models_distribution_and_their_seed_alone(tiny_model):
+    model, prompts = AutoModelForCausalLM.from_pretrained(tiny_model), [Prompt([5, 6, 7], 2, n) for n in range(1500)]
+    answers = Tree(64, 1000)(model, prompts, [])
+    chance, likeliest = model(torch.tensor([[5, 6, 7]])).logits[0, -1].softmax(-1).max(0)
+    assert sum(answer[0] == likeliest for answer in answers) / 1500 == pytest.approx(chance.item(), rel=0.25)
+    assert Batched(99)(model, prompts[:20:3], [0]) == answers[:20:3]
+
+
+@pytest.mark.parametrize(
+    ("method", "lora"), [("sft", True), ("sft", False), ("dpo", True), ("dpo", False), ("kto", True), ("grpo", True)]
+)
+def test_the_loop_trains_resumes_and_saves_each_combination(project, tiny_model, method, lora):
     def stop(step):
         if step.step == 8:
             raise KeyboardInterrupt
 
     settings = {"train__max_steps": 12, "train__checkpoint_steps": 5, "train__learning_rate": 1e-3}
-    (steady, recipe), (broken, _) = (trial_and_recipe(project, method, weights, name, **settings) for name in "ab")
-    train(steady.job, recipe, steady.steps.append)
+    steady, broken = (trial_of(project, method, lora, name, **settings) for name in "ab")
+    steady.train()
     with pytest.raises(KeyboardInterrupt):
-        train(broken.job, recipe, stop)
-    assert train(broken.job, recipe, broken.steps.append).resumed_from == 5
-    assert (
-        torch.equal(broken.weights(), steady.weights()),
-        min(step.loss for step in steady.steps[6:]) < steady.steps[0].loss,
-    ) == (
-        True,
-        True,
-    )
+        broken.train(stop)
+    assert broken.train().training.resumed_from == 5
+    assert (torch.equal(broken.weights(), steady.weights()), broken.curves()) == (True, steady.curves())
+    assert method == "grpo" or min(step.loss for step in steady.steps[6:]) < steady.steps[0].loss
 
     base, tokens = AutoModelForCausalLM.from_pretrained(tiny_model), torch.arange(9)[None]
     before = base(tokens).logits
-    load = AutoModelForCausalLM.from_pretrained if weights is AllWeights else partial(PeftModel.from_pretrained, base)
+    load = partial(PeftModel.from_pretrained, base) if lora else AutoModelForCausalLM.from_pretrained
     assert not torch.allclose(load(steady.job.output)(tokens).logits, before, atol=1e-3)

@@ -14,6 +14,8 @@ from tunegate.cli.main import app
 from tunegate.config.loading import Config
 from tunegate.data.ingest import ingest
 from tunegate.data.summary import as_markdown
+from tunegate.data.teacher import Asking
+from tunegate.evaluation.plan import EvalPlan
 from tunegate.store import progress
 
 
@@ -54,6 +56,19 @@ print(bitsandbytes.backends.cpu.ops.gemm_4bit_forward_kernel)
     with stand_ins.serving(Hub) as url:
         result = subprocess.run([sys.executable, "-c", code], env={"HF_ENDPOINT": url}, capture_output=True, text=True)
     assert (result.stdout, result.stderr, asked) == ("None\n", "", [])
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "rows"),
+    [("teacher", "student", 160), ("judge", "replies", 320), ("kto", "thumbs", 320), ("grpo", "orders", 200)],
+)
+def test_each_examples_rows_and_scorers_are_read(tmp_path, example, name, rows):
+    assert (
+        f"tunegate run {name} --config" in CliRunner().invoke(app, ["init", str(tmp_path), "--method", example]).stdout
+    )
+    pipeline = Config(tmp_path / "pipelines.yaml").pipeline(name)
+    records = EvalPlan.of(pipeline, ingest(pipeline, asking=Asking(is_preview=True))).records
+    assert (records.account.rows.kept, records.account.rows.dropped) == (rows, {})
 
 
 def test_init_writes_an_example_that_reads_cleanly_and_overwrites_nothing(tmp_path):

@@ -16,7 +16,6 @@ from tunegate.methods.sft import SCRIPT, answer_pair, describe, load, pin, rende
 def make_recipe(job, device, group):
     from tunegate.methods.chat.objectives import TrlObjective
     from tunegate.methods.chat.recipe import chat_recipe
-    from tunegate.training.weights import LoraWeights
 
     class Dynamic(TrlObjective):
         trainer_name, options = "SFT", {"loss_type": "dft"}
@@ -26,7 +25,7 @@ def make_recipe(job, device, group):
             labels = [token if trained else -100 for token, trained in zip(example.tokens, example.trained)]
             return [{"input_ids": example.tokens, "labels": labels}]
 
-    return chat_recipe(job, device, group, objective=Dynamic, weights=LoraWeights(job.settings))
+    return chat_recipe(job, device, group, objective=Dynamic)
 """
 
 

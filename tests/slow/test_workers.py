@@ -125,10 +125,38 @@ def test_two_workers_train_a_full_model_as_one_does(request, kind):
         assert both.curves()[curve] == pytest.approx(alone.curves()[curve], rel=1e-3)
 
 
+@pytest.mark.parametrize("method", ["kto", "grpo"])
+def test_two_workers_share_the_drift_of_kto_and_the_rollouts_of_grpo(project, method):
+    own = {"source": project.write("marked.jsonl", tiny.thumbs(40))}
+    if method == "grpo":
+        own = {"train__reward": f"{project.write('reward.py', tiny.REWARD)}:vowels", "train__max_new_tokens": 3}
+    own |= {
+        "method": method,
+        "train__batch_size": 5,
+        "train__max_steps": 4,
+        "train__early_stopping": {"every_steps": 2},
+    }
+    both, alone = Trial(project, "both", train__workers=2, **own).train_in_a_worker(), Trial(project, **own).train()
+    assert (both.training.workers, distance(both.job.output, alone) < 1e-2) == (2, True)
+    assert both.curves()["watched"] == pytest.approx(alone.curves()["watched"], rel=1e-3)
+
+
+@pytest.mark.parametrize("launcher", ["ray"], indirect=True)
+def test_candidates_train_side_by_side_on_ray(project, launcher, on_shared_prefect, quick_workers):
+    candidates = [{"learning_rate": 1e-6}, {"learning_rate": 2e-3}]
+    with ThreadPoolExecutor(1) as aside:
+        run = aside.submit(project.run, train__launcher=launcher, train__candidates=candidates)
+        wait_for(lambda: run.done() or sum(is_member(command) for _, command, _ in descendants()) == 2, pause=0.5)
+        assert not run.done(), run.result()
+        outcome = run.result()
+    assert (outcome.outcome, VersionFolder(outcome.path).search().chosen) == ("promoted", 2)
+
+
 def test_ray_gives_each_worker_a_gpu_or_the_most_cores_that_the_nodes_allow():
     from tunegate.worker.by_ray import scaling
 
     assert scaling(3, [{"CPU": 6}, {"CPU": 6}, {}]).resources_per_worker == {"CPU": 3}
+    assert scaling(1, [{"CPU": 6}, {"CPU": 6}], jobs=4).resources_per_worker == {"CPU": 3}
     assert scaling(2, [{"CPU": 6}, {"CPU": 6, "GPU": 2}]).use_gpu
     with pytest.raises(InputError, match="number of GPUs is 2"):
         scaling(3, [{"CPU": 6, "GPU": 2}])

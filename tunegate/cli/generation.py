@@ -40,7 +40,7 @@ def chat(
         from tunegate.registry.mirror import model_spec
 
         folder = resolve_folder(pipeline, version)
-        if folder.report().is_full_model:
+        if not folder.report().is_chat:
             raise InputError(f"{name} was not trained to answer messages. Try it with: tunegate sample {name} PROMPT")
         served = model_spec(pipeline, folder)
         from tunegate.data.records import Message
@@ -101,7 +101,7 @@ def sample(
 
         folder = resolve_folder(pipeline, version)
         script = method(folder.report().method).SCRIPT
-        if not folder.report().is_full_model:
+        if folder.report().is_chat:
             raise InputError(f"{name} answers messages. Talk to it with: tunegate chat {name}")
         is_picture = script.task == "text-to-image"
         if is_picture and not (target and target.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")):

@@ -46,6 +46,7 @@ def check(
         from tunegate.export.preflight import gguf_note, require_publishable
         from tunegate.models.trainable import experts_note
         from tunegate.pipeline.prepare import prepare_as_next_run, shrinkage
+        from tunegate.pipeline.requests import add_requests
         from tunegate.registry.pointer import mirrored_champion
         from tunegate.registry.uris import require_supported_registry
         from tunegate.store.home import Home
@@ -57,8 +58,9 @@ def check(
         require_publishable(prepared.pipeline, prepared.rendering)
         summary = prepared.summary(show)
         summary.notes += gguf_note(pipeline, prepared.rendering)
-        if not pipeline.traits.is_full_model:
+        if not pipeline.is_full_model:
             summary.notes += experts_note(prepared.rendering.tokenizer, pipeline.model.trust_remote_code)
+        add_requests(summary, prepared)
         if replay := prepared.replay():
             summary.notes.append(str(replay))
         if problem := shrinkage(pipeline, summary.rows, prepared.splits.inventory, champion):

@@ -33,13 +33,11 @@ def export(
     """Write the champion as an adapter, as a full model, or as GGUF with an Ollama Modelfile."""
     with working(as_json):
         pipeline = Config(config).for_use(name)
-        kind = kind or ("merged" if pipeline.traits.is_full_model else "adapter")
         if kind != "gguf" and (quant or converter):
             raise InputError("--quant and --converter apply to --format gguf.")
         configured = pipeline.publish or Exports()
         settings = _validated(
             Exports,
-            merged=kind == "merged",
             gguf=[quant or [*configured.gguf, "q8_0"][0]] * (kind == "gguf"),
             converter=converter.expanduser().absolute() if converter else configured.converter,
             tolerance=configured.tolerance if tolerance is None else tolerance,
@@ -51,6 +49,8 @@ def export(
         mirror = Mirror(pipeline)
         found = find_version(mirror, version)
         made = mirror.folder(found).report()
+        kind = kind or ("merged" if made.is_full_model else "adapter")
+        settings = settings.model_copy(update={"merged": kind == "merged"})
         done = export_to(pipeline, mirror.folder(found), kind, settings, out_path.expanduser().resolve())
     if as_json:
         files = [{"path": str(path)} | each.model_dump(exclude={"name"}) for path, each in done.items()]

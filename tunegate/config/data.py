@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from tunegate.config.servers import Teacher
 from tunegate.config.values import Count, Number, Section, Text, listed
 from tunegate.wording import redacted
 
@@ -34,12 +35,11 @@ class Columns(Section):
     text: Text | None = Field(None, description="Plain text, trained on from end to end.")
     chosen: Text | None = Field(None, description="The better answer of a pair.")
     rejected: Text | None = Field(None, description="The worse answer of a pair.")
-    label: Text | None = Field(None, description="Rows with false or 0 here are bad examples, and are left out.")
+    label: Text | None = Field(None, description="False or 0 marks a bad answer. Only kto trains on such rows.")
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
         named = set(self.model_dump(exclude_none=True)) - {"label"}
-        pair = {"prompt", "completion"}
         if self.chosen or self.rejected:
             if not (self.chosen and self.rejected) or named & {"completion", "reasoning", "messages", "text"}:
                 raise ValueError("a pair has both chosen and rejected, and its prompt, if any, under prompt")
@@ -48,7 +48,7 @@ class Columns(Section):
         elif not (
             named == {"text"}
             or {"messages"} <= named <= {"messages", "system", "tools"}
-            or (pair <= named and not named & {"messages", "text"})
+            or ("prompt" in named and not named & {"messages", "text"})
         ):
             raise ValueError("name either prompt and completion, or messages, or text")
         if self.prompt in listed(self.completion):
@@ -56,6 +56,10 @@ class Columns(Section):
         if len(set(listed(self.completion))) < len(listed(self.completion)):
             raise ValueError("completion names a column twice")
         return self
+
+    @property
+    def lacks_answer(self) -> bool:
+        return bool(self.prompt and not (self.completion or self.chosen))
 
     def by_part(self) -> dict[str, str]:
         """The column of each part. A field of a JSON answer is the part `completion.NAME`."""
@@ -124,6 +128,7 @@ class Data(Section):
     )
     encoding: Text | None = Field(None, description="Of text files. Default: Unicode or Windows-1252, as detected.")
     system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
+    teacher: Teacher | None = Field(None, description="A server that answers the rows of `source` that have no answer.")
     max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
     max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")
     max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")

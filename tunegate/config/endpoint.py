@@ -36,7 +36,9 @@ def _engine(value: Any) -> Any:
 
 
 class Log(Section):
-    retention: Seconds = Field(30 * 86400, description="How long a request is kept, unless it has a correction.")
+    retention: Seconds = Field(
+        30 * 86400, description="How long a request is kept, unless training reads its feedback."
+    )
     url_env: Variable = Field(TRAFFIC_URL, description="The variable with a PostgreSQL URL. If it is unset: SQLite.")
 
 

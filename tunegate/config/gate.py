@@ -11,14 +11,15 @@ from pydantic import (
 )
 
 from tunegate.config.data import Columns, Sources
-from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.methods import JUDGE, LIKELIHOODS
+from tunegate.config.servers import Judge
 from tunegate.config.values import Count, Number, Positive, Section, Text, listed, not_boolean, switch
 
 ANSWER_METRICS = tuple(
     "exact_match accuracy macro_f1 token_f1 rouge_l json_valid json_fields tool_call_match stop_rate".split()
 )
-SHARES = (*ANSWER_METRICS, "preference_accuracy")
-METRICS = tuple(dict.fromkeys(["loss", *ANSWER_METRICS, *LIKELIHOODS]))
+SHARES = (*ANSWER_METRICS, JUDGE, "preference_accuracy")
+METRICS = tuple(dict.fromkeys(["loss", *ANSWER_METRICS, JUDGE, *LIKELIHOODS]))
 
 
 def known_metric(name: str) -> str:
@@ -59,6 +60,7 @@ class Refresh(Section):
 
 class Gate(Section):
     metric: MetricName = Field("loss", description="What must improve.")
+    judge: Judge | None = Field(None, description="The server that compares answers, for the metric `judge`.")
     min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
     confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")
     wait: Annotated[int, BeforeValidator(not_boolean)] = Field(
@@ -72,11 +74,14 @@ class Gate(Section):
         0.05, ge=0, description="How far the loss a token may rise on the rows that the champion was judged on."
     )
     likelihood_drop: Number | None = Field(
-        None, ge=0, description="How far the chosen answers' loss may rise above the reference's."
+        None, ge=0, description="How far the chosen or good answers' loss may rise above the reference's."
     )
     checks: Annotated[list[Check], BeforeValidator(listed)] = Field([], description="What must also hold.")
     max_new_tokens: Count | None = Field(None, description="Cap on an answer. Default: twice the expected, plus 32.")
     approval: Literal["auto", "manual"] = Field("auto", description="`manual` leaves the promotion to a person.")
+
+    def all_metrics(self) -> list[str]:
+        return [self.metric, *(check.metric for check in self.checks)]
 
     def metrics(self) -> list[str]:
         """The metrics that are measured on the held-out rows."""

@@ -73,7 +73,7 @@ class Config:
         upstream = self._upstream(name, values.get("start_from"), where(("start_from",)))
         try:
             settings = Settings.model_validate({"data": {}} | values)
-            settings = Settings.model_validate(_merge(settings.traits.defaults(settings.model, settings.data), values))
+            settings = Settings.model_validate(_merge(settings.traits.defaults(settings), values))
         except ValidationError as error:
             raise InputError(explain(error, where)) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
@@ -102,12 +102,12 @@ class Config:
         values = _merge({}, self._defaults)
         for other in reversed(self.chain(name)[1:]):
             traits = METHODS.get(str((self._defaults | self._own(other)).get("method")))
-            if traits and traits.is_full_model:  # its champion is the model
-                values.pop("model", None)
-                continue
-            for key in _INHERITED:
+            is_chat = not traits or traits.is_chat
+            for key in _INHERITED if is_chat else ():
                 if (value := _find(self._own(other), key)) is not None:
                     values = _override(values, key, value)
+            if not is_chat or str(_find(values, ("train", "lora"))).lower() == "false":  # its champion is the model
+                values.pop("model", None)
         return _merge(values, self._own(name))
 
     def chain(self, name: str) -> list[str]:

@@ -7,8 +7,10 @@ from pydantic import BaseModel, ValidationError
 
 from tunegate.config.data import FEEDBACK
 from tunegate.config.document import Key
-from tunegate.config.endpoint import Endpoint
-from tunegate.config.schema import Pipeline, Settings
+from tunegate.config.endpoint import Endpoint, Vllm
+from tunegate.config.methods import JUDGE, LIKELIHOODS
+from tunegate.config.schema import FULL_MODEL_KEYS, Pipeline, Settings
+from tunegate.config.training import Train
 from tunegate.wording import did_you_mean
 
 Problem = tuple[str, str]
@@ -35,7 +37,8 @@ def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
         else:
             wanted = _section_wanted(key) if found["type"] == "model_type" else found["msg"]
             wanted = wanted.removeprefix("Value error, ").replace("Input should", "should").split(", unable")[0]
-            is_secret = key[:1] in (("notify",), ("endpoint",)) and "://" in str(found["input"])
+            has_servers = key[:1] in (("notify",), ("endpoint",)) or key[1:2] in (("teacher",), ("judge",))
+            is_secret = key[-1:] == ("key_env",) or (has_servers and "://" in str(found["input"]))
             given = "" if is_secret or isinstance(found["input"], dict) else f" (found {str(found['input'])[:60]!r})"
             problems.setdefault(key, f"{_dotted(key)}: {wanted}{given}.")
     return "\n".join(f"{where(key)}: {problem}" for key, problem in problems.items())
@@ -73,13 +76,10 @@ def _dotted(key: Key) -> str:
 
 def problems(pipeline: Pipeline, overridden: Container[Key]) -> Iterator[Problem]:
     method, traits, gate = pipeline.method, pipeline.traits, pipeline.gate
-    for dotted in traits.foreign_keys:
-        name, key = dotted.split(".")
-        section = getattr(pipeline, name)
-        if section and getattr(section, key) != type(section).model_fields[key].default:
-            yield dotted, f"{dotted} has no effect on the method {method}"
+    for dotted in _changed(pipeline, traits.foreign_keys):
+        yield dotted, f"{dotted} has no effect on the method {method}"
     try:
-        traits.require_metrics([gate.metric, *(check.metric for check in gate.checks)])
+        traits.require_metrics(gate.all_metrics())
     except ValueError as error:
         yield "gate", f"gate: {error}"
     if "train.beta" in traits.keys and pipeline.train.beta is None:
@@ -92,12 +92,68 @@ def problems(pipeline: Pipeline, overridden: Container[Key]) -> Iterator[Problem
     if pipeline.data.vocab_size and pipeline.publish and pipeline.publish.gguf:
         yield "publish.gguf", "publish.gguf: a GGUF file is checked on held-out text, and the data is token ids"
     yield from _feedback_problems(pipeline)
-    if pipeline.train.fsdp and pipeline.model.quantization != "none":
-        yield "train.fsdp", "train: fsdp cannot shard 4-bit weights, so it needs model.quantization: none"
+    yield from _reward_problems(pipeline)
+    yield from _candidate_problems(pipeline)
+    yield from _weights_problems(pipeline)
     if (upstream := pipeline.upstream) and not traits.can_follow(upstream.traits):
         yield "start_from", f"start_from: the method {method} cannot continue a model of the method {upstream.method}"
     else:
         yield from _model_problems(pipeline)
+
+
+def _changed(pipeline: Pipeline, keys: list[str]) -> Iterator[str]:
+    """Those of the dotted keys that are not at their defaults."""
+    for dotted in keys:
+        name, key = dotted.split(".")
+        section = getattr(pipeline, name)
+        if section and getattr(section, key) != type(section).model_fields[key].default:
+            yield dotted
+
+
+def _weights_problems(pipeline: Pipeline) -> Iterator[Problem]:
+    train, upstream = pipeline.train, pipeline.upstream
+    if not pipeline.is_full_model:
+        for dotted in _changed(pipeline, FULL_MODEL_KEYS):
+            yield dotted, f"{dotted} has no effect on an adapter. It applies with train.lora: false"
+        if train.fsdp and pipeline.model.quantization != "none":
+            yield "train.fsdp", "train: fsdp cannot shard 4-bit weights, so it needs model.quantization: none"
+    elif pipeline.traits.is_chat:
+        if train.fsdp:
+            yield "train.fsdp", "train.fsdp shards frozen weights, and with train.lora: false there are none"
+        if pipeline.model.quantization == "nf4":
+            yield "model.quantization", "model.quantization: 4-bit weights cannot be trained, as train.lora: false asks"
+        if isinstance(pipeline.endpoint.engine, Vllm):
+            yield "endpoint.engine", "endpoint.engine: a running vLLM loads only adapters. Choose builtin or llama.cpp"
+        if upstream and not upstream.is_full_model:
+            yield "train.lora", f"train.lora: false needs a full model, and {upstream.name} trains an adapter"
+
+
+def _reward_problems(pipeline: Pipeline) -> Iterator[Problem]:
+    """About what stands in for people's answers: a teacher, a judge, a reward or marks."""
+    data, train, gate = pipeline.data, pipeline.train, pipeline.gate
+    if "train.reward" in pipeline.traits.keys and (train.reward or "loss") in LIKELIHOODS:
+        yield "train.reward", "train.reward should be a metric of answers such as accuracy, a scorer, or judge"
+    if JUDGE in (train.reward, *gate.all_metrics()) and not gate.judge:
+        yield "gate", "the metric judge needs a server, as in gate.judge: {url: URL, model: NAME, rubric: FILE}"
+    if data.columns and data.columns.lacks_answer and not (data.teacher or pipeline.learns_without_answers):
+        yield "data.columns", "data.columns: name either prompt and completion, or messages, or text"
+    if pipeline.traits.reads == "marks" and train.batch_size < 2:
+        yield "train.batch_size", "train.batch_size: kto compares the rows of a batch, so it takes 2 or more"
+
+
+def _candidate_problems(pipeline: Pipeline) -> Iterator[Problem]:
+    train, seen = pipeline.train, list[Train]()
+    for number, own in enumerate(train.candidates or [], 1):
+        settings, name = train.with_changes(own), f"train.candidates: number {number}"
+        if foreign := [key for key in own if f"train.{key}" in pipeline.traits.foreign_keys]:
+            yield "train.candidates", f"{name} sets {foreign[0]}, which has no effect on the method {pipeline.method}"
+        elif bool(settings.lora) != bool(train.lora):
+            yield "train.candidates", f"{name} and train.lora disagree on whether to train an adapter or all weights"
+        elif train.beta and not settings.beta:
+            yield "train.candidates", f"{name}: beta should be a number"
+        elif settings in seen:
+            yield "train.candidates", f"{name} is the same as number {seen.index(settings) + 1}"
+        seen.append(settings)
 
 
 def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
@@ -105,21 +161,21 @@ def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
     for key, sources in (("data.validation_source", data.validation_source or []), ("gate.checks", checked)):
         if FEEDBACK in sources:
             yield key, f"{key}: corrections are mostly the champion's mistakes, so no model is judged on them"
-    if pipeline.traits.is_full_model and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
+    if not pipeline.traits.is_chat and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
         key = "data.source" if FEEDBACK in data.source else "endpoint"
         yield key, f"{key}: the endpoint serves chat models, and the method {pipeline.method} makes none"
-    elif data.source == [FEEDBACK] and not data.validation_source:
+    elif data.source == [FEEDBACK] and not (data.validation_source or pipeline.traits.reads == "marks"):
         yield "data.source", "data.source: no model is judged on corrections, so it needs other rows beside them"
 
 
 def _model_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    model, is_full_model = pipeline.model, pipeline.traits.is_full_model
+    model, can_build = pipeline.model, not pipeline.traits.is_chat
     if whole := pipeline.base_model_pipeline():
         for key in [*["id"] * bool(model.id), *["revision"] * bool(model.revision), *model.design]:
             yield f"model.{key}", f"model.{key} has no effect, since the model is the champion of {whole.name}"
-    elif not model.id and not (is_full_model and model.design):
-        yield "model", "model is required" + ". Name one, or build one as in model: {preset: tiny}" * is_full_model
-    elif model.id and model.design and is_full_model:
+    elif not model.id and not (can_build and model.design):
+        yield "model", "model is required" + ". Name one, or build one as in model: {preset: tiny}" * can_build
+    elif model.id and model.design and can_build:
         key = f"model.{model.design[0]}"
         yield key, f"{key} describes a model to build from scratch, and model.id names one that exists. Keep one"
     elif model.revision and not model.id:

@@ -78,7 +78,7 @@ def _default(key: str, field: FieldInfo) -> str:
     text = "on" if isinstance(usual, dict) else "" if usual in (None, []) else f"`{dict(flattened({key: usual}))[key]}`"
     least = Settings.model_validate({"model": {"preset": "tiny"}, "data": {"source": "any"}})
     for method, traits in METHODS.items():
-        own = dict(flattened(traits.defaults(least.model, least.data)))
+        own = dict(flattened(traits.defaults(least)))
         if key in own or (key.count(".") == 1 and any(each.startswith(f"{key}.") for each in own)):
             text += f"{'; ' * bool(text)}{method}: " + (f"`{own[key]}`" if key in own else "on")
     return text

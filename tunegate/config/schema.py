@@ -12,7 +12,7 @@ from pydantic import (
 from tunegate.config.data import Data, Split
 from tunegate.config.endpoint import Endpoint
 from tunegate.config.gate import Gate
-from tunegate.config.methods import METHODS, Traits
+from tunegate.config.methods import METHODS, Traits, needs_expected_answer
 from tunegate.config.models import Model
 from tunegate.config.publishing import Publish
 from tunegate.config.training import WITHOUT_EFFECT_ON_WEIGHTS, Train
@@ -20,6 +20,7 @@ from tunegate.config.unattended import Notify, Schedule
 from tunegate.config.values import Count, Section, Text, switch
 
 OWN_STARTS = ("base", "champion")
+FULL_MODEL_KEYS = ["train.gradients", "train.saved_precision"]
 
 
 class Gc(Section):
@@ -51,6 +52,16 @@ class Settings(Section):
     def traits(self) -> Traits:
         return METHODS[self.method]
 
+    @property
+    def is_full_model(self) -> bool:
+        """Whether a version is a full model, and not an adapter."""
+        return not (self.traits.is_chat and self.train.lora)
+
+    @property
+    def learns_without_answers(self) -> bool:
+        """Whether it learns from a reward that does not hold an answer against the row's own."""
+        return bool(self.train.reward and not needs_expected_answer(self.train.reward))
+
     @field_validator("method")
     @classmethod
     def _known_method(cls, name: str) -> str:
@@ -73,7 +84,7 @@ class Pipeline(Settings):
 
     def base_model_pipeline(self) -> "Pipeline | None":
         """The nearest upstream pipeline whose champion is a full model, and so this pipeline's base model."""
-        return next((each for each in reversed(self.chain()[:-1]) if each.traits.is_full_model), None)
+        return next((each for each in reversed(self.chain()[:-1]) if each.is_full_model), None)
 
     def with_base_model(self, folder: Path) -> Self:
         """A copy of the pipeline whose base model is in `folder`."""
@@ -82,7 +93,9 @@ class Pipeline(Settings):
     def settings(self) -> dict[str, Any]:
         """The settings to store and show: without other methods' keys, or the secrets that a source's URL may hold."""
         own = self.model_dump(mode="json", include=Settings.model_fields.keys() - {"endpoint"})
-        for section, key in (dotted.split(".") for dotted in self.traits.foreign_keys):
+        own["train"]["lora"] = own["train"]["lora"] or False
+        unused = self.traits.foreign_keys + ([] if self.is_full_model else FULL_MODEL_KEYS)
+        for section, key in (dotted.split(".") for dotted in unused):
             (own[section] or {}).pop(key, None)
         return own
 

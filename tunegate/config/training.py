@@ -1,12 +1,19 @@
 """The settings that say how to train."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from tunegate.config.gate import MetricName
 from tunegate.config.values import Count, Number, Positive, Section, Share, Text, listed, switch
+from tunegate.wording import did_you_mean
 
 Precision = Literal["auto", "fp32", "bf16"]
+SEARCHABLE = (
+    *("learning_rate", "lora", "epochs", "max_steps", "batch_size", "warm_up", "final_rate", "weight_decay", "clip"),
+    *("beta", "rollouts", "optimizer", "seed", "caption_dropout", "word_dropout"),
+)
+"""The keys that candidates may differ in. Others would change the rows, or the loss that they are compared by."""
 
 
 class Lora(Section):
@@ -54,7 +61,19 @@ class Train(Section):
     weight_decay: Number = Field(0.0, ge=0, description="AdamW's, on the weight matrices.")
     clip: Positive | None = Field(1.0, description="The largest norm of a step's gradient. `null` allows any.")
     beta: Positive | None = Field(None, description="How tightly the model is held to its reference.")
-    lora: Lora = Lora()
+    reward: MetricName | None = Field(
+        None, description="A metric of answers, a scorer or `judge`. Default: the gate's."
+    )
+    rollouts: Count = Field(8, ge=2, le=256, description="Answers that are sampled for each prompt.")
+    max_new_tokens: Count | None = Field(
+        None, description="Cap on a rollout. Default: the gate's, or 256 for a reward that needs no expected answer."
+    )
+    candidates: list[dict[str, Any]] | None = Field(
+        None, min_length=2, max_length=64, description="Settings of `train` to try. The best goes to the gate."
+    )
+    lora: Annotated[Lora | None, BeforeValidator(switch)] = Field(
+        Lora(), description="Train an adapter. `false` trains all weights."
+    )
     noise: Noise = Noise()
     caption_dropout: Share = Field(0.1, description="Share of pictures trained without a caption, for guidance.")
     word_dropout: Share = Field(0.0, description="Share of the words that are left out of a caption.")
@@ -69,8 +88,12 @@ class Train(Section):
     tensorboard: bool = Field(False, description="Mirror the metrics for `tensorboard --logdir .tunegate/tensorboard`.")
     seed: int = Field(42, ge=0, lt=2**32, description="Seeds the first weights and the order of rows.")
     precision: Precision = Field("auto", description="Of the computation. `auto` follows from the hardware.")
-    gradients: Literal["fp32", "bf16"] = Field("fp32", description="The precision that gradients are kept in.")
-    saved_precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the weights that are judged and shipped.")
+    gradients: Literal["fp32", "bf16"] = Field(
+        "fp32", description="The precision that a full model's gradients are kept in."
+    )
+    saved_precision: Literal["fp32", "bf16"] = Field(
+        "fp32", description="Of a full model, as it is judged and shipped."
+    )
     optimizer: Literal["adamw", "adamw_8bit"] = Field("adamw", description="The second keeps its moments in 8 bits.")
     micro_batch: Count | None = Field(None, description="Cap on the examples in one pass. Default: what fits.")
     activation_checkpointing: bool | None = Field(
@@ -80,6 +103,21 @@ class Train(Section):
     workers: Count = Field(1, description="Processes that share each step, with a GPU each if there are any.")
     launcher: Literal["torchrun", "ray"] = Field("torchrun", description="Where the workers run: here, or on Ray.")
     fsdp: bool = Field(False, description="Each worker holds only a part of the frozen model.")
+
+    @field_validator("candidates")
+    @classmethod
+    def _typed(cls, candidates: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        """Each value as its key's type, so that its spelling has no part in the fingerprint."""
+        for key in (key for own in candidates or [] for key in own if key not in SEARCHABLE):
+            hint = did_you_mean(key, SEARCHABLE) if key not in cls.model_fields else ""
+            raise ValueError(f'a candidate cannot set "{key}".{hint} It may set {", ".join(SEARCHABLE)}')
+        return candidates and [cls.model_validate(own).model_dump(exclude_unset=True) for own in candidates]
+
+    def with_changes(self, candidate: dict[str, Any]) -> Self:
+        """The settings under which one of `candidates` trains."""
+        own, lora = self.model_dump(), candidate.get("lora")
+        merged = {"lora": own["lora"] | lora} if own["lora"] and lora is not None else {}
+        return self.model_validate(own | candidate | merged)
 
     @model_validator(mode="after")
     def _has_workers_to_shard_over(self) -> Self:

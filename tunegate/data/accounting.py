@@ -20,7 +20,11 @@ MIN_ROWS = 20
 DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP = "duplicate", "not_sampled", "overlaps_validation"
 IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
 MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
-_NOT_FAULTS = {DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE, MARKED_BAD, MARKED_TEST, ERASED}
+UNMARKED, NOT_ASKED = "unmarked", "not_asked"
+_NOT_FAULTS = {
+    *(DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE),
+    *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED),
+}
 _QUOTED_DROPS = 5
 
 
@@ -59,7 +63,7 @@ class Rows(BaseModel):
     @property
     def offered(self) -> int:
         """The usable rows before any were erased, or a sample was drawn."""
-        return self.kept + self.dropped.get(NOT_SAMPLED, 0) + self.dropped.get(ERASED, 0)
+        return self.kept + sum(self.dropped.get(reason, 0) for reason in (NOT_SAMPLED, NOT_ASKED, ERASED))
 
 
 class Account(BaseModel):
@@ -78,7 +82,7 @@ class Account(BaseModel):
         dropped = Counter({count["values"]: count["counts"] for count in counts})
         faults = sum(count for reason, count in dropped.items() if reason not in _NOT_FAULTS)
         # Shares multiply, because a step after sampling sees only the sample.
-        share = 1 - faults / max(1, self.rows.kept - dropped[DUPLICATE])
+        share = 1 - faults / max(1, self.rows.kept - dropped[DUPLICATE] - dropped[NOT_ASKED] - dropped[UNMARKED])
         dropped[NOT_SAMPLED] += not_sampled
         rows = Rows(
             read=self.rows.read,

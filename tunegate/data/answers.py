@@ -17,6 +17,15 @@ def answer_of(record: Record) -> str:
     return record["messages"][-1]["content"] if "messages" in record else ""
 
 
+def is_unanswered(record: Record) -> bool:
+    return "messages" in record and not (answer_of(record) or "tool_calls" in record["messages"][-1])
+
+
+def has_expected_answer(record: Record) -> bool:
+    """False if the last answer is missing, or marked as bad."""
+    return record.get("is_good") is not False and not is_unanswered(record)
+
+
 def prompt_of(record: Record) -> str:
     """All that the user says in a conversation."""
     if "messages" not in record:
@@ -31,8 +40,12 @@ def as_label(answer: str) -> str:
 
 
 def label_of(record: Record) -> str:
-    """A record's label. Empty if it is too long, follows reasoning or other answers, or is one of a pair."""
-    if "messages" not in record or "rejected" in record or "reasoning_content" in record["messages"][-1]:
+    """A record's label. Empty if it is too long, follows reasoning or other answers, or is marked or one of a pair."""
+    if (
+        "messages" not in record
+        or record.keys() & {"rejected", "is_good"}
+        or "reasoning_content" in record["messages"][-1]
+    ):
         return ""
     *before, last = record["messages"]
     is_alone = not any(message["role"] == "assistant" and "weight" not in message for message in before)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -36,6 +36,9 @@ class Reading:
     exclusion: Exclusion
     is_training: bool = True
     """Rows that are only scored may well be marked as test data."""
+
+    def for_scoring(self) -> "Reading":
+        return replace(self, kind=self.kind.scored_as or self.kind, is_training=False)
 
 
 class Converted(NamedTuple):
@@ -127,7 +130,7 @@ class Converter:
         beside = {part: found for part, name in wanted.items() if name and (found := locate(name, names))}
         ignored = ignored_columns(reading.data.ignore, names)
         heeded = {name: cell for name, cell in cells.items() if self._columns or name not in ignored}
-        shape = reading.kind.detect(heeded, self._columns, beside.values())
+        shape = reading.kind.detect(heeded, self._columns, [*beside.values(), *ignored])
         read = {name for each in shape.values() for name in columns_in(each, names)}
         unread, marks = [name for name in names if name not in read and name not in ignored], None
         if reading.kind.has_answers:
@@ -196,6 +199,7 @@ class Converter:
 
     def _require_named_columns(self) -> None:
         named = self._columns.by_part() if self._columns else {}
+        named = {part: name for part, name in named.items() if not part.startswith(self._reading.kind.optional)}
         keys = {f"data.columns.{part}": name for part, name in named.items()} | {"split.group_by": self._group_by}
         sliced = [] if self._sheet.is_prose else [("the check's `by`", name) for name in self._reading.slice_by]
         for setting, name in [*keys.items(), *sliced]:

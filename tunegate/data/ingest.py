@@ -1,8 +1,7 @@
 """Reads every source into one table of distinct records."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from pydantic import BaseModel
 from tunegate.config.data import FEEDBACK, Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
-from tunegate.data.accounting import DROPS, Account
+from tunegate.data.accounting import DROPS, Account, RowError
 from tunegate.data.answers import are_json, are_labels
 from tunegate.data.convert import ColumnError, Reading
 from tunegate.data.exclusion import Exclusion
@@ -22,6 +21,7 @@ from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.text import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.records import RECORDS, records_of, sample_of
+from tunegate.data.teacher import Asking, Taught, teach
 from tunegate.errors import InputError
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
@@ -41,12 +41,17 @@ class Records(BaseModel):
     account: Account
     corrections: Path | None = None
     """A table of the ids of the records that come from feedback."""
+    model_labelled: Path | None = None
+    """A table of the ids of the records whose answer is the teacher's."""
+    teacher_requests: int = 0
+    """How many requests a run would still make of the teacher."""
     excluded: str | None = None
     """The digest of the list in `data.exclude`."""
     given: int | None
     """How many records, at the start of the table, come from `data.validation_source`."""
     grouped_by_prompt: bool
     are_pairs: bool
+    are_marked: bool = False
     unit: str
     slice_by: list[str]
     """The columns that checks slice by. The table has each row's values in them under "labels"."""
@@ -65,15 +70,18 @@ class Records(BaseModel):
 
         They are always trained on, and are never evidence at the gate.
         """
-        return tables.keys(tables.read(self.corrections), "id") if self.corrections else np.empty(0, np.int64)
+        return _read_ids(self.corrections)
+
+    def model_labelled_ids(self) -> tables.Keys:
+        return _read_ids(self.model_labelled)
 
 
-def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None) -> Records:
+def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, asking: Asking | None = None) -> Records:
     home, exclusion = Home.of(pipeline), exclusion or Exclusion.of(pipeline)
     slice_by = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
-    kind = kind_of(pipeline.traits.reads, pipeline.data)
+    kind = kind_of(pipeline)
     reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
-    return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS)
+    return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS, asking or Asking())
 
 
 def ingest_check_data(
@@ -86,30 +94,30 @@ def ingest_check_data(
     home, own = Home.of(pipeline), pipeline.data
     likely = columns or own.columns
     layouts = dict.fromkeys([(likely, pipeline.split.group_by), (likely, None), (columns, None)])
-    kinds = [kind_of(pipeline.traits.reads, own), *[CHATS] * pipeline.traits.pairs]
+    kinds = [kind_of(pipeline), *[CHATS] * pipeline.traits.pairs]
     shared = own.model_dump(include={"encoding", "ignore", "max_dropped", "vocab_size", "token_type"})
     for kind, (tried, group_by) in product(kinds, layouts):
         data = Data(source=sources, columns=tried, **shared)
         try:
-            reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline), is_training=False)
-            return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1)
+            reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline)).for_scoring()
+            return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1, Asking())
         except ColumnError as error:
             problem = error
     raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
 
 
-def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int) -> Records:
-    data, folder = reading.data, reader.home.tables
+def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, asking: Asking) -> Records:
+    pipeline, data, folder = reader.pipeline, reading.data, reader.home.tables
     with scratch(folder) as first, scratch(folder) as second, scratch(folder) as third:
         with collecting(reader.home.attachments) as attachments:
-            for path, sources, how in (
-                (first, data.validation_source or [], replace(reading, is_training=False)),
-                (second, [source for source in data.source if source != FEEDBACK], reading),
-                (third, [FEEDBACK] * (FEEDBACK in data.source), reading),
-            ):
-                tables.write(
-                    path, RECORDS, (each for source in sources for each in reader.records(source, how, attachments))
-                )
+
+            def read(sources: Iterable[Source], how: Reading) -> Iterator[pa.RecordBatch]:
+                return (each for source in sources for each in reader.records(source, how, attachments))
+
+            usual = read((source for source in data.source if source != FEEDBACK), reading)
+            tables.write(first, RECORDS, read(data.validation_source or [], reading.for_scoring()))
+            tables.write(second, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
+            tables.write(third, RECORDS, read([FEEDBACK] * (FEEDBACK in data.source), reading))
         found = tables.read(first, second, third)
         ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
         given = np.arange(len(ids)) < len(tables.read(first))
@@ -123,31 +131,44 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int) 
         not_sampled = sampled & ~sample_of(ids, sampled, data.max_examples or len(ids))
         keep &= ~not_sampled
 
+        taught = Taught(found, np.zeros_like(keep), {}, 0)
+        if data.teacher:
+            taught = teach(pipeline, found, keep & ~given, reading.exclusion, asking)
+            found, ids = taught.table, tables.keys(taught.table, "id")
+            keep[list(taught.drops)] = False
+
         drops = chain(
             reader.drops,
             _drops(found, duplicate, accounting.DUPLICATE, "repeats another row"),
             _drops(found, overlap, accounting.HELD_OUT_OVERLAP, "its group is also in data.validation_source"),
+            (_drop(found, at, error) for at, error in taught.drops.items()),
         )
         account = Account.of(len(found) + len(reader.drops)).less(
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
         account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
-        meaning = np.stack([ids, groups, given + 2 * corrected], axis=1)[keep][ids[keep].argsort()]
-        inspected = sample_of(ids, keep, _INSPECTED_ROWS)
+        meaning = np.stack([ids, groups, given + 2 * corrected + 4 * taught.answered], axis=1)[keep][
+            ids[keep].argsort()
+        ]
+        inspected, reads = sample_of(ids, keep, _INSPECTED_ROWS), pipeline.traits.reads
+        gives_these_answers = reading.kind is not PAIRS and reads != "marks" and not pipeline.learns_without_answers
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             attachments=tables.parts(reader.home.attachments),
             fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
             account=account,
             corrections=_store_ids(folder, ids[corrected & keep]),
+            model_labelled=_store_ids(folder, ids[taught.answered]),
+            teacher_requests=taught.requests,
             excluded=reading.exclusion.digest,
             given=int((given & keep).sum()) if data.validation_source else None,
             grouped_by_prompt=reading.group_by is None,
             are_pairs=reading.kind is PAIRS,
+            are_marked=reads == "marks",
             unit=reading.kind.unit,
             slice_by=list(reading.slice_by),
-            has_labels=are_labels(records_of(found, inspected)),
-            has_json=reading.kind is not PAIRS and are_json(records_of(found, inspected)),
+            has_labels=gives_these_answers and are_labels(records_of(found, inspected)),
+            has_json=gives_these_answers and are_json(records_of(found, inspected)),
             sheets=reader.sheets,
             notes=reader.notes,
         )
@@ -168,6 +189,10 @@ def _store_ids(folder: Path, ids: tables.Keys) -> Path | None:
     return tables.store(folder, _IDS, [pa.record_batch([ids], schema=_IDS)]) if len(ids) else None
 
 
+def _read_ids(table: Path | None) -> tables.Keys:
+    return tables.keys(tables.read(table), "id") if table else np.empty(0, np.int64)
+
+
 def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:
     """All copies of a record but one. The copy in the lowest group stays, whatever the order of the rows."""
     order = np.lexsort((groups, ids))
@@ -178,3 +203,10 @@ def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:
 
 def _drops(found: pa.Table, which: tables.Mask, reason: str, detail: str) -> Iterator[dict[str, Any]]:
     return (row | {"reason": reason, "detail": detail} for row in tables.rows(found.select(["source", "line"]), which))
+
+
+def _drop(found: pa.Table, at: int, error: RowError) -> dict[str, Any]:
+    return {name: found[name][at].as_py() for name in ("source", "line")} | {
+        "reason": error.reason,
+        "detail": error.detail,
+    }

@@ -63,31 +63,35 @@ def hold_out(
     clusters: Keys | None = None,
     labels: Keys | None = None,
     latest: Ledger | None = None,
+    eligible: Mask | None = None,
 ) -> tuple[Mask, Ledger]:
     """Which rows are held out, and the ledger that follows.
 
     `given` marks rows that the user holds out. `clusters` are the groups with near-duplicates merged, and `labels` the
     hashes of the rows' labels. `latest` is the ledger of a version that is newer than the champion: a group that the
-    champion does not know stays where that version had it.
+    champion does not know stays where that version had it. If only some rows are `eligible`, those make up the
+    whole share, and other rows in their clusters are on neither side.
     """
     clusters, latest = groups if clusters is None else clusters, latest or Ledger()
-    seen = past.saw(ids, groups)
+    seen, eligible = past.saw(ids, groups), np.ones(len(ids), bool) if eligible is None else eligible
     if given is not None:
         held = given
     else:
-        held = ~seen & np.isin(groups, np.union1d(past.held, latest.held))
+        held = eligible & ~seen & np.isin(groups, np.union1d(past.held, latest.held))
         trained = seen | (~held & latest.saw(ids, groups))
-        free = ~held & ~whole_clusters(clusters, trained)
+        free = eligible & ~held & ~whole_clusters(clusters, trained)
         held |= free & whole_clusters(clusters, held)
         if labels is None:
-            chosen = np.unique(clusters[clusters < share * 2**63])[:most]
+            scarcity = len(np.unique(clusters)) / len(np.unique(clusters[eligible]))
+            chosen = np.unique(clusters[eligible & (clusters < share * scarcity * 2**63)])[:most]
         else:
             chosen = _by_label(clusters, labels, held, free, min(share, (most or np.inf) / len(np.unique(clusters))))
         held |= free & np.isin(clusters, chosen)
-        unseen = ~whole_clusters(clusters, seen)
+        unseen = eligible & ~whole_clusters(clusters, seen)
         shortfall = max(0, MIN_HELD_OUT_GROUPS - len(np.unique(clusters[held & unseen])))
-        held |= np.isin(clusters, np.unique(clusters[~held & unseen])[:shortfall])
-    if held.all():
+        held |= eligible & np.isin(clusters, np.unique(clusters[~held & unseen])[:shortfall])
+    trained = ~held & (eligible | ~whole_clusters(clusters, held))
+    if not trained.any():
         raise InputError(
             f"Nothing is left to train on: the rows form {len(np.unique(groups))} group(s), and all are held out.\n"
             "Rows that open with the same prompt share a group. Name a finer one in split.group_by, or add rows."
@@ -98,7 +102,7 @@ def hold_out(
             f"Add new rows to data.{'source' if given is None else 'validation_source'}."
         )
     return held, Ledger(
-        np.union1d(past.trained, np.append(groups[~held], ids[~held])), np.union1d(past.held, groups[held])
+        np.union1d(past.trained, np.append(groups[trained], ids[trained])), np.union1d(past.held, groups[held])
     )
 
 

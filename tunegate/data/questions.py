@@ -18,6 +18,7 @@ from tunegate.data.shapes.columns import (
     locate,
     plain,
 )
+from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.turns import listed_turns, role_of
 from tunegate.errors import InputError
@@ -27,11 +28,27 @@ _NEVER_A_PROMPT = re.compile(r"(.*_)?(id|index|uuid|date|time|timestamp|at)|unna
 _ANSWER = {"role": "assistant", "content": "a"}
 
 
-def question(turns: list[Any], parts: Parts) -> Chat:
+def _ignore(remark: str) -> None:
+    pass
+
+
+def question(turns: list[Any], parts: Parts, remark: Remark = _ignore) -> Chat:
     """The turns with the system prompt and the tools among `parts`. Earlier answers are marked as mere context."""
-    chat = with_turns(parts, [*untrained(turns), _ANSWER], _ignore)
+    chat = with_turns(parts, [*untrained(turns), _ANSWER], remark)
     chat["messages"].pop()
     return chat
+
+
+def question_of(parts: Parts, remark: Remark = _ignore) -> Chat:
+    """A row's conversation, without its last answer if it has one."""
+    if "prompt" in parts:
+        parts = with_request(parts, "prompt")
+        return question(prompt_turns(parts, remark), parts, remark)
+    parts = with_request(parts, "messages")
+    turns = list(listed_turns(parts["messages"], "the messages"))
+    while turns and role_of(turns[-1]) in ("assistant", "call"):
+        turns.pop()
+    return question(turns, parts, remark)
 
 
 class NoPromptError(InputError):
@@ -50,16 +67,8 @@ class QuestionReader:
         if (shape := self._shapes.get(tuple(cells))) is None:
             ignored = ignored_columns(self._ignored, cells)
             heeded = {name: cell for name, cell in cells.items() if name not in ignored}
-            shape = self._shapes[tuple(cells)] = self._configured(cells) or _detected(heeded)
-        parts = {part: cell_at(place, cells) for part, place in shape.items()}
-        if "prompt" in parts:
-            parts = with_request(parts, "prompt")
-            return question(prompt_turns(parts, _ignore), parts)
-        parts = with_request(parts, "messages")
-        turns = list(listed_turns(parts["messages"], "the messages"))
-        while turns and role_of(turns[-1]) in ("assistant", "call"):
-            turns.pop()
-        return question(turns, parts)
+            shape = self._shapes[tuple(cells)] = self._configured(cells) or prompt_shape(heeded)
+        return question_of({part: cell_at(place, cells) for part, place in shape.items()})
 
     def _configured(self, cells: Cells) -> Shape | None:
         wanted = {part: name for part, name in self._named.items() if part in ("prompt", "messages", *BESIDE_A_PROMPT)}
@@ -71,7 +80,7 @@ class QuestionReader:
         return shape
 
 
-def _detected(cells: Cells) -> Shape:
+def prompt_shape(cells: Cells) -> Shape:
     found = by_name(cells)
     if found["messages"]:
         found["prompt"] = []
@@ -97,7 +106,3 @@ def _unknown_columns(cells: Cells, found: dict[str, list[str]]) -> list[str]:
     if len(others) == 1:
         logger.warning("The column %s is taken as the prompt.", listed(others))
     return others
-
-
-def _ignore(remark: str) -> None:
-    pass

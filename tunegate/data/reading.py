@@ -9,16 +9,15 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.data import FeedbackSource, Source
+from tunegate.config.data import FEEDBACK, FeedbackSource, Source
 from tunegate.config.schema import Pipeline
-from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, Drop, RowError, malformed, place
+from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, UNMARKED, Drop, RowError, malformed, place
 from tunegate.data.convert import Converted, Converter, Reading
 from tunegate.data.formats.sheet import Sheet
-from tunegate.data.kinds.text import PAIRS
-from tunegate.data.records import RECORDS, key, opening, serialize, strings
+from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.data.shapes.dialects import SPLITS
 from tunegate.data.sources import open_sheets
-from tunegate.data.sources.feedback import corrections
+from tunegate.data.sources.feedback import corrections, scores
 from tunegate.data.sources.files import split_in_name
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
@@ -29,6 +28,7 @@ from tunegate.wording import counted, printable
 _SMALLEST_CACHED_BYTES = 2**18
 _LEFT_OUT = {
     MARKED_BAD: "the answer is marked as bad, so the row is left out",
+    UNMARKED: "the answer is marked neither as good nor as bad, so the row is left out",
     MARKED_TEST: "a column marks it as test data, so it is left out. "
     "To judge on such rows, give them as data.validation_source",
 }
@@ -113,10 +113,15 @@ class SourceReader:
                     distinct.update(batch["id"].to_pylist())
                 yield batch
 
+    def scored_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
+        """The endpoint's answers that have a score, if the pipeline learns from those."""
+        if FEEDBACK in reading.data.source and self.pipeline.traits.reads == "marks":
+            yield from self._converted(scores(self.pipeline), reading, attachments)
+
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         assert sheet.file
         settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid"})
-        how = [settings, reading.kind is PAIRS, reading.group_by, reading.slice_by, reading.is_training, _own_code()]
+        how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training, _own_code()]
         folder = self.home.renderings / digest([sheet.name, digest_file(sheet.file), how, reading.exclusion.digest])
         if (folder / "findings.json").exists():
             self._findings.append(_Findings.model_validate_json((folder / "findings.json").read_bytes()))
@@ -157,11 +162,17 @@ class SourceReader:
         return tables.batches(RECORDS, rows())
 
 
-def _table_row(converted: Converted, forbid: list[str]) -> dict[str, Any] | RowError:
-    record, group = converted.record, converted.group
+def forbidden_in(record: Record, forbid: list[str]) -> RowError | None:
     for forbidden in forbid:
         if any(forbidden in text for text in strings(record)):
             return RowError("forbidden", f'contains "{forbidden}", which data.forbid lists')
+    return None
+
+
+def _table_row(converted: Converted, forbid: list[str]) -> dict[str, Any] | RowError:
+    record, group = converted.record, converted.group
+    if error := forbidden_in(record, forbid):
+        return error
     text, slices = serialize(record), list(map(printable, converted.slices))
     try:
         return {

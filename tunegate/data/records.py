@@ -48,6 +48,8 @@ class Chat(TypedDict):
     tools: NotRequired[list[dict[str, Any]]]
     rejected: NotRequired[list[Message]]
     """The same conversation with a worse ending, which makes the record a preference pair."""
+    is_good: NotRequired[bool]
+    """The mark on the last answer, for a method that learns from bad answers too."""
 
 
 @final
@@ -82,6 +84,11 @@ Record = Chat | Text | TokenIds | Picture
 def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """A tool call with a numbered id. Mistral's templates need an id of nine letters and digits."""
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:
+    has_own = not system_prompt or messages[0]["role"] == "system"
+    return messages if has_own else [Message(role="system", content=str(system_prompt)), *messages]
 
 
 def serialize(record: Record) -> str:

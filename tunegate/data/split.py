@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
+from tunegate.config.training import EarlyStopping
+from tunegate.data.accounting import MIN_ROWS
 from tunegate.data.answers import label_of
 from tunegate.data.ingest import Records
 from tunegate.data.inventory import Inventory, prompt_keys
@@ -41,7 +43,8 @@ class Splits(BaseModel):
     attachments: Path | None
     """The pictures or token ids that the held-out records refer to."""
     watched: Path | None
-    """Examples for early stopping. The ledger has them as trained, so the gate never scores them."""
+    """Examples for early stopping and the search. The ledger has them as trained, so the gate never scores them."""
+    watched_for: Literal["early_stopping", "search"] = "early_stopping"
     records: Records
     ledger: Path
     sides: str
@@ -57,8 +60,13 @@ class Splits(BaseModel):
     longest: int
     """The length of the longest training example."""
 
+    def model_labelled(self) -> dict[str, int]:
+        """How many rows of the training and of the validation split have the teacher's answer."""
+        ids, sides = self.records.model_labelled_ids(), {"train": self.trained, "validation": self.validation}
+        return {side: int(np.isin(tables.keys(tables.read(path), "id"), ids).sum()) for side, path in sides.items()}
+
     def counts(self) -> dict[str, int]:
-        watched = {"early_stopping": self.watched_rows} if self.watched else {}
+        watched = {self.watched_for: self.watched_rows} if self.watched else {}
         set_aside = {"near_duplicates": self.set_aside_rows} if self.set_aside_rows else {}
         return {"train": self.train_rows, "validation": self.validation_rows} | watched | set_aside
 
@@ -94,7 +102,15 @@ class UsableRows:
 
     def unseen_by(self, ledgers: Iterable[Ledger]) -> Mask:
         corrections = Ledger(self.records.correction_ids())
-        return unseen_rows(self.ids, self.groups, self.clusters, [corrections, *map(self.recognised_by, ledgers)])
+        ledgers = [corrections, *map(self.recognised_by, ledgers)]
+        return self.eligible & unseen_rows(self.ids, self.groups, self.clusters, ledgers)
+
+    @cached_property
+    def eligible(self) -> Mask:
+        """The rows that the gate may score: none of the teacher's, if people have answered enough."""
+        by_people = ~np.isin(self.ids, self.records.model_labelled_ids())
+        count = (by_people & ~np.isin(self.ids, self.records.correction_ids())).sum()
+        return by_people if self.records.given is not None or count >= MIN_ROWS else np.ones_like(by_people)
 
     def labels(self) -> Keys | None:
         found = map(label_of, records_of(tables.read(self.records.table), self.kept))
@@ -117,7 +133,8 @@ def split(
     held_ids, other_ids = rows.ids[held], rows.ids[trained]
     if not examples.records.grouped_by_prompt:  # a check's own data may lack the column, and is grouped by prompt then
         ledger = ledger.with_trained(prompt_keys(records)[np.isin(ids, other_ids)])
-    most, stopping = pipeline.split.max_groups, pipeline.train.early_stopping
+    most, searches = pipeline.split.max_groups, bool(pipeline.train.candidates)
+    stopping = pipeline.train.early_stopping or (EarlyStopping() if searches else None)
     most_watched = most and -(-most // 10)  # a tenth as many, since early stopping scores them many times
     watched = np.isin(
         rendered_ids,
@@ -125,13 +142,14 @@ def split(
     )
     training = np.isin(rendered_ids, other_ids) & ~watched
     validation = store_for_scoring(examples, held_ids)
-    folder, has_documents = validation.parent, bool(kind_of(pipeline.traits.reads, pipeline.data).codes)
+    folder, has_documents = validation.parent, bool(kind_of(pipeline).codes)
     stored = (rows.passages.enter(ledger, ~trained) if rows.passages else ledger).store(folder)
     return Splits(
         train=tables.store(folder, RENDERED, tables.select(rendered, training)),
         validation=validation,
         attachments=_attachments(validation, examples.records),
         watched=tables.store(folder, RENDERED, tables.select(rendered, watched)) if stopping else None,
+        watched_for="search" if searches else "early_stopping",
         records=examples.records,
         ledger=stored,
         sides=stored.name if has_documents else ledger.store(folder).name,
@@ -184,9 +202,14 @@ def _assign(rows: UsableRows, past: Ledger, latest: Ledger | None, pipeline: Pip
         clusters=rows.clusters[used],
         labels=None if labels is None else labels[used],
         latest=latest,
+        eligible=rows.eligible[used],
     )
     seen = ledger.saw(rows.ids, rows.groups)
-    return held & (seen | ~whole_clusters(rows.clusters, seen)), used & ~held, ledger
+    return (
+        held & (seen | ~whole_clusters(rows.clusters, seen)),
+        used & ~held & np.isin(rows.ids, ledger.trained),
+        ledger,
+    )
 
 
 def store_for_scoring(examples: Examples, ids: Keys) -> Path:
@@ -205,7 +228,7 @@ def store_for_scoring(examples: Examples, ids: Keys) -> Path:
 
 
 def _passages(records: Records, kept: tables.Mask, pipeline: Pipeline) -> Passages | None:
-    if not (codes := kind_of(pipeline.traits.reads, pipeline.data).codes):
+    if not (codes := kind_of(pipeline).codes):
         return None
     attachments = Attachments(records.attachments)
     return Passages.of(tables.read(records.table), kept, lambda record: codes(record, attachments))

@@ -29,6 +29,7 @@ _SPLITS = {
     "train": "to train on",
     "validation": "held out",
     "early_stopping": "for early stopping",
+    "search": "to choose among the candidates",
     "near_duplicates": "set aside as near-duplicates of rows on the other side",
 }
 
@@ -47,7 +48,7 @@ class Conflict(BaseModel):
 
 class Sample(BaseModel):
     split: Literal["train", "validation"]
-    side: Literal["chosen", "rejected"] | None = Field(None, exclude_if=lambda side: side is None)
+    side: Literal["chosen", "rejected", "good", "bad"] | None = Field(None, exclude_if=lambda side: side is None)
     text: str
     trained: list[str]
     trained_at: list[int]
@@ -58,6 +59,8 @@ class Summary(BaseModel):
     fingerprint: str
     rows: Rows
     split: dict[str, int]
+    teacher_requests: int | None = Field(None, exclude_if=lambda count: count is None)
+    """How many requests a run would make of `data.teacher`."""
     sources: list[SheetSummary]
     faults: list[Drop]
     """The first few dropped rows."""
@@ -109,12 +112,14 @@ def _samples(examples: Examples, splits: Splits, renderer: Renderer, count: int)
     samples = []
     for at in usable[np.lexsort((ids[usable], held[usable]))][:count]:
         [row] = tables.rows(records, tables.keys(records, "id") == ids[at])
-        shown = renderer.show(json.loads(row["record"]), examples_of(table.slice(at, 1).to_pylist()[0]))
+        record = json.loads(row["record"])
+        shown = renderer.show(record, examples_of(table.slice(at, 1).to_pylist()[0]))
+        mark: Any = {True: "good", False: "bad", None: None}[record.get("is_good")]
         for number, (text, spans) in enumerate(shown):
             samples.append(
                 Sample(
                     split="validation" if held[at] else "train",
-                    side=("rejected" if number else "chosen") if examples.records.are_pairs else None,
+                    side=("rejected" if number else "chosen") if examples.records.are_pairs else mark,
                     text=text,
                     trained=[text[start:end] for start, end in spans],
                     trained_at=[start for start, _ in spans],
@@ -125,7 +130,7 @@ def _samples(examples: Examples, splits: Splits, renderer: Renderer, count: int)
 
 def _conflicts(examples: Examples) -> tuple[int, list[Conflict]]:
     """Prompts that are the same but for case, spacing and punctuation, and whose answers differ."""
-    if examples.records.are_pairs:  # one prompt may well have several pairs
+    if examples.records.are_pairs or examples.records.are_marked:  # one prompt may well have several of those
         return 0, []
     table = tables.read(examples.records.table)
     _, member_of, sizes = np.unique(tables.keys(table, "group"), return_inverse=True, return_counts=True)
@@ -233,7 +238,9 @@ def _conflict_lines(summary: Summary) -> Iterator[str]:
 
 def _sample(sample: Sample) -> Text:
     side = "training" if sample.split == "train" else "held-out"
-    title = f"The {sample.side} side of a {side} pair" if sample.side else f"A {side} example"
+    title = f"A {side} example" + f", marked as {sample.side}" * bool(sample.side)
+    if sample.side in ("chosen", "rejected"):
+        title = f"The {sample.side} side of a {side} pair"
     legend = Text.assemble(" (the loss falls on ", ("⟦this⟧", "green"), ")") if sample.trained else ""
     text, end = Text.assemble((title, "bold"), legend, "\n"), 0
     for start, span in zip(sample.trained_at, sample.trained, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from tunegate.data.accounting import place
+from tunegate.data.accounting import MIN_ROWS, place
 from tunegate.data.answers import answer_of, json_object
 from tunegate.data.ingest import Records
 from tunegate.data.records import records_of
@@ -26,7 +26,7 @@ class LabelCount(BaseModel):
 
 
 def data_warnings(records: Records, splits: Splits, labels: list[LabelCount]) -> list[str]:
-    found = [*list(_stray_spellings(records))[:_LISTED], *_invalid_json(records)]
+    found = [*list(_stray_spellings(records))[:_LISTED], *_invalid_json(records), *_model_labelled(splits)]
     if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL]:
         names = ", ".join(f'"{excerpt(each.label, 60)}" ({counted(each.rows, "row")})' for each in rare[:_LISTED])
         found.append(
@@ -41,6 +41,19 @@ def data_warnings(records: Records, splits: Splits, labels: list[LabelCount]) ->
             + (f"Add rows, or {remedy}." if records.given is None else "Add rows to data.validation_source.")
         )
     return found
+
+
+def _model_labelled(splits: Splits) -> Iterator[str]:
+    if splits.records.model_labelled:
+        trained, held = splits.model_labelled().values()
+        yield (
+            f"Model-labelled by data.teacher: {trained:,} of the training rows, and {held:,} of the held-out ones. "
+            + (
+                f"The gate measures agreement with the teacher, until people have answered {MIN_ROWS} rows."
+                if held
+                else "The gate uses people's answers alone."
+            )
+        )
 
 
 def _answers(records: Records) -> Iterator[tuple[str, str]]:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tunegate.config.gate import Gate
-from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.gate import Check, Gate
+from tunegate.config.methods import JUDGE, LIKELIHOODS
 from tunegate.config.schema import Pipeline
+from tunegate.data.answers import is_unanswered
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger
+from tunegate.data.records import records_of
 from tunegate.errors import explained
 from tunegate.evaluation.evaluator import EvalSet, Evaluator, StoredScores
 from tunegate.evaluation.highlights import Highlights, pick_forgotten, pick_highlights
@@ -57,6 +59,7 @@ class Comparison(BaseModel):
             base_name=self.base_name,
             rolled_back_parent=self.rolled_back_parent,
             has_labels=self.has_labels,
+            judge=self.today.judge,
             growth=self.growth,
             is_undecided=self.is_undecided,
             replaces_erased=bool(self.champion and self.champion.knows_erased_rows),
@@ -126,7 +129,7 @@ def _specs(pipeline: Pipeline, start: StartingPoint, folders: dict[str, VersionF
     base, report = starting_model(pipeline, folders[CANDIDATE], start.base), folders[CANDIDATE].report()
     theirs = report.base.revision, report.system_prompt, report.settings["model"]
     is_todays = theirs == (start.base.revision, start.rendering.system_prompt, pipeline.settings()["model"])
-    if is_todays and not report.is_full_model:  # through its own tokenizer's folder, so that versions share its results
+    if is_todays and report.is_chat:  # through its own tokenizer's folder, so that versions share its results
         uncut = start.rendering.model_copy(update={"max_length": base.rendering.max_length})
         base = base.model_copy(update={"rendering": uncut})
     return {name: model_spec(pipeline, folder, start.base) for name, folder in folders.items()} | {BASE: base}
@@ -141,12 +144,14 @@ def _eval_sets(
     title, rows = (
         ("held-out and later rows", later_rows) if later_rows else ("held-out rows", folders[CANDIDATE].held_out)
     )
+    if (teacher := folders[CANDIDATE].report().teacher) and teacher.held_out:
+        title = f"model-labelled {title}"
     eval_sets = {"today": EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)}
     if champion and _has_rows_to_retain(pipeline, champion):
-        eval_sets["retained"] = _retention_set(champion, ledgers, with_base=pipeline.traits.pairs)
+        eval_sets["retained"] = _retention_set(champion, ledgers, with_base=pipeline.traits.has_relative_scores)
     for place, own in eval_plan.check_sets.items():
         check = policy.checks[place]
-        wanted = {m: [check.metric] * (m == CANDIDATE or check.max_regression is not None) for m in (*folders, BASE)}
+        wanted = {m: [check.metric] * (m == CANDIDATE or _needs_baselines(check)) for m in (*folders, BASE)}
         title = title_of(check.data or [])
         eval_sets[str(place)] = EvalSet.of(title, own.table, wanted, unseen_by=ledgers, sliced_from=own)
     return eval_sets
@@ -155,7 +160,7 @@ def _eval_sets(
 def _has_rows_to_retain(pipeline: Pipeline, champion: VersionFolder) -> bool:
     """After a change of method, the champion's own rows are of another kind. They may also all have been erased."""
     is_asked = pipeline.gate.retention is not None and champion.report().method == pipeline.method
-    return is_asked and len(tables.read(champion.held_out)) > 0
+    return is_asked and not all(map(is_unanswered, records_of(tables.read(champion.held_out))))
 
 
 def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base: bool) -> EvalSet:
@@ -176,7 +181,11 @@ def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base:
 
 def _asked_of_base(policy: Gate) -> list[str]:
     """An untuned model rambles, which is slow, so it only answers where it has to be beaten."""
-    return [policy.metric, *(c.metric for c in policy.checks if not c.data and c.max_regression is not None)]
+    return [policy.metric, *(c.metric for c in policy.checks if not c.data and _needs_baselines(c))]
+
+
+def _needs_baselines(check: Check) -> bool:
+    return check.max_regression is not None or check.metric == JUDGE
 
 
 def scoring_dry_run(
@@ -184,10 +193,10 @@ def scoring_dry_run(
 ) -> ScoreJob | None:
     """A job that only checks whether the gate's scoring will fit in memory. The base stands in for the candidate.
 
-    Scoring cuts no row short, so it may meet longer rows than training does. A full model needs no check, since it is
-    scored in windows of its training length.
+    Scoring cuts no row short, so it may meet longer rows than training does. A pretrained model needs no check, since
+    it is scored in windows of its training length.
     """
-    if pipeline.traits.is_full_model:
+    if not pipeline.traits.is_chat:
         return None
     policy, context = pipeline.gate, context_length(start.rendering.tokenizer) or 2**31 - 1
     uncut = start.rendering.model_copy(update={"max_length": context})

@@ -2,10 +2,11 @@
 
 import json
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,16 +14,19 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.methods import JUDGE, LIKELIHOODS
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import as_label
+from tunegate.data.chat_server import ChatServer
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger
 from tunegate.data.near_duplicates import near_duplicates
 from tunegate.data.records import RECORDS, key
+from tunegate.evaluation.judging import Judging
 from tunegate.gate.classification import Predictions, Texts
-from tunegate.gate.metrics import load_metric, turns_of
-from tunegate.gate.scores import BASE, CANDIDATE, RowScores, ScoredSet
+from tunegate.gate.judge import Judge, JudgeSummary
+from tunegate.gate.metrics import applies, load_metric, turns_of
+from tunegate.gate.scores import BASE, CANDIDATE, CHOSEN_LOSS, RowScores, ScoredSet
 from tunegate.libraries import library_versions
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, RowScore, ScoreJob, ScoreKind, ScoreRequest
@@ -37,6 +41,7 @@ ROW_SCORES = tables.schema(
     metric=pa.string(), model=pa.string(), id=pa.int64(), total=pa.float64(), weight=pa.float64()
 )
 PREDICTIONS = tables.schema(model=pa.string(), id=pa.int64(), expected=pa.string(), answer=pa.string())
+REASONS = tables.schema(id=pa.int64(), reason=pa.string())
 Row = dict[str, Any]
 ScoreKey = tuple[str, ScoreKind]
 """A model, and what is asked of it."""
@@ -100,6 +105,9 @@ class StoredScores(BaseModel):
     row_scores: Path
     predictions: Path
     """The last answer to each row, by each model that was asked for answers."""
+    judge: JudgeSummary | None = None
+    reasons: Path | None = None
+    """The judge's reasons on each row, against the baseline to beat."""
 
     def scored(self) -> ScoredSet:
         rows = list(tables.rows(tables.read(self.rows)))
@@ -209,12 +217,16 @@ class Evaluator:
             for model, metrics in eval_set.wanted.items()
             for metric in dict.fromkeys([*self._pipeline.traits.row_scores, *metrics])
         ]
-        row_scores = (
-            {"metric": metric, "model": model, "id": row["id"], "total": score[0], "weight": score[1]}
-            for metric, model in columns
-            for row in eval_set.rows
-            if (score := self._row_score(metric, model, row, results))
-        )
+        judging, balance = self._judging(eval_set, results), _balancing_weights(eval_set.rows)
+
+        def row_scores() -> Iterator[Row]:
+            for (metric, model), row in product(columns, eval_set.rows):
+                if score := self._row_score(metric, model, row, results, judging):
+                    factor = balance.get(row["id"], 1) if metric in LIKELIHOODS and metric != CHOSEN_LOSS else 1
+                    total, weight = (factor * each for each in score)
+                    yield {"metric": metric, "model": model, "id": row["id"], "total": total, "weight": weight}
+
+        reasons = ({"id": id_, "reason": each.reason} for id_, each in (judging.decisive if judging else {}).items())
         predictions = (
             {"model": model, "id": row["id"], "expected": as_label(last["expected"]), "answer": as_label(last["text"])}
             for model, metrics in eval_set.wanted.items()
@@ -227,20 +239,44 @@ class Evaluator:
             rows=tables.store_rows(self._home.tables, RECORDS, eval_set.rows),
             slice_by=eval_set.slice_by,
             columns=columns,
-            row_scores=tables.store_rows(self._home.tables, ROW_SCORES, row_scores),
+            row_scores=tables.store_rows(self._home.tables, ROW_SCORES, row_scores()),
             predictions=tables.store_rows(self._home.tables, PREDICTIONS, predictions),
+            judge=judging.summary() if judging else None,
+            reasons=tables.store_rows(self._home.tables, REASONS, reasons) if judging else None,
         )
 
-    def _row_score(self, metric: str, model: str, row: Row, results: Results) -> RowScore | None:
+    def _judging(self, eval_set: EvalSet, results: Results) -> Judging | None:
+        answers = {model: results[model, "answers"] for model, metrics in eval_set.wanted.items() if JUDGE in metrics}
+        records = {row["id"]: record_of(row) for row in eval_set.rows} if answers else {}
+        return Judging.of(*self._judge, records, answers) if answers else None
+
+    @cached_property
+    def _judge(self) -> tuple[Judge, ChatServer]:
+        """One server for all eval sets, so that they share its cap."""
+        judge = Judge.of(self._pipeline)
+        return judge, judge.server()
+
+    def _row_score(
+        self, metric: str, model: str, row: Row, results: Results, judging: Judging | None
+    ) -> RowScore | None:
         loss = results[model, "loss"][row["id"]]
         if loss is None:
             return None
         if metric in self._pipeline.traits.row_scores:
             base = results.get((BASE, "loss"), {}).get(row["id"])
             return method(self._pipeline.method).row_scores(loss, base, self._pipeline.train)[metric]
-        answers = results[model, "answers"][row["id"]]
-        turns = turns_of(record_of(row), answers) if answers else []
+        if judging and metric == JUDGE:
+            return judging.row_score(model, row["id"])
+        answers, record = results[model, "answers"][row["id"]], record_of(row)
+        turns = turns_of(record, answers) if answers and applies(metric, record) else []
         return float(sum(map(self._metric(metric), turns))), len(turns)
+
+
+def _balancing_weights(rows: list[Row]) -> dict[int, float]:
+    """Good and bad answers weigh the same in all, or a model would gain by making every answer likelier."""
+    marks = {row["id"]: record["is_good"] for row in rows if "is_good" in (record := record_of(row))}
+    counts = Counter(marks.values())
+    return {id_: len(marks) / (len(counts) * counts[mark]) for id_, mark in marks.items()}
 
 
 def _digest(spec: ModelSpec) -> str:

@@ -20,6 +20,10 @@ class Case(AnswerPair):
     place: str
     baseline_score: float
     candidate_score: float
+    reason: str | None = None
+    """The judge's."""
+    is_bad: bool = False
+    """Whether `expected` is in fact an answer that is marked as bad."""
 
 
 class Highlights(BaseModel):
@@ -46,6 +50,9 @@ def pick_highlights(
     worse = [at for at in order if gains[at] < -ROUNDING][:_EACH_WAY]
     better = [at for at in reversed(order) if gains[at] > ROUNDING][:most_better]
     answers = evaluator.results({(model, "answers"): [rows[at] for at in worse + better] for model in scores})
+    reasons = (
+        {each["id"]: each["reason"] for each in tables.rows(tables.read(stored.reasons))} if stored.reasons else {}
+    )
 
     def case(at: int) -> Case:
         row = rows[at]
@@ -58,6 +65,8 @@ def pick_highlights(
             place=place(row["source"], row["line"]),
             baseline_score=scores[baseline][at],
             candidate_score=scores[CANDIDATE][at],
+            reason=reasons.get(row["id"]),
+            is_bad=record_of(row).get("is_good") is False,
             **found.model_dump() | cut,
         )
 

@@ -8,14 +8,16 @@ from pydantic import BaseModel
 
 from tunegate.config.data import Source
 from tunegate.config.gate import Gate
-from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.methods import JUDGE, LIKELIHOODS, needs_expected_answer
 from tunegate.config.schema import Pipeline
+from tunegate.data.answers import is_unanswered
 from tunegate.data.examples import Rendering
 from tunegate.data.ingest import Records, ingest_check_data
 from tunegate.data.records import key, records_of
 from tunegate.errors import InputError
+from tunegate.gate.judge import Judge
 from tunegate.gate.metrics import load_metric, scorer_file
-from tunegate.gate.scores import ACCURACY, CHOSEN_LOSS, JSON_FIELDS, MACRO_F1
+from tunegate.gate.scores import ACCURACY, CHOSEN_LOSS, JSON_FIELDS, LOSS, MACRO_F1
 from tunegate.gate.tool_calls import calls_in
 from tunegate.models.base import Base
 from tunegate.registry.version import Origin, VersionFolder
@@ -52,8 +54,11 @@ class EvalPlan(BaseModel):
                     pipeline, check.data, check.columns, [check.by] if check.by else []
                 )
                 require_measurable(pipeline, [check.metric], check_sets[place])
-        files = (scorer_file(name, pipeline.root) for name in [policy.metric, *(c.metric for c in policy.checks)])
-        scorers = [digest_file(file) for file in files if file]
+        if reward := pipeline.train.reward:
+            require_measurable(pipeline, [reward], records)
+        if records.are_marked:
+            _require_both_marks(records)
+        scorers = [found for metric in policy.all_metrics() if (found := digest_of_metric(pipeline, metric))]
         # Release 0.1.0 had neither key, and its verdicts must stand under the default gate.
         unlisted = {"check_new_rows", *["wait"] * (policy.wait == Gate().wait)}
         parts = [
@@ -63,6 +68,21 @@ class EvalPlan(BaseModel):
             scorers,
         ]
         return cls(records=records, check_sets=check_sets, fingerprint=digest(parts))
+
+
+def digest_of_metric(pipeline: Pipeline, metric: str) -> str | None:
+    """The digest of a scorer's code, or of the judge with its rubric. None for a built-in metric."""
+    if metric == JUDGE:
+        return Judge.of(pipeline).digest()
+    file = scorer_file(metric, pipeline.root)
+    return digest_file(file) if file else None
+
+
+def _require_both_marks(records: Records) -> None:
+    marks = {record["is_good"] for record in records_of(tables.read(records.table))}
+    if len(marks) < 2:
+        advice = "Add answers that are marked as " + ("bad, or set method: sft." if True in marks else "good.")
+        raise InputError(f"Every answer has the same mark, so none can be told from another.\n{advice}")
 
 
 def reported_metrics(records: Records) -> list[str]:
@@ -81,10 +101,13 @@ def require_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Reco
     metrics = set(metrics)
     if pipeline.traits.pairs and not records.are_pairs and (of_pairs := metrics & set(LIKELIHOODS) - {CHOSEN_LOSS}):
         raise InputError(f"{where}: these rows are not pairs, which {min(of_pairs)} takes here. Use {CHOSEN_LOSS}.")
+    if pipeline.learns_without_answers and all(map(is_unanswered, records_of(tables.read(records.table)))):
+        for metric in filter(needs_expected_answer, sorted(metrics - {LOSS} | {LOSS} & {pipeline.gate.metric})):
+            raise InputError(f"{where}: no row has an answer to measure {metric} against. Choose another metric.")
     if MACRO_F1 in metrics and not records.has_labels:
         raise InputError(f"{where}: the answers are not labels from a small set, which {MACRO_F1} takes. Use token_f1.")
     for metric in metrics - set(LIKELIHOODS):
-        load_metric(metric, pipeline.root)
+        Judge.of(pipeline) if metric == JUDGE else load_metric(metric, pipeline.root)
         chats = (record["messages"] for record in records_of(tables.read(records.table)) if "messages" in record)
         answers = (message for messages in chats for message in messages if message["role"] == "assistant")
         if metric == "tool_call_match":

@@ -18,12 +18,15 @@ def model_card(repo: str, version: Version, report: Report, exports: list[Export
     script = method(report.method).SCRIPT
     about = ModelCardData(
         base_model=None if report.base.is_local or report.base.id == SCRATCH else report.base.id,
-        library_name=[*script.libraries, "transformers"][0],
+        library_name="transformers"
+        if report.is_chat and report.is_full_model
+        else [*script.libraries, "transformers"][0],
         pipeline_tag=script.task,
         tags=[
             "tunegate",
             *["lora"] * (not report.is_full_model),
             report.method,
+            *["model-labelled"] * bool(report.teacher),
             *["gguf"] * any(each.name.endswith(".gguf") for each in exports),
         ],
     )
@@ -43,6 +46,8 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
         "Data fingerprint": report.data_fingerprint,
     }
     yield table(["", ""], ([name, fact] for name, fact in facts.items()))
+    if report.teacher:
+        yield escaped(str(report.teacher))
     if version.gate_result:
         own, baseline = (version.gate_result.metrics.get(model, {}) for model in (CANDIDATE, BASE))
         yield "## Scores"
@@ -52,10 +57,11 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
             ([spoken(Path(name).name), _figure(own[name]), _figure(baseline.get(name))] for name in own),
         )
     yield "## Use"
-    yield fenced(method(report.method).SCRIPT.usage(repo, base, report.system_prompt), "python").rstrip()
+    usage = method(report.method).SCRIPT.usage(repo, None if report.is_full_model else base, report.system_prompt)
+    yield fenced(usage, "python").rstrip()
     if measured := [each for each in exports if each.precision]:
         yield "## Exports"
-        yield "Their chat template supplies any system prompt. Drift is the mean difference from the adapter's loss."
+        yield "Their chat template supplies any system prompt. Drift is the mean difference from the version's loss."
         yield table(
             ["Path", "Precision", "Drift a token", "Load with"],
             ([each.name, str(each.precision), _figure(each.drift), _loader(repo, each)] for each in measured),

@@ -52,7 +52,7 @@ class DriftMeter:
     def require_within_tolerance(self, drift: float, what: str) -> float:
         if not drift <= self.tolerance:
             raise TunegateError(
-                f"{what} is refused: its loss differs from the adapter's by {drift:.3g} a token, on "
+                f"{what} is refused: its loss differs from the version's by {drift:.3g} a token, on "
                 f"{len(self._examples)} held-out rows.\nThe tolerance is {self.tolerance:g} (publish.tolerance)."
             )
         return drift
@@ -69,7 +69,7 @@ def export(job: ExportJob) -> list[Exported]:
         drift = meter.require_within_tolerance(meter.drift(_reload(job, exact)), "The merged model")
         done = [_gguf(job, kind, exact, renderer.chat, meter) for kind in job.gguf_names]
         if done:
-            chats = bool(job.model.weights) or not renderer.chat.template.is_default
+            chats = job.is_chat or not renderer.chat.template.is_default
             (job.output / MODELFILE).write_text(modelfile(done[0].name, renderer.chat, chats=chats), encoding="utf-8")
             done.append(Exported(name=MODELFILE))
         if job.settings.merged:

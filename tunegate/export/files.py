@@ -42,15 +42,14 @@ def make_exports(
     if not folder.report().is_full_model:
         base = Model(id=served.base.id, revision=served.base.loading_options()["revision"])
         return _by_a_worker(pipeline, folder, served, describe(base, pipeline.root), settings, output, gguf_name)
+    if folder.report().is_chat:
+        return _by_a_worker(pipeline, folder, served, folder.path, settings, output, gguf_name)
     done = []
     if settings.gguf:
         if folder.report().base.scale != "text":
             raise InputError("A GGUF file is checked on held-out text, and this version was not trained on text.")
-        standalone = ModelSpec(
-            base=served.base.model_copy(update={"id": str(folder.path)}), rendering=served.rendering, weights=None
-        )
         only_gguf = settings.model_copy(update={"merged": False})
-        done += _by_a_worker(pipeline, folder, standalone, folder.path, only_gguf, output, gguf_name)
+        done += _by_a_worker(pipeline, folder, served, folder.path, only_gguf, output, gguf_name)
     if settings.merged:
         _copy(model_files(folder), output / MERGED)
         done.append(Exported(name=MERGED))
@@ -68,7 +67,8 @@ def _by_a_worker(
 ) -> list[Exported]:
     require_exportable(settings, served.rendering, description, output)
     job = ExportJob(
-        model=served,
+        model=served.as_loaded(),
+        is_chat=folder.report().is_chat,
         description=description,
         name=pipeline.name,
         records=folder.held_out,

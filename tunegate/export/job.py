@@ -12,6 +12,7 @@ MERGED, MODELFILE = "merged", "Modelfile"
 
 class ExportJob(BaseModel):
     model: ModelSpec
+    is_chat: bool = True
     description: Path
     """The folder with the base model's configuration and tokenizer."""
     name: str

@@ -23,7 +23,7 @@ def require_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
         return
     if pipeline.model.design and not pipeline.model.tokenizer:  # a Llama and a BPE, which tunegate writes itself
         require_quantizer(settings, OWN_TYPES)
-    elif settings.gguf or (settings.merged and not pipeline.traits.is_full_model):
+    elif settings.gguf or (settings.merged and pipeline.traits.is_chat):
         require_exportable(
             with_absolute_converter(pipeline, settings), rendering, rendering.tokenizer, Home.of(pipeline).exports
         )
@@ -37,8 +37,8 @@ def require_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
 
 
 def gguf_note(pipeline: Pipeline, rendering: Rendering) -> list[str]:
-    """A note for `check` if a GGUF export of the adapter would need llama.cpp's converter."""
-    if pipeline.traits.is_full_model:
+    """A note for `check` if a GGUF export of the chat model would need llama.cpp's converter."""
+    if not pipeline.traits.is_chat:
         return []
     from tunegate.data.templates.chat import ChatFormat
     from tunegate.export.gguf.writer import obstacle

@@ -83,7 +83,7 @@ def _push(mirror: Mirror, version: Version, settings: Exports, repository: Repos
         return
     folder, made = mirror.folder(version, repair=True), _folder(mirror, version, settings)
     exports = _exports(mirror, version, settings) if settings.are_wanted else []
-    if folder.report().is_full_model:  # a full model's merged export is only a copy
+    if not folder.report().is_chat:  # its merged export is only a copy
         exports = [each for each in exports if each.name != MERGED]
     paths = (path for each in exports for path in (made / each.name, *(made / each.name).rglob("*")))
     files = model_files(folder) | {path.relative_to(made).as_posix(): path for path in paths if path.is_file()}

@@ -1,14 +1,18 @@
-"""The two ways to answer many prompts greedily. An answer includes the token that stopped it.
+"""The two ways to answer many prompts, greedily or by sampling. An answer includes the token that stopped it.
 
 Suffixes give a tensor's shape: N nodes so far, Q nodes that are read now, B unfinished answers, V vocabulary.
 """
 
+import math
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Protocol
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
 from tunegate.fastpath.attention import ancestry, attention_mask
@@ -24,6 +28,18 @@ class Prompt:
     tokens: list[int]
     limit: int
     """The most tokens in its answer."""
+    seed: int | None = None
+    """With a seed, the answer is sampled at temperature 1, and is the same whatever else is in the batch."""
+
+
+def _next_tokens(logits_BV: Tensor, prompts: Sequence[Prompt], written: int) -> Tensor:
+    if all(prompt.seed is None for prompt in prompts):
+        return logits_BV.argmax(-1)
+    draws_B = torch.tensor([random.Random(f"{prompt.seed} {written}").random() for prompt in prompts])
+    cumulative_BV = logits_BV.float().softmax(-1).cumsum(-1)
+    drawn_B = torch.searchsorted(cumulative_BV, draws_B.to(cumulative_BV)[:, None] * cumulative_BV[:, -1:])[:, 0]
+    is_greedy_B = torch.tensor([prompt.seed is None for prompt in prompts], device=drawn_B.device)
+    return torch.where(is_greedy_B, logits_BV.argmax(-1), drawn_B.clamp(max=logits_BV.shape[1] - 1))
 
 
 class Generation(Protocol):
@@ -67,7 +83,7 @@ def _grow(model: Model, row: Row, prompts: Sequence[Prompt], stops: list[int]) -
             cache=cache,
             use_cache=True,
         ).logits[0]
-        chosen_B, length = logits_BV.argmax(-1), length + 1
+        chosen_B, length = _next_tokens(logits_BV, [prompts[index] for index in growing], length), length + 1
         chosen = list(zip(growing, chosen_B.tolist(), strict=True))
         yield from chosen
         going = [at for at, (index, token) in enumerate(chosen) if token not in stops and length < prompts[index].limit]
@@ -94,8 +110,18 @@ class Batched:
             limit = max(prompts[index].limit for index in indexes)
             for batch in chunks(indexes, max(1, min(_MOST_IN_A_BATCH, self.cached_tokens // (length + limit)))):
                 tokens = torch.tensor([prompts[index].tokens for index in batch], device=model.device)
-                output = model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=limit)
+                output = model.generate(
+                    input_ids=tokens,
+                    attention_mask=torch.ones_like(tokens),
+                    max_new_tokens=limit,
+                    logits_processor=[partial(_only_the_next, [prompts[index] for index in batch])],
+                )
                 for index, answer in zip(batch, output[:, length:].tolist(), strict=True):
                     ends = [at + 1 for at, token in enumerate(answer) if token in stops]
                     answers[index] = answer[: min([prompts[index].limit, *ends])]
         return answers
+
+
+def _only_the_next(prompts: Sequence[Prompt], tokens: Tensor, logits_BV: Tensor) -> Tensor:
+    chosen_B = _next_tokens(logits_BV, prompts, tokens.shape[1] - len(prompts[0].tokens))
+    return torch.full_like(logits_BV, -math.inf).scatter(1, chosen_B[:, None], 0)

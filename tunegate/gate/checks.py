@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tunegate.config.gate import Check
-from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, spoken, unscored
-from tunegate.gate.scores import ACCURACY, CANDIDATE, ScoredSet
+from tunegate.gate.findings import PERCENTAGES, ROUNDING, Finding, change, figures, on_rows, spoken, unscored
+from tunegate.gate.scores import CANDIDATE, ScoredSet
 from tunegate.gate.statistics import compare, measure
 from tunegate.wording import counted, excerpt
 
@@ -26,7 +26,7 @@ class _Limit:
         return f"{spoken(self.metric)} at {'most' if self.is_ceiling else 'least'} {self._as_typed(self.value)}"
 
     def _as_typed(self, limit: float) -> str:
-        return f"{limit * 100:g}%" if self.metric == ACCURACY else f"{limit:g}"
+        return f"{limit * 100:g}%" if self.metric in PERCENTAGES else f"{limit:g}"
 
     def apply(self, scored: ScoredSet, confidence: float | None, *, only_if_clear: bool) -> Finding:
         scores = scored.scores(self.metric, CANDIDATE, *filter(None, [self.baseline]))

@@ -4,11 +4,14 @@ import math
 
 from pydantic import BaseModel
 
+from tunegate.config.methods import JUDGE
 from tunegate.gate.scores import ACCURACY, Scores
 from tunegate.gate.statistics import Estimate
 
 ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
+PERCENTAGES = (ACCURACY, JUDGE)
 _SPOKEN = {
+    JUDGE: "share of the judge's wins",
     "token_f1": "token F1",
     "rouge_l": "ROUGE-L",
     "macro_f1": "macro F1",
@@ -39,8 +42,8 @@ def spoken(metric: str) -> str:
 
 
 def shown(metric: str, value: float, more_digits: int = 0) -> str:
-    """An accuracy as a percentage, and any other score with three digits. Only a perfect accuracy is 100%."""
-    if metric == ACCURACY:
+    """An accuracy or a win rate as a percentage, and other scores with three digits. Only a perfect one is 100%."""
+    if metric in PERCENTAGES:
         return f"{value:.{more_digits or (2 if 0.995 <= value < 1 else 0)}%}"
     return f"{value:.{3 + more_digits}g}"
 
@@ -58,6 +61,9 @@ def on_rows(count: int, title: str) -> str:
 def change(found: Estimate, baseline: str, title: str) -> str:
     assert found.baseline is not None
     metric, where = spoken(found.metric), on_rows(found.rows, title)
+    if found.metric == JUDGE:
+        ours, theirs = figures(JUDGE, found.candidate, found.baseline)
+        return f"the judge gave it {ours} of the wins, and {baseline} {theirs}, {where}"
     if abs(found.value) <= ROUNDING:
         return f"{metric} stayed at {shown(found.metric, found.baseline)} ({baseline}) {where}"
     before, after = figures(found.metric, found.baseline, found.candidate)

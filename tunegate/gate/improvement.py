@@ -7,6 +7,7 @@ import numpy as np
 
 from tunegate.config.gate import Gate, Refresh
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, shown
+from tunegate.gate.judge import JudgeSummary
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, ScoredSet, Scores
 from tunegate.gate.sequential import Looks
 from tunegate.gate.statistics import compare
@@ -30,6 +31,7 @@ class Evidence:
     base_name: str = "the base model"
     rolled_back_parent: str | None = None
     has_labels: bool = False
+    judge: JudgeSummary | None = None
     growth: float = 0.0
     """The share by which the candidate's data is larger than the champion's."""
     is_undecided: bool = False

@@ -14,7 +14,8 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from rapidfuzz.distance import LCSseq
 
-from tunegate.data.answers import as_label, fields_of, parse_answer
+from tunegate.config.methods import OF_THE_ANSWER_ALONE, needs_expected_answer
+from tunegate.data.answers import as_label, fields_of, has_expected_answer, parse_answer
 from tunegate.data.records import Chat, words
 from tunegate.errors import InputError, brief
 from tunegate.gate.scores import MACRO_F1
@@ -32,6 +33,8 @@ class Loss(TypedDict):
     """The size of the record's own text among the trained tokens, without what the template adds."""
     rejected: NotRequired[float]
     """A pair's total loss on its rejected answer. The other keys are about the chosen answer."""
+    is_expected: NotRequired[bool]
+    """False if the loss is on an answer that is marked as bad, or on none at all."""
 
 
 class Answer(TypedDict):
@@ -113,6 +116,13 @@ BUILT_IN: dict[str, Metric] = {
 def _f1(turn: Turn, overlap: Callable[[list[str], list[str]], int]) -> float:
     said, wanted = words(turn.text), words(turn.expected)
     return 2 * overlap(said, wanted) / (len(said) + len(wanted)) if wanted else exact_match(turn)
+
+
+def applies(metric: str, record: Chat) -> bool:
+    """Most metrics need an expected answer. A scorer gets an empty one where there is none, but never a bad one."""
+    if needs_expected_answer(metric):
+        return has_expected_answer(record)
+    return metric in OF_THE_ANSWER_ALONE or record.get("is_good", True)
 
 
 def scorer_file(name: str, root: Path) -> Path | None:

@@ -39,7 +39,8 @@ class AnsweredRows(Rows):
     answers: Texts | None
     """None unless the answers are labels."""
     prefers_chosen: Mask | None = None
-    """None unless the rows are pairs."""
+    """None unless the rows are pairs, or answers that are marked as good."""
+    are_marked: bool = False
 
     @property
     def right(self) -> Mask:
@@ -144,7 +145,8 @@ def _swapped_pairs(held_out: AnsweredRows, new: AnsweredRows) -> str | None:
 
     is_below_chance = binomtest(int(new.right.sum()), len(new.right), alternative="less").pvalue < _SIGNIFICANCE
     is_mirrored = new.right.mean() <= 1 - held_out.right.mean() + 0.1 < 0.5
-    return "their chosen and rejected answers seem to be swapped" if is_below_chance and is_mirrored else None
+    swapped = "good and bad marks" if new.are_marked else "chosen and rejected answers"
+    return f"their {swapped} seem to be swapped" if is_below_chance and is_mirrored else None
 
 
 def _misplaced_texts(held_out: AnsweredRows, new: AnsweredRows) -> str | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tunegate.config.methods import JUDGE
 from tunegate.gate.classification import Counts, Predictions, macro_f1_by_row
 from tunegate.store.tables import Keys, Mask
 
@@ -58,7 +59,7 @@ class ScoredSet:
     """The rows' name in a sentence, as in "held-out rows"."""
     groups: Keys
     row_scores: dict[tuple[str, str], RowScores]
-    """The scores, by metric and model."""
+    """The scores, by metric and model. From the judge, a baseline has its share of the wins over the candidate."""
     slice_values: dict[str, NDArray[np.object_]] = field(default_factory=dict)
     """The rows' values in each column that a check slices by."""
     predictions: Predictions | None = None
@@ -75,6 +76,8 @@ class ScoredSet:
             is_same_text = max(apart) <= 0.01 * scale.sum()
         rows = scale != 0
         totals = {model: self.row_scores[metric, model].totals[rows] for model in models}
+        if metric == JUDGE and models[0] == CANDIDATE != models[-1]:
+            totals[CANDIDATE] = scale[rows] - totals[models[-1]]
         if metric == MACRO_F1 and self.predictions and all(np.isfinite(each).all() for each in totals.values()):
             counts = {model: self.predictions.only(rows).counts(model) for model in models}
             totals = {model: macro_f1_by_row(each) for model, each in counts.items()}

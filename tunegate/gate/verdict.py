@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel, Field
 
 from tunegate.config.gate import Gate
+from tunegate.config.methods import JUDGE
 from tunegate.gate.checks import apply_check
 from tunegate.gate.classification import Predictions
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, unscored
@@ -42,7 +43,8 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     if parent := evidence.rolled_back_parent:
         reason = f"it continues the weights of {parent}, which has been rolled back. Train again with --force"
         verdict.findings.append(Finding(name="parent", passed=False, reason=reason))
-    needed = [today.scores(LOSS, model) for model in (CANDIDATE, *baselines)]
+    # Rows that have no expected answer have no loss.
+    needed = [scores for model in (CANDIDATE, *baselines) if len(scores := today.scores(LOSS, model))]
     for scores in (*needed, today.scores(policy.metric, CANDIDATE, *baselines)):
         if problem := unscored("scores", scores, today.title):
             verdict.findings.append(problem)
@@ -55,6 +57,11 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     verdict.undecided = gain.is_unproven and gain.looks is not None and is_otherwise_sound
     if gain.is_unproven and not verdict.undecided:
         gain.finding.reason += ". Add rows, or promote it yourself"
+    if (judge := evidence.judge) and judge.missing_votes and policy.metric == JUDGE:
+        gain.finding.reason += (
+            f". The judge gave no readable verdict in {judge.missing_votes:,} of {judge.votes:,} tries"
+        )
+        gain.finding.reason += ", which count as losses"
     verdict.findings += [gain.finding, *others]
     return verdict
 

@@ -1,4 +1,4 @@
-"""Direct preference optimisation of a LoRA adapter."""
+"""Direct preference optimisation."""
 
 from typing import TYPE_CHECKING
 
@@ -33,9 +33,8 @@ def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Reci
     from tunegate.methods.chat.objectives import Preference
     from tunegate.methods.chat.recipe import chat_recipe
     from tunegate.training.recipe import Reference
-    from tunegate.training.weights import LoraWeights
 
-    return chat_recipe(job, device, group, objective=Preference, weights=LoraWeights(job.settings), reference=Reference)
+    return chat_recipe(job, device, group, objective=Preference, reference=Reference)
 
 
 def score(job: ScoreJob) -> None:
@@ -52,5 +51,9 @@ def row_scores(loss: Loss, base: Loss | None, settings: Train) -> dict[str, RowS
     if "rejected" not in loss:
         return chosen | {LOSS: (0.0, 0), PREFERENCE_ACCURACY: (0.0, 0)}
     margin = (loss["rejected"] - loss["total"]) - (base["rejected"] - base["total"])
-    is_right = 0.5 if abs(margin) <= _TIE else float(np.heaviside(margin, 0))  # NaN stays NaN
-    return chosen | {LOSS: (float(np.logaddexp(0, -settings.beta * margin)), 1), PREFERENCE_ACCURACY: (is_right, 1)}
+    own = float(np.logaddexp(0, -settings.beta * margin))
+    return chosen | {LOSS: (own, 1), PREFERENCE_ACCURACY: (share_of_a_win(margin), 1)}
+
+
+def share_of_a_win(margin: float) -> float:
+    return 0.5 if abs(margin) <= _TIE else float(np.heaviside(margin, 0))  # NaN stays NaN

@@ -40,6 +40,15 @@ class ModelSpec(BaseModel):
     weights: Path | None
     """The folder of a version, which is an adapter or a full model. None for the base alone."""
 
+    def as_loaded(self) -> "ModelSpec":
+        """The same model as a base and at most an adapter. A full model is its own base."""
+        if not (self.weights and (self.weights / "config.json").exists()):
+            return self
+        own = Base(
+            id=str(self.weights), revision="", quantization="none", trust_remote_code=self.base.trust_remote_code
+        )
+        return ModelSpec(base=own, rendering=self.rendering, weights=None)
+
 
 class ScoreRequest(BaseModel):
     spec: ModelSpec

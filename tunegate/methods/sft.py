@@ -1,4 +1,4 @@
-"""Supervised fine-tuning of a LoRA adapter."""
+"""Supervised fine-tuning."""
 
 from typing import TYPE_CHECKING
 
@@ -28,9 +28,8 @@ def renderer(rendering: Rendering) -> "AnswerRenderer":
 def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe":
     from tunegate.methods.chat.objectives import NextToken
     from tunegate.methods.chat.recipe import chat_recipe
-    from tunegate.training.weights import LoraWeights
 
-    return chat_recipe(job, device, group, objective=NextToken, weights=LoraWeights(job.settings))
+    return chat_recipe(job, device, group, objective=NextToken)
 
 
 def score(job: ScoreJob) -> None:

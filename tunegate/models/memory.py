@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tunegate.config.training import Train
 from tunegate.errors import InputError, brief
 from tunegate.models.hardware import WORKSPACE_BYTES, Device
 from tunegate.wording import gibibytes
@@ -108,18 +109,21 @@ class Budget:
     shards: int = 1
     rank: int | None = None
     """The rank of the adapter that is trained."""
-    trains_all_weights: bool = False
+    weight_bytes: int = 0
+    """If all weights are trained: the bytes for each, with its gradient, its moments and its copies."""
     examples_at_once: int = 1
 
-    def for_training(self, rank: int | None) -> "Budget":
-        """The budget for training an adapter of this rank, or with None all weights. A plain budget is for scoring."""
-        return (
-            replace(self, rank=rank) if rank else replace(self, trains_all_weights=True, nf4=False, may_quantize=False)
-        )
+    def for_training(self, settings: Train, *, has_reference: bool = False) -> "Budget":
+        """A plain budget is for scoring."""
+        if settings.lora:
+            return replace(self, rank=settings.lora.rank)
+        gradient, moments = 2 if settings.gradients == "bf16" else 4, 2 if settings.optimizer == "adamw_8bit" else 8
+        copies = 2 + 4 * has_reference + 4 * bool(settings.early_stopping)  # the first is autocast's
+        return replace(self, weight_bytes=4 + gradient + moments + copies, nf4=False, may_quantize=False)
 
     @property
     def _trains(self) -> bool:
-        return bool(self.rank) or self.trains_all_weights
+        return bool(self.rank or self.weight_bytes)
 
     def plan(self, *, fused: bool) -> Plan:
         """The fastest plan that fits."""
@@ -130,6 +134,8 @@ class Budget:
         remedies = ["Choose a smaller model"]
         if fixed < self.free:
             remedies += ["lower data.max_length" if self._trains else "shorten the rows that the gate scores"]
+        if self.weight_bytes:
+            remedies += ["set train.optimizer: adamw_8bit and train.gradients: bf16", "remove train.lora: false"]
         if size.adapts_experts and self.rank and replace(self, rank=1)._fitting(fused):
             remedies += ["lower train.lora.rank"]
         if self.may_quantize and not self.nf4 and replace(self, nf4=True)._fitting(fused):
@@ -180,8 +186,8 @@ class Budget:
 
     def _fixed_bytes(self) -> float:
         size, item = self.size, self.device.dtype.itemsize
-        if self.trains_all_weights:  # and autocast's copy
-            return size.parameters * (_TRAINED_BYTES + 2) + WORKSPACE_BYTES
+        if self.weight_bytes:
+            return size.parameters * self.weight_bytes + WORKSPACE_BYTES
         weights = size.parameters * item - (size.linear_parameters * (item - _NF4_BYTES) if self.nf4 else 0)
         if self.shards > 1:  # and those that are gathered: the embedding, the head, a layer and the next
             gathered = size.parameters - (size.linear_parameters + size.expert_parameters) * (1 - 2 / size.layers)

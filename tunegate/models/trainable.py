@@ -114,7 +114,7 @@ def _require_trainable_format(pipeline: Pipeline, config: dict[str, Any]) -> Non
         raise InputError(f"{stored}, and cannot be quantized again.\nRemove model.quantization: nf4.")
     if kind in DEQUANTIZED:
         return
-    if pipeline.traits.is_full_model or pipeline.train.fsdp:
+    if pipeline.is_full_model or pipeline.train.fsdp:
         use = "sharded by train.fsdp" if pipeline.train.fsdp else "trained themselves"
         raise InputError(f"{stored}, and such weights cannot be {use}.\nName the model that it was made from.")
     if kind != "bitsandbytes" and (problem := _obstacle(settings)):

@@ -40,7 +40,7 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     version, champion = find_version(mirror, number), current_champion(mirror)
     folders = {CANDIDATE: mirror.folder(version)}
     own = folders[CANDIDATE].report()
-    if own.method != pipeline.method and (own.is_full_model or pipeline.traits.is_full_model):
+    if own.method != pipeline.method and not (own.is_chat and pipeline.traits.is_chat):
         raise InputError(f"Version {version.number} was made by the method {own.method}, so set that to score it.")
     if champion and champion.number != version.number and mirror.folder(champion).report().base.scale == own.base.scale:
         folders[CHAMPION] = mirror.folder(champion)

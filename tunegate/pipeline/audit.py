@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import answer_of, as_label, prompt_of
+from tunegate.data.answers import answer_of, as_label, has_expected_answer, prompt_of
 from tunegate.data.ingest import Records, ingest
 from tunegate.data.lexical import label_probabilities
 from tunegate.data.records import gist
@@ -45,12 +45,13 @@ class Audit(BaseModel):
 
 
 def audit(pipeline: Pipeline) -> Audit:
-    if pipeline.traits.is_full_model:
+    if not pipeline.traits.is_chat:
         raise InputError(f"audit judges answers, and the rows of the method {pipeline.method} have none.")
     records = ingest(pipeline)
     if records.account.rows.kept > _MOST_ROWS:
         raise _too_many(records, _MOST_ROWS)
     rows = sorted(tables.rows(tables.read(records.table)), key=lambda row: row["id"])  # their order has no effect
+    rows = [row for row in rows if has_expected_answer(record_of(row))]
     notes: list[str] = []
     found = _by_label(records, rows, notes) if records.has_labels else _by_loss(pipeline, rows, notes)
     suspects = sorted(found, key=lambda suspect: -suspect.score)

@@ -53,7 +53,7 @@ def _needed(promoter: Promoter, rollbacks: int | None) -> set[int]:
     versions, history = promoter.versions, promoter.history
     needed = {*promoter.aliases.values(), *promoter.undecided, *promoter.rollback_targets()[:rollbacks]}
     needed.add(max(versions, default=0))
-    lineage = needed | (history.rolled_back if promoter.pipeline.traits.is_full_model else set())
+    lineage = needed | (history.rolled_back if promoter.pipeline.is_full_model else set())
     for version in reversed(versions.values()):
         if version.number in lineage and version.continues and version.parent:
             lineage.add(version.parent)

@@ -63,7 +63,7 @@ def diff_versions(pipeline: Pipeline, first: int, second: int) -> Diff:
     metrics = pipeline.gate.metrics() + (reported_metrics(today) if today else [])
     specs = {CHAMPION: model_spec(pipeline, earlier), CANDIDATE: model_spec(pipeline, later)}
     wanted = dict.fromkeys(specs, metrics)
-    if pipeline.traits.pairs:  # a pair's loss is relative to where training began
+    if pipeline.traits.has_relative_scores:
         specs[BASE], wanted[BASE] = starting_model(pipeline, later), []
     eval_set = EvalSet.of("rows", _unseen(mirror, earlier, later), wanted, unseen_by=[earlier.ledger(), later.ledger()])
     if not eval_set.rows:
@@ -74,7 +74,7 @@ def diff_versions(pipeline: Pipeline, first: int, second: int) -> Diff:
         means, rows = stored.scored().means(), list(tables.rows(tables.read(stored.rows)))
         found.scored_rows = len(rows)
         found.scores = {metric: (means[CHAMPION][metric], mean) for metric, mean in means[CANDIDATE].items()}
-        if not pipeline.traits.is_full_model:
+        if pipeline.traits.is_chat:
             rows = rows if set(metrics) - set(LIKELIHOODS) else rows[:_ANSWERED_TEXTS]  # free text is slow to write
             found.answered_rows, found.answers = len(rows), list(_disagreements(pipeline, evaluator, rows))
     return found

@@ -15,6 +15,7 @@ from tunegate.data.exclusion import Exclusion, words_of
 from tunegate.data.ingest import ingest
 from tunegate.data.inventory import prompt_keys
 from tunegate.data.records import RECORDS, Record, gist, key, normalise, opening, records_of, serialize, strings
+from tunegate.data.teacher import Asking
 from tunegate.errors import InputError, TunegateError, brief, may_pass
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
@@ -25,6 +26,7 @@ from tunegate.store import tables
 from tunegate.store.attachments import Attachments
 from tunegate.store.files import atomic, remove
 from tunegate.store.home import Home
+from tunegate.store.replies import Replies
 from tunegate.store.tables import Keys
 from tunegate.store.traffic import Traffic
 from tunegate.wording import counted, excerpt, versions_listed
@@ -69,6 +71,7 @@ def _erase_from_versions(
     for run in Run.all(home):
         run.withdraw(is_erased)
     withdraw_elsewhere(is_erased)
+    Replies(home.replies).erase(is_erased)
     for path in (home.report, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
         if path.exists() and is_erased(path.read_text("utf-8")):
             remove(path)
@@ -104,7 +107,7 @@ class _ErasedRows:
     def find(cls, pipeline: Pipeline, exclusion: Exclusion) -> Self:
         exclusion.erased = records = list[Record]()
         unsampled = pipeline.model_copy(update={"data": pipeline.data.model_copy(update={"max_examples": None})})
-        kept = tables.read(ingest(unsampled, exclusion).table)
+        kept = tables.read(ingest(unsampled, exclusion, Asking(is_preview=True)).table)
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))

@@ -1,11 +1,11 @@
 """What makes one run the same as another: its data, its settings, and the versions that it starts from."""
 
-from typing import Self
+from typing import Any, Self
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
 from tunegate.errors import TunegateError
-from tunegate.evaluation.plan import EvalPlan, StartingPoint
+from tunegate.evaluation.plan import EvalPlan, StartingPoint, digest_of_metric
 from tunegate.methods import method
 from tunegate.registry.mirror import Mirror, folder_of
 from tunegate.registry.version import Origin, VersionFolder
@@ -30,7 +30,7 @@ class RunPlan(StartingPoint):
             pipeline = pipeline.with_base_model(folder_of(pipeline, foundation).path)
         rendering = chosen.describe(pipeline)
         base = chosen.pin(pipeline, rendering)
-        training = {
+        training: dict[str, Any] = {
             "method": pipeline.method,
             "start_from": origin.files if origin else pipeline.start_from,
             "data": records.fingerprint,
@@ -39,6 +39,8 @@ class RunPlan(StartingPoint):
             "held_out": None if pipeline.data.validation_source else pipeline.split.model_dump(exclude={"group_by"}),
             "train": pipeline.training_settings(),
         }
+        if pipeline.train.reward:
+            training["reward"] = digest_of_metric(pipeline, pipeline.train.reward)
         return cls(
             base=base,
             rendering=rendering,

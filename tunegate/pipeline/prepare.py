@@ -13,6 +13,7 @@ from tunegate.data.ledger import Ledger
 from tunegate.data.render import Examples, render
 from tunegate.data.split import Splits, split
 from tunegate.data.summary import Summary, summarise
+from tunegate.data.teacher import Asking
 from tunegate.errors import InputError
 from tunegate.methods import method
 from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
@@ -80,9 +81,14 @@ class Prepared:
         return plan_replay(self.pipeline, self.rendering, self.splits, self.champion)
 
 
-def prepare(pipeline: Pipeline, champion: VersionFolder | None = None, origin: VersionFolder | None = None) -> Prepared:
+def prepare(
+    pipeline: Pipeline,
+    champion: VersionFolder | None = None,
+    origin: VersionFolder | None = None,
+    asking: Asking | None = None,
+) -> Prepared:
     """The data steps in one call, with no server and no weights."""
-    records = ingest(pipeline)
+    records = ingest(pipeline, asking=asking)
     pipeline = with_its_model(pipeline)
     rendering = method(pipeline.method).describe(pipeline)
     examples = render_records(pipeline, records, rendering)
@@ -93,7 +99,7 @@ def prepare(pipeline: Pipeline, champion: VersionFolder | None = None, origin: V
 def prepare_as_next_run(pipeline: Pipeline) -> Prepared:
     """Prepare the data as the next run would, by the champions that are mirrored on this disk."""
     origin = mirrored_champion(Home.of(pipeline.upstream)) if pipeline.upstream else None
-    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin)
+    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin, Asking(is_preview=True))
 
 
 def with_its_model(pipeline: Pipeline) -> Pipeline:

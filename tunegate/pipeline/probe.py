@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tunegate.methods import method
 from tunegate.pipeline.prepare import Prepared
 from tunegate.pipeline.replay import ReplayPlan
-from tunegate.pipeline.train import trained
+from tunegate.pipeline.trainer import Trainer
 from tunegate.registry.version import Replay
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
@@ -61,8 +61,8 @@ def probe(prepared: Prepared, timed_steps: int) -> Probe:
                 pipeline, base, prepared.rendering, prepared.splits, folder / "checkpoints", folder / "model"
             )
             job = job.model_copy(update={"settings": pipeline.train.model_copy(update=brief), "heaviest": heaviest})
-            with trained(pipeline, rows.applied_to(job) if rows else job, done.append) as (training, _):
-                return training, done
+            with Trainer(pipeline) as trainer:
+                return trainer.train(rows.applied_to(job) if rows else job, done.append), done
 
     def cost(rows: ReplayPlan | None) -> Cost:
         usual, (_, *timed) = train(1 + timed_steps, rows=rows)  # the first step warms up
@@ -78,6 +78,10 @@ def probe(prepared: Prepared, timed_steps: int) -> Probe:
 
     if replay:
         logger.warning("%s", replay)
+    if pipeline.train.candidates:
+        logger.warning("This is one training under the pipeline's own settings. The search takes about two, or more.")
+    if prepared.examples.records.teacher_requests:
+        logger.warning("The teacher has yet to answer some rows, so a run's examples will be longer than these.")
     heaviest, _ = train(_HEAVIEST_STEPS, heaviest=True)
     found = heaviest.model_dump(include=set(Probe.model_fields) - {"steps"}) | {"longest_tokens": heaviest.longest}
     if isinstance(replay, ReplayPlan):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import place
-from tunegate.data.answers import answer_of, as_label, prompt_of
+from tunegate.data.answers import answer_of, as_label, has_expected_answer, prompt_of
 from tunegate.data.inventory import Inventory
 from tunegate.data.ledger import Ledger
 from tunegate.data.records import records_of, sample_of
@@ -58,7 +58,7 @@ def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -
     had = (mirror.latest() or folder).inventory()
     new = today.ids[today.added_since(had) & today.added_since(folder.inventory())]
     new = np.setdiff1d(new, examples.records.correction_ids())  # which are meant to disagree with the champion
-    if len(new) < FEWEST_ROWS or not _can_screen(pipeline, folder):
+    if len(new) < FEWEST_ROWS or not _can_screen(pipeline, folder, examples):
         return
     with scoring_worker(pipeline) as worker:
         broken = find_broken_rows(pipeline, examples, new, folder, worker)
@@ -82,14 +82,14 @@ def find_broken_rows(
     pipeline: Pipeline, examples: Examples, new: Keys, champion: VersionFolder, worker: Worker
 ) -> BrokenRows | None:
     """Look at these rows as a whole, file by file, and at those that were refused before."""
-    if not _can_screen(pipeline, champion):
+    if not _can_screen(pipeline, champion, examples):
         return None
     home, records = Home.of(pipeline), tables.read(examples.records.table)
     ids, has_labels = tables.keys(records, "id"), examples.records.has_labels
     batches = list(_batches(records, np.isin(ids, new), _refused_before(home)))
     samples = [store_for_scoring(examples, ids[sample_of(ids, batch, _SCORED_ROWS)]) for batch in batches]
     specs, wanted = {CHAMPION: model_spec(pipeline, champion)}, {CHAMPION: [ACCURACY] * has_labels}
-    if pipeline.traits.pairs:  # a pair's scores are relative to where training began
+    if pipeline.traits.has_relative_scores:
         specs[BASE], wanted[BASE] = starting_model(pipeline, champion), []
     eval_sets = [_with_answers(table, wanted) for table in (champion.held_out, *samples)]
     evaluator = Evaluator(pipeline, specs, [], worker)
@@ -105,8 +105,10 @@ def find_broken_rows(
     return None
 
 
-def _can_screen(pipeline: Pipeline, champion: VersionFolder) -> bool:
-    return not pipeline.traits.is_full_model and champion.report().method == pipeline.method
+def _can_screen(pipeline: Pipeline, champion: VersionFolder, examples: Examples) -> bool:
+    """A model that learns from a reward may word a right answer in its own way, so its loss on one says nothing."""
+    is_imitating = pipeline.traits.reads != "prompts" or examples.records.has_labels
+    return pipeline.traits.is_chat and is_imitating and champion.report().method == pipeline.method
 
 
 def _batches(records: pa.Table, new: Mask, refused: list[int]) -> Iterator[Mask]:
@@ -121,7 +123,8 @@ def _batches(records: pa.Table, new: Mask, refused: list[int]) -> Iterator[Mask]
 def _with_answers(table: Path, wanted: dict[str, list[str]]) -> EvalSet:
     """A sample of the table's conversations that end in a written answer, for the champion to score."""
     found = EvalSet.of("rows", table, wanted, unseen_by=[Ledger()])
-    rows = sorted((row for row in found.rows if answer_of(record_of(row))), key=lambda row: row["id"])
+    answered = (row for row in found.rows if answer_of(record := record_of(row)) and has_expected_answer(record))
+    rows = sorted(answered, key=lambda row: row["id"])
     return found.model_copy(update={"rows": rows[:_SCORED_ROWS]})
 
 
@@ -136,8 +139,9 @@ def _answered(stored: StoredScores) -> tuple[list[Row], AnsweredRows]:
     texts, (totals, tokens) = _rows(list(map(record_of, rows))), scored.row_scores[LOSS, CHAMPION]
     answers = scored.predictions.answers[CHAMPION] if scored.predictions else None
     preferences = scored.row_scores.get((PREFERENCE_ACCURACY, CHAMPION))
-    prefers_chosen = None if preferences is None else preferences.totals > 0.5
-    return rows, AnsweredRows(texts.prompts, texts.expected, totals / tokens, answers, prefers_chosen)
+    prefers_chosen = None if preferences is None else preferences.totals > 0.5 * preferences.weights
+    are_marked = any("is_good" in record_of(row) for row in rows)
+    return rows, AnsweredRows(texts.prompts, texts.expected, totals / tokens, answers, prefers_chosen, are_marked)
 
 
 def _figures(held_out: AnsweredRows, new: AnsweredRows) -> str:

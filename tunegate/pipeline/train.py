@@ -2,22 +2,24 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
+from tunegate.config.methods import JUDGE
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.split import Splits
-from tunegate.errors import InputError, OutOfMemoryError, TunegateError, brief
+from tunegate.errors import InputError
 from tunegate.evaluation.comparison import scoring_dry_run
 from tunegate.export.portable import make_portable
+from tunegate.gate.judge import Judge
 from tunegate.libraries import library_versions
-from tunegate.methods.scoring import ScoreJob
 from tunegate.models.base import Base, context_length
 from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.replay import plan_replay
+from tunegate.pipeline.search import search
+from tunegate.pipeline.trainer import OnStep, Trainer
 from tunegate.registry.mirror import Mirror, folder_of
 from tunegate.registry.version import (
     ATTACHMENTS,
@@ -26,15 +28,16 @@ from tunegate.registry.version import (
     LABELS,
     LEDGER,
     REPORT,
+    SEARCH,
     TRAINED,
     Report,
+    TeacherRows,
     Version,
     VersionFolder,
 )
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
-from tunegate.training.job import MAX_OOM_RETRIES, Step, Training, TrainJob
-from tunegate.worker.parent import Worker
+from tunegate.training.job import TrainJob
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +48,19 @@ def train_candidate(
     splits: Splits,
     rows: Rows,
     parent: Version | None,
-    on_step: Callable[[Step], None],
+    on_step: OnStep,
+    call_helpers: Callable[[int], None] = lambda count: None,
 ) -> VersionFolder:
     home = Home.of(pipeline)
+    if JUDGE in pipeline.gate.all_metrics():  # or its key would be missed only after the training
+        Judge.of(pipeline).server().api_key()
     origin, champion = plan.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
     earlier = None if parent and parent.knows_erased_rows else champion
     if origin:  # an origin that is the base model has nothing more to continue
         earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
-    start = weights_to_continue(pipeline, plan.base, earlier)
+    searched = {n: pipeline.train.with_changes(own) for n, own in enumerate(pipeline.train.candidates or [], 1)}
+    for settings in searched.values() or [pipeline.train]:
+        start = weights_to_continue(pipeline.model_copy(update={"train": settings}), plan.base, earlier)
     if replay := plan_replay(pipeline, plan.rendering, splits, earlier):
         logger.warning("%s", replay)
     # A checkpoint is never resumed on other rows.
@@ -69,10 +77,18 @@ def train_candidate(
             if table:
                 shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
         job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
-        job = replay.applied_to(job) if replay else job
-        dry_run = scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion)
-        with trained(pipeline, job.model_copy(update={"start": start}), on_step, dry_run) as (training, worker):
-            if labels := calibrate(pipeline, plan, partial, splits, worker):
+        job = (replay.applied_to(job) if replay else job).model_copy(update={"start": start})
+        with Trainer(pipeline) as trainer:
+            if dry_run := scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion):
+                trainer.worker().score(dry_run)
+            if searched:
+                jobs = {number: job.model_copy(update={"settings": own}) for number, own in searched.items()}
+                job, training, trials = search(trainer, jobs, work / "search", on_step, call_helpers)
+                shutil.copytree(job.output, partial, dirs_exist_ok=True)
+                trials.write(partial / SEARCH)
+            else:
+                training = trainer.train(job, on_step)
+            if labels := calibrate(pipeline, plan, partial, splits, trainer.worker()):
                 labels.write(partial / LABELS)
         make_portable(partial)
         Report(
@@ -82,11 +98,11 @@ def train_candidate(
             continues=start is not None and origin is None,
             origin=origin,
             foundation=plan.foundation,
-            is_full_model=pipeline.traits.is_full_model,
+            is_full_model=pipeline.is_full_model,
             base=plan.base,
-            context_length=plan.rendering.max_length
-            if pipeline.traits.is_full_model
-            else context_length(plan.rendering.tokenizer),
+            context_length=context_length(plan.rendering.tokenizer)
+            if pipeline.traits.is_chat
+            else plan.rendering.max_length,
             system_prompt=plan.rendering.system_prompt,
             rendering=plan.rendering.digest(),
             own=plan.rendering.own,
@@ -96,40 +112,19 @@ def train_candidate(
             rows=rows,
             split=splits.counts(),
             replay=replay.counts if replay else None,
-            settings=pipeline.settings(),
+            teacher=_teacher_rows(pipeline, splits),
+            settings=pipeline.model_copy(update={"train": job.settings}).settings(),
             training=training,
             libraries=library_versions(),
         ).write(partial / REPORT)
     return VersionFolder(folder)
 
 
-@contextmanager
-def trained(
-    pipeline: Pipeline, job: TrainJob, on_step: Callable[[Step], None], dry_run: ScoreJob | None = None
-) -> Iterator[tuple[Training, Worker]]:
-    """Train within the memory that there is, and keep the worker for the block.
-
-    Each attempt goes on from the last checkpoint, with the same rows in a step and fewer of them at once.
-    """
-    for oom_retries in range(MAX_OOM_RETRIES + 1):
-        if oom_retries:
-            logger.warning(
-                "Training ran out of memory, and goes on in smaller passes (%d of %d).", oom_retries, MAX_OOM_RETRIES
-            )
-        with Worker.start(pipeline.method, Home.of(pipeline), parallel=pipeline.train) as worker:
-            try:
-                if dry_run and not oom_retries:
-                    worker.score(dry_run)
-                training = worker.train(job.model_copy(update={"oom_retries": oom_retries}), on_step)
-            except OutOfMemoryError as error:
-                last = brief(error)
-                continue
-            yield training, worker
-            return
-    raise TunegateError(
-        f"Training runs out of memory even with one example at a time. {last}\n"
-        "Free some memory, choose a smaller model, or shorten the examples."
-    )
+def _teacher_rows(pipeline: Pipeline, splits: Splits) -> TeacherRows | None:
+    if not (pipeline.data.teacher and splits.records.model_labelled):
+        return None
+    trained, held_out = splits.model_labelled().values()
+    return TeacherRows(model=pipeline.data.teacher.model, trained=trained, held_out=held_out)
 
 
 def weights_to_continue(pipeline: Pipeline, base: Base, champion: VersionFolder | None) -> Path | None:
@@ -140,7 +135,9 @@ def weights_to_continue(pipeline: Pipeline, base: Base, champion: VersionFolder 
     earlier = report.settings["train"].get("lora")
     if report.base.revision != base.revision:
         problem = f"was trained on another base model ({report.base.id} at {report.base.revision[:12]})"
-    elif earlier and (earlier["rank"], earlier["alpha"]) != (lora.rank, lora.alpha):
+    elif report.is_full_model != pipeline.is_full_model:
+        problem = "is a full model, and no adapter" if report.is_full_model else "is an adapter, and no full model"
+    elif earlier and lora and (earlier["rank"], earlier["alpha"]) != (lora.rank, lora.alpha):
         problem = f"has the LoRA rank {earlier['rank']} and alpha {earlier['alpha']}, not {lora.rank} and {lora.alpha}"
     else:
         return champion.path

@@ -10,16 +10,19 @@ from threading import Event, Thread
 from typing import Any, Self
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
+from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
 from tunegate.errors import brief
 from tunegate.registry.connection import connect, experiment_id, needing, ui_url
+from tunegate.registry.version import Search
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.wording import escaped, flattened
+from tunegate.training.job import Curves
+from tunegate.wording import capitalised, counted, escaped, flattened
 
 logger = logging.getLogger(__name__)
 _SEND_EVERY_SECONDS = 2
@@ -129,6 +132,29 @@ class Run:
         finally:
             done.set()
         sender.join()
+
+    def log_search(self, search: Search) -> None:
+        """A nested run for each candidate, however often this is called."""
+        experiment = self._client.get_run(self.id).info.experiment_id
+        children = self._client.search_runs([experiment], f"tags.{MLFLOW_PARENT_RUN_ID} = '{self.id}'")
+        for trial in search.trials:
+            name, outcome = f"candidate {trial.number}", search.outcome_of(trial)
+            found = next((run for run in children if run.info.run_name == name), None)
+            found = found or self._client.create_run(experiment, tags={MLFLOW_PARENT_RUN_ID: self.id}, run_name=name)
+            child = Run(self._home, found.info.run_id)
+            child.log_params({"train": trial.settings})
+            child.log_tags({"outcome": outcome})
+            child.describe(trial.error or f"{capitalised(outcome)} after {counted(trial.steps, 'step')}.")
+            child.log_curves(trial.curves)
+            if trial.watched_loss is not None:
+                child.log_metrics({"search/loss": trial.watched_loss, "train/seconds": trial.seconds})
+            self._client.set_terminated(child.id, {"failed": "FAILED", "stopped": "KILLED"}.get(outcome, "FINISHED"))
+
+    def log_curves(self, curves: Curves) -> None:
+        series = {"loss": curves.losses} | curves.measures
+        points = ((name, *point) for name, values in series.items() for point in enumerate(values, 1))
+        metrics = [each for name, step, value in points for each in _metrics({f"train/{name}": value}, step)]
+        self._client.log_batch(self.id, metrics=metrics)
 
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)

@@ -74,6 +74,7 @@ def description(report: Report) -> str:
         "Not judged yet.\n\n"
         f"Trained from {start} on {report.trained_on}, with {report.split['validation']:,} held "
         f"out. That took {counted(training.steps, 'step')} in {duration(training.seconds)}{kept}. "
+        f"{f'{escaped(str(report.teacher))} ' if report.teacher else ''}"
         "The source run has the full report, as report.html."
     )
 

@@ -32,14 +32,17 @@ class ChatModel:
         self._spec = json.loads((folder / "serving.json").read_bytes())
         base = self._spec["base"]
         report_path = folder / "training_report.json"
-        if not Path(base["id"]).exists() and (
+        if is_full_model := (folder / "config.json").exists():
+            base |= {"id": str(folder.absolute()), "revision": None}
+        elif not Path(base["id"]).exists() and (
             foundation := report_path.exists() and json.loads(report_path.read_bytes())["foundation"]
         ):
             base["id"] = download_artifacts(f"models:/{foundation['pipeline']}/{foundation['version']}")
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=base["trust_remote_code"])
-        bare = _load_base(base, self._spec["revision_files"])
-        bare.generation_config = GenerationConfig.from_pretrained(folder)
-        self._model: Any = PeftModel.from_pretrained(bare, folder).eval()
+        self._model: Any = _load_base(base, self._spec["revision_files"])
+        self._model.generation_config = GenerationConfig.from_pretrained(folder)
+        if not is_full_model:
+            self._model = PeftModel.from_pretrained(self._model, folder).eval()
 
     def predict(self, request: Any, params: Json | None = None) -> Any:
         """An OpenAI chat request, or several as a list or as the rows of a data frame."""
@@ -125,7 +128,7 @@ def _plain(message: Json, text_arguments: bool) -> Json:
 
 def _load_base(base: Json, revision_files: list[str]) -> Any:
     is_local = Path(base["id"]).is_absolute()
-    if is_local and _digest(Path(base["id"]), revision_files) != base["revision"]:
+    if is_local and base["revision"] and _digest(Path(base["id"]), revision_files) != base["revision"]:
         raise MlflowException(f"The base model in {base['id']} is gone, or has changed since this version was trained.")
     device, dtype = "cpu", torch.float32
     if torch.cuda.is_available():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
+from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
 from tunegate.data.examples import Rendering
 from tunegate.data.inventory import Inventory
@@ -19,10 +20,10 @@ from tunegate.store import tables
 from tunegate.store.files import Stored
 from tunegate.store.tables import Keys
 from tunegate.training.job import CURVES, Curves, Training
-from tunegate.wording import counted
+from tunegate.wording import counted, flattened
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
-ATTACHMENTS, LABELS, TRAINED = "held_out_attachments.arrow", "labels.json", "trained.arrow"
+ATTACHMENTS, LABELS, TRAINED, SEARCH = "held_out_attachments.arrow", "labels.json", "trained.arrow", "search.json"
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
@@ -101,6 +102,49 @@ class Replay(BaseModel):
         return f"{counted(self.new_rows, 'new row')} and a sample of {counted(self.old_rows, 'old row')}"
 
 
+class TeacherRows(BaseModel):
+    """The rows of a version whose answers are those of `data.teacher`."""
+
+    model: str
+    trained: int
+    held_out: int
+
+    def __str__(self) -> str:
+        judged = "so the scores measure agreement with it" if self.held_out else "which have people's answers"
+        return (
+            f"Model-labelled by {self.model}: {self.trained:,} of the training rows, "
+            f"and {f'{self.held_out:,}' if self.held_out else 'none'} of the held-out rows, {judged}."
+        )
+
+
+class Trial(BaseModel):
+    """How one of `train.candidates` did."""
+
+    number: int
+    settings: dict[str, Any]
+    steps: int
+    seconds: float
+    is_finished: bool
+    watched_loss: float | None
+    """After its last step, on the rows that the choice was made on."""
+    error: str | None
+    curves: Curves
+
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{key} {value}" for key, value in flattened(self.settings)) or "the pipeline's own settings"
+
+
+class Search(Stored):
+    chosen: int
+    trials: list[Trial]
+
+    def outcome_of(self, trial: Trial) -> str:
+        if trial.number == self.chosen:
+            return "chosen"
+        return "failed" if trial.error else "finished" if trial.is_finished else "stopped"
+
+
 class Report(Stored, serialize_by_alias=True):
     pipeline: str
     method: str
@@ -129,9 +173,14 @@ class Report(Stored, serialize_by_alias=True):
     rows: Rows
     split: dict[str, int]
     replay: Replay | None = None
+    teacher: TeacherRows | None = None
     settings: dict[str, Any]
     training: Training
     libraries: dict[str, str]
+
+    @property
+    def is_chat(self) -> bool:
+        return METHODS[self.method].is_chat
 
     @property
     def base_name(self) -> str:
@@ -186,6 +235,9 @@ class VersionFolder:
 
     def labels(self) -> Labels | None:
         return Labels.read(self.path / LABELS) if (self.path / LABELS).exists() else None
+
+    def search(self) -> Search | None:
+        return Search.read(self.path / SEARCH) if (self.path / SEARCH).exists() else None
 
     def curves(self) -> Curves:
         return Curves.read(self.path / CURVES)

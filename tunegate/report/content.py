@@ -2,26 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple, Self
 
+from tunegate.config.methods import JUDGE
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import as_label
 from tunegate.evaluation.highlights import Case, Highlights
 from tunegate.gate.calibration import Calibration
-from tunegate.gate.findings import Finding, shown, spoken
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION
+from tunegate.gate.findings import PERCENTAGES, Finding, shown, spoken
+from tunegate.gate.judge import JudgeSummary
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Verdict
 from tunegate.outcome import Outcome
 from tunegate.pipeline.changes import Changes
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.revisit import Judgement
 from tunegate.registry.mirror import Mirror
-from tunegate.registry.version import Report
+from tunegate.registry.version import Report, Search
 from tunegate.report.mistakes import Mistakes
 from tunegate.training.job import Curves
-from tunegate.wording import capitalised, counted, duration
+from tunegate.wording import capitalised, counted, duration, excerpt
 
 _SAMPLES = 4
+ROLLOUT_MEASURES = {
+    "reward": "Reward",
+    "answer_tokens": "Tokens in an answer",
+    "kl": "Distance from the reference (KL a token)",
+}
 
 
 class Gallery(NamedTuple):
@@ -55,6 +63,8 @@ class ReportContent:
     mistakes: Mistakes | None
     calibration: Calibration | None
     others: list[OtherVersion]
+    judge: JudgeSummary | None
+    search: Search | None
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outcome: Outcome) -> Self:
@@ -77,6 +87,8 @@ class ReportContent:
             rows_title=comparison.today.title,
             mistakes=Mistakes.of(comparison.today, records),
             calibration=labels.calibration if (labels := candidate.labels()) else None,
+            judge=comparison.today.judge,
+            search=candidate.search(),
             others=[
                 OtherVersion(each.version.number, each.version.number in outcome.undecided, each.verdict.reasons[0])
                 for each in sorted(judgements, key=lambda each: -each.version.number)
@@ -99,16 +111,18 @@ class ReportContent:
         models = [self.verdict.metrics[model] for model in self.names]
         return {
             spoken(metric): [figure(own[metric], metric) if metric in own else "not measured" for own in models]
-            for metric in models[0]
+            for metric, mean in models[0].items()
+            if mean is not None or self.report.method != "grpo"  # whose rows may have no answer to take a loss on
         }
 
     def galleries(self) -> list[Gallery]:
         today, forgotten = self.highlights, self.forgotten
         if today is None:
             return []
+        better, worse = ("it won", "it lost") if today.metric == JUDGE else ("improved most", "worsened most")
         found = [
-            Gallery("Rows that improved most", today.metric, today.better),
-            Gallery("Rows that worsened most", today.metric, today.worse),
+            Gallery(f"Rows that {better}", today.metric, today.better),
+            Gallery(f"Rows that {worse}", today.metric, today.worse),
         ]
         if forgotten and _texts(forgotten.worse) != _texts(today.worse):
             title = f"Rows that worsened most, of those that {self.baseline.lower()} was judged on"
@@ -150,6 +164,59 @@ class ReportContent:
             f"{duration(done.seconds)} on the {done.device.upper()}, at a peak rate of {done.learning_rate:.2g}.{kept}"
         )
 
+    def about_rollouts(self) -> str | None:
+        """The first tenth of the steps against the last."""
+        if "reward" not in (measures := self.curves.measures):
+            return None
+        count = max(1, len(measures["reward"]) // 10)
+        reward, length, distance = (
+            " to ".join(f"{fmean(part):.3g}" for part in (measures[name][:count], measures[name][-count:]))
+            for name in ROLLOUT_MEASURES
+        )
+        return (
+            f"From the first steps to the last, the rollouts' reward went from {reward}, their length from {length} "
+            f"tokens, and their distance from the reference from {distance} nats a token."
+        )
+
+    def about_judge(self) -> list[str]:
+        if not (judge := self.judge):
+            return []
+        unequal, (ours, theirs) = judge.pairs - judge.identical, judge.mean_characters
+        length = (
+            f"The longer answer won {judge.longer_won:,} of the {judge.decided:,} decided pairs of unequal length. "
+        )
+        length += f"{self.names[CANDIDATE]} writes {ours:,.0f} characters on average, and the other {theirs:,.0f}."
+        if judge.share_if_not_longer is not None:
+            rows = counted(judge.not_longer, "row")
+            length += f" On the {rows} where it is not longer, it has {judge.share_if_not_longer:.0%} of the wins."
+        return [
+            f"{self.names[CANDIDATE]} won {judge.won:,}, lost {judge.lost:,} and tied "
+            f"{unequal - judge.won - judge.lost:,} of {counted(unequal, 'pair')} of different answers. "
+            f"On {counted(judge.identical, 'row')}, the answers were the same.",
+            f"The order of the answers changed the judge's mind on {judge.changed_by_order:,} of those pairs. "
+            f"Of its {counted(judge.votes, 'verdict')}, {judge.missing_votes:,} failed or could not be read.",
+            "The judge may merely prefer length, so read its reasons. " * judge.may_prefer_length + length,
+        ]
+
+    def trials(self) -> list[list[str]]:
+        """A table, with its header, of the candidates of a search."""
+        if not (search := self.search):
+            return []
+        sign, measured = (-1, "Reward") if "reward" in self.curves.measures else (1, "Loss")
+        rows = (
+            [
+                each.name,
+                search.outcome_of(each) + (f": {excerpt(each.error, 160)}" if each.error else ""),
+                f"{each.steps:,}",
+                figure(None if each.watched_loss is None else sign * each.watched_loss),
+            ]
+            for each in search.trials
+        )
+        return [
+            ["Candidate", "Outcome", "Steps", f"{measured} on {self.report.split['search']:,} rows set aside"],
+            *rows,
+        ]
+
     def about_intervals(self) -> str:
         meaning = "A signed figure is the candidate's improvement, so above zero is better."
         if self.confidence:
@@ -169,7 +236,7 @@ def _texts(cases: list[Case]) -> set[tuple[str, str]]:
 def figure(value: float | None, metric: str = "", signed: bool = False) -> str:
     if value is None or math.isnan(value):
         return "none"
-    if metric == ACCURACY and math.isfinite(value):
+    if metric in PERCENTAGES and math.isfinite(value):
         return f"{round(value, 3) + 0.0:+.1%}" if signed else shown(metric, value)
     return format(round(value, 6) + 0.0, "+.3g" if signed else ".3g").replace("inf", "∞")
 

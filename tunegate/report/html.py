@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tunegate.gate.findings import Finding, spoken
 from tunegate.gate.scores import ACCURACY, Values
-from tunegate.report.content import ReportContent, figure, interval
+from tunegate.report.content import ROLLOUT_MEASURES, ReportContent, figure, interval
 from tunegate.training.job import Curves
 from tunegate.wording import capitalised, excerpt, printable
 
@@ -30,8 +30,26 @@ def as_html(content: ReportContent) -> str:
     )
     pages.filters.update(capitalised=capitalised, figure=figure, interval=interval, spoken=spoken, whisker=Whisker.of)
     pages.filters.update(percent=partial(figure, metric=ACCURACY), excerpt=excerpt)
-    chart = Chart.of(content.curves, content.champion_curves)
-    return printable(pages.get_template("page.html").render(content=content, chart=chart))
+    return printable(pages.get_template("page.html").render(content=content, charts=_charts(content)))
+
+
+def _charts(content: ReportContent) -> dict[str, "Chart"]:
+    """By their titles. The loss of a policy says nothing, so its rollouts are drawn instead."""
+    own, champion = content.curves, content.champion_curves or Curves()
+    watched = [(float(step), loss) for step, loss in own.watched.items()]
+    if "reward" not in own.measures:
+        lines = {"champion": _thinned(champion.losses), "candidate": _thinned(own.losses), "watched": watched}
+        return {"Loss, on a logarithmic scale": Chart.of(lines, is_logarithmic=True)}
+    return {
+        title: Chart.of(
+            {
+                "champion": _thinned(champion.measures.get(name, [])),
+                "candidate": _thinned(own.measures[name]),
+                "watched": [(step, -loss) for step, loss in watched if name == "reward"],
+            }
+        )
+        for name, title in ROLLOUT_MEASURES.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -62,46 +80,50 @@ def _marks(finding: Finding) -> Values:
 
 @dataclass(frozen=True)
 class Chart:
-    """Loss by step on a logarithmic scale, in a square of side 100 whose origin is at the top left."""
+    """Figures by step, in a square of side 100 whose origin is at the top left."""
 
     lines: dict[str, Points]
     steps: dict[float, str]
-    losses: dict[float, str]
+    values: dict[float, str]
     """The ticks of each axis, by where they stand."""
 
     @classmethod
-    def of(cls, own: Curves, champion: Curves | None) -> Self:
-        series = {
-            "champion": _thinned(champion.losses) if champion else [],
-            "candidate": _thinned(own.losses),
-            "watched": [(float(step), loss) for step, loss in own.watched.items()],
-        }
-        logs = {
-            name: [(x, math.log10(max(y, _SMALLEST_LOSS))) for x, y in each] for name, each in series.items() if each
-        }
-        xs, ys = zip(*(point for each in logs.values() for point in each), strict=True)
-        last, bottom, top = max(*xs, 1), min(ys) - 0.05, max(ys) + 0.05
+    def of(cls, series: dict[str, Points], *, is_logarithmic: bool = False) -> Self:
+        def scaled(value: float) -> float:
+            return math.log10(max(value, _SMALLEST_LOSS)) if is_logarithmic else value
+
+        xs, ys = zip(*((x, scaled(y)) for each in series.values() for x, y in each), strict=True)
+        margin = 0.05 if is_logarithmic else 0.05 * ((max(ys) - min(ys)) or abs(ys[0]) or 1)
+        last, bottom, top = max(*xs, 1), min(ys) - margin, max(ys) + margin
 
         def across(step: float) -> float:
             return round(100 * step / float(last), 2)
 
-        def down(log: float) -> float:
-            return round(100 * float((top - log) / (top - bottom)), 2)
+        def down(value: float) -> float:
+            return round(100 * float((top - scaled(value)) / (top - bottom)), 2)
 
-        stride = next(n * 10**power for power in range(12) for n in (1, 2, 5) if last / (n * 10**power) <= 8)
-        within = (
-            (1,) if top - bottom > 3 else (1, 2, 5) if top - bottom > 1 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
-        )
-        ticks = [n * 10.0**power for power in range(math.floor(bottom), math.ceil(top)) for n in within]
+        ticks = _logarithmic_ticks(bottom, top) if is_logarithmic else _even_ticks(bottom, top, 5)
         return cls(
-            lines={name: [(across(x), down(y)) for x, y in each] for name, each in logs.items()},
-            steps={across(step): f"{step:,}" for step in range(0, int(last) + 1, stride)},
-            losses={down(math.log10(tick)): f"{tick:g}" for tick in ticks if bottom <= math.log10(tick) <= top},
+            lines={name: [(across(x), down(y)) for x, y in each] for name, each in series.items() if each},
+            steps={across(step): f"{step:,.0f}" for step in _even_ticks(0, last, 8) if step.is_integer()},
+            values={down(tick): f"{tick:g}" for tick in ticks},
         )
+
+
+def _even_ticks(low: float, high: float, most: int) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / most))
+    stride = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= most)
+    return [n * stride for n in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
+
+
+def _logarithmic_ticks(bottom: float, top: float) -> list[float]:
+    within = (1,) if top - bottom > 3 else (1, 2, 5) if top - bottom > 1 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
+    ticks = (n * 10.0**power for power in range(math.floor(bottom), math.ceil(top)) for n in within)
+    return [tick for tick in ticks if max(bottom, math.log10(_SMALLEST_LOSS)) <= math.log10(tick) <= top]
 
 
 def _thinned(losses: list[float]) -> Points:
     """A long run is drawn by the means of runs of steps."""
-    runs = np.array_split(np.arange(len(losses)), min(len(losses), _MOST_POINTS))
+    runs = np.array_split(np.arange(len(losses)), min(len(losses), _MOST_POINTS)) if losses else []
     values = np.array(losses)
     return [(float(run.mean()) + 1, float(values[run].mean())) for run in runs]

@@ -16,6 +16,8 @@ def as_markdown(content: ReportContent, run_url: str | None) -> str:
 
 def _blocks(content: ReportContent) -> Iterator[str]:
     yield f"**{escaped(content.outcome.sentence())}**"
+    if content.report.teacher:
+        yield escaped(str(content.report.teacher))
     findings = (
         [each.result if each.passed else "FAILED", each.name, capitalised(each.reason), interval(each)]
         for each in content.verdict.findings
@@ -29,7 +31,10 @@ def _blocks(content: ReportContent) -> Iterator[str]:
     if content.others:
         others = ([f"Version {each.number}", each.status, capitalised(each.reason)] for each in content.others)
         yield table(["Also judged", "Status", "Finding"], others)
-    yield content.training()
+    yield from map(escaped, content.about_judge())
+    if trials := content.trials():
+        yield table(trials[0], trials[1:])
+    yield f"{content.training()} {content.about_rollouts() or ''}".strip()
     if coverage := content.coverage():
         yield "### Messages that can be handled automatically"
         yield from (table(coverage[0], coverage[1:]), content.about_coverage())
@@ -47,10 +52,11 @@ def _blocks(content: ReportContent) -> Iterator[str]:
             yield f"### {title}"
             header = ["Prompt", "Expected", content.baseline, content.names["candidate"]]
             yield table(header, (_cells(content, case) for case in cases[:_CASES]))
+            yield from (f"The judge: {escaped(case.reason)}" for case in cases[:_CASES] if case.reason)
 
 
 def _cells(content: ReportContent, case: Case) -> list[str]:
     marked = (
         excerpt(text, 160) + " (wrong)" * content.is_wrong(case, text) for text in (case.baseline, case.candidate)
     )
-    return [excerpt(case.prompt, 160), excerpt(case.expected, 160), *marked]
+    return [excerpt(case.prompt, 160), excerpt(case.expected, 160) + " (marked as bad)" * case.is_bad, *marked]

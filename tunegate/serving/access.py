@@ -28,7 +28,7 @@ def require_guarded(host: str) -> None:
 def served_names(config: Config, asked: list[str]) -> list[str]:
     """The pipelines that were asked for, or else all that make chat models."""
     names = list(dict.fromkeys(asked or config.names))
-    others = [name for name in names if config.for_use(name).traits.is_full_model]
+    others = [name for name in names if not config.for_use(name).traits.is_chat]
     if others and (asked or others == names):
         raise InputError(f"{others[0]} is not trained to answer messages. Serve it with: mlflow models serve")
     return [name for name in names if name not in others]

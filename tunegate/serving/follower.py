@@ -179,7 +179,8 @@ class Follower:
 
     async def _upkeep(self) -> None:
         if log := self.pipeline.endpoint.log:
-            await in_thread(lambda: self.traffic.expire(log.retention))
+            keeps_scored = self.pipeline.traits.reads == "marks"
+            await in_thread(lambda: self.traffic.expire(log.retention, keeps_scored=keeps_scored))
         with suppress(Exception):  # the registry's loop tells of an outage
             await in_thread(lambda: Mirror(self.pipeline).renew_purged())
 

@@ -29,7 +29,7 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 class ServedVersion:
     def __init__(self, pipeline: Pipeline, number: int, folder: VersionFolder) -> None:
         self.number, self.name = number, f"{pipeline.name}@{number}"
-        if folder.report().is_full_model:
+        if not folder.report().is_chat:
             raise InputError(f"Version {number} of {pipeline.name} was not trained to answer messages.")
         spec, self.labels = model_spec(pipeline, folder), folder.labels()
         self._opening = lru_cache(maxsize=64)(self._find_opening)

@@ -40,6 +40,8 @@ class Home:
     work = _Location("work/{name}")
     models = _Location("models/{name}")
     exports = _Location("exports/{name}")
+    replies = _Location("replies/{name}.db")
+    """What the teacher and the judge have answered. It has been paid for, so it is no part of the cache."""
     progress = _Location("progress/{name}.json")
     log = _Location("logs/{name}.log")
     dropped = _Location("logs/{name}.dropped.jsonl")

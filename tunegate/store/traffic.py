@@ -128,6 +128,10 @@ class Traffic:
         )
         return list({json.dumps(each.chat): each for each in found}.values())
 
+    def scored(self) -> Iterator[Exchange]:
+        """The requests that have a score and no correction."""
+        return self._select(sa.select(_REQUESTS).where(_COLUMN.scored_at.is_not(None), _COLUMN.corrected_at.is_(None)))
+
     def least_confident(self) -> Iterator[Exchange]:
         """The requests that have no correction."""
         query = sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_(None))
@@ -147,12 +151,13 @@ class Traffic:
                 firsts.setdefault(user, (version == canary, share, score))
         return list(firsts.values())
 
-    def expire(self, seconds: float) -> None:
-        """Corrections stay, since they are training data.
+    def expire(self, seconds: float, *, keeps_scored: bool = False) -> None:
+        """Corrections stay, since they are training data, as scored answers are for some methods.
 
         So do a canary's scores, without their text: a test that forgot its past would start afresh again and again.
         """
-        old = (self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None))
+        old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
+        old += [_COLUMN.scored_at.is_(None)] * keeps_scored
         is_evidence = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
         with self._engine.begin() as connection:
             connection.execute(_REQUESTS.update().where(*old, is_evidence).values(user=None, chat=None, answer=None))

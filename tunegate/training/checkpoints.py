@@ -22,6 +22,8 @@ class TrainerState(Stored):
     seconds: float = 0.0
     tokens: int = 0
     precision: str | None = None
+    is_paused: bool = False
+    """Whether the run has stopped here on purpose."""
     curves: Curves = Curves()
 
 

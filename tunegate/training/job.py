@@ -1,5 +1,6 @@
 """What a method is asked to train, and what it answers. These values cross the process boundary as JSON."""
 
+import math
 from pathlib import Path
 from typing import Self
 
@@ -7,16 +8,19 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, Field
 
+from tunegate.config.methods import JUDGE
 from tunegate.config.models import Quantization
 from tunegate.config.schema import Pipeline
 from tunegate.config.training import Train
 from tunegate.data.examples import Rendering
 from tunegate.data.split import Splits
+from tunegate.gate.judge import Judge
 from tunegate.models.base import Base
 from tunegate.outcome import TrainingSummary
 from tunegate.store import tables
 from tunegate.store.files import Stored
 from tunegate.store.home import Home
+from tunegate.training.schedule import planned_steps
 
 CURVES = "curves.json"
 MAX_OOM_RETRIES = 3
@@ -32,7 +36,15 @@ class TrainJob(BaseModel):
     rate_factor: float = 1.0
     """Scales the learning rate, also one that the settings give."""
     watched: Path | None = None
-    """Examples for early stopping."""
+    """Examples for early stopping and the search."""
+    watched_beta: float | None = None
+    """The beta of the loss on those. Losses under different betas cannot be compared."""
+    pause_at: float | None = None
+    """Stop at this share of the run with a checkpoint, or at 1 with the result, and measure the watched loss."""
+    root: Path = Path()
+    """The folder that a scorer's path starts at."""
+    judge: Judge | None = None
+    """If the judge gives the reward."""
     records: Path
     """The table of all records, which the examples refer to by id."""
     attachments: list[Path]
@@ -58,6 +70,8 @@ class TrainJob(BaseModel):
             settings=pipeline.train,
             examples=splits.train,
             watched=splits.watched,
+            root=pipeline.root,
+            judge=Judge.of(pipeline) if pipeline.train.reward == JUDGE else None,
             records=splits.records.table,
             attachments=splits.records.attachments,
             cache=Home.of(pipeline).renderings,
@@ -72,6 +86,12 @@ class TrainJob(BaseModel):
         return table, np.isin(tables.keys(table, "id"), tables.keys(tables.read(examples), "id"))
 
 
+def most_judge_requests(settings: Train, rows: int) -> int:
+    """If the judge gives the reward: two for each rollout."""
+    steps = planned_steps(settings, math.ceil(rows / settings.batch_size))
+    return 2 * steps * min(rows, settings.batch_size) * settings.rollouts
+
+
 class Step(BaseModel):
     step: int
     max_steps: int
@@ -82,6 +102,8 @@ class Step(BaseModel):
     peak_memory_bytes: int
     seconds_left: float
     early_stopping_loss: float | None = None
+    measures: dict[str, float] = {}
+    """The objective's own, such as the reward."""
     picture: Path | None = None
 
 
@@ -92,6 +114,8 @@ class Curves(Stored):
     """The training loss of each step."""
     watched: dict[int, float] = Field(default_factory=dict)
     """The loss on early stopping's rows after some of the steps."""
+    measures: dict[str, list[float]] = Field(default_factory=dict, exclude_if=lambda measures: not measures)
+    """The objective's own figures of each step."""
 
 
 class Training(TrainingSummary):
@@ -106,6 +130,9 @@ class Training(TrainingSummary):
     out_of_time: bool
     best_step: int | None = None
     """The step whose weights early stopping kept."""
+    watched_loss: float | None = Field(None, exclude_if=lambda loss: loss is None)
+    is_paused: bool = Field(False, exclude_if=lambda is_paused: not is_paused)
+    """These two answer `TrainJob.pause_at`."""
     device: str
     precision: str
     quantization: Quantization

@@ -66,19 +66,21 @@ class _Loop:
             every = stopping.every_steps or (schedule.epoch_steps if job.replayed else often)
             self._stopper = EarlyStopper(self._weights, every, stopping.patience, self._state.curves.watched)
         self._checkpointed = [part for part in (self._optimizer, recipe.objective, self._stopper) if part]
+        self._resumed_from = state.steps if checkpoint and not state.is_paused else None
+        if self._resumed_from:
+            logger.warning("Resuming from the checkpoint at step %d.", state.steps)
         if checkpoint:
-            logger.warning("Resuming from the checkpoint at step %d.", self._state.steps)
             recipe.weights.load_checkpoint(recipe.model, checkpoint)
             for part in self._checkpointed:
                 part.load(checkpoint)
-        self._resumed_from = self._state.steps if checkpoint else None
         self._saved_at, self._recent_seconds = self._state.seconds, deque[float](maxlen=20)
 
     def run(self, report: Callable[[Step], None]) -> Training:
         job, recipe, is_main = self._job, self._recipe, self._group.is_main
         room = sum(weight.nbytes for weight in self._weights.values()) + recipe.other_bytes + _REPORTS_BYTES
         with reserving(job.checkpoints / "room for the result", room) if is_main else nullcontext():
-            while True:
+            is_last = False
+            while not self._is_due_to_pause():
                 step = self._step()
                 is_last = step.step >= step.max_steps or self._schedule.out_of_time(step.step, self._state.seconds)
                 if self._stopper and (is_last or step.step % self._stopper.every_steps == 0):
@@ -89,11 +91,15 @@ class _Loop:
                 report(step)
                 if is_last:  # and no checkpoint: the result is saved next, and a resumed run must have a step to do
                     break
-                if is_main and self._is_checkpoint_due():
+                self._state.is_paused = self._is_due_to_pause()
+                if is_main and (self._state.is_paused or self._is_checkpoint_due()):
                     self._save_checkpoint()
-        training = self._summary(best_step=self._stopper.restore_best() if self._stopper else None)
+        training = self._summary(best_step=self._stopper.restore_best() if self._stopper and is_last else None)
+        if job.pause_at:
+            training.watched_loss, training.is_paused = self._watched_loss(), not is_last
         if is_main:
-            recipe.save(job.output)
+            if is_last:
+                recipe.save(job.output)
             self._state.curves.write(job.output / CURVES)
         return training
 
@@ -118,6 +124,8 @@ class _Loop:
         tokens = recipe.batches.tokens(batch)
         state.steps, state.seconds, state.tokens = state.steps + 1, state.seconds + seconds, state.tokens + tokens
         state.curves.losses.append(loss)
+        for name, value in (measures := recipe.objective.measures()).items():
+            state.curves.measures.setdefault(name, []).append(value)
         self._recent_seconds.append(seconds)
         return Step(
             step=state.steps,
@@ -126,6 +134,7 @@ class _Loop:
             learning_rate=rate,
             tokens_per_second=tokens / seconds,
             peak_memory_bytes=peak_bytes,
+            measures=measures,
             seconds_left=self._schedule.seconds_left(state.steps, state.seconds, fmean(self._recent_seconds)),
         )
 
@@ -134,7 +143,7 @@ class _Loop:
         self._recipe.model.eval()
         total, count = 0.0, 0
         for batch in self._recipe.batches.watched():
-            total += len(batch) * sum(part.item() for part in self._recipe.objective.losses(batch))
+            total += len(batch) * self._recipe.objective.watched_loss(batch)
             count += len(batch)
         return self._finite(sum(self._group.gather(total)) / count, f"after step {self._state.steps}")
 
@@ -145,6 +154,10 @@ class _Loop:
                 f"Lower train.learning_rate, which is {self._schedule.peak / self._job.rate_factor:g}."
             )
         return loss
+
+    def _is_due_to_pause(self) -> bool:
+        share = self._job.pause_at or 1
+        return share < 1 and self._schedule.progress(self._state.steps, self._state.seconds) >= share
 
     def _is_checkpoint_due(self) -> bool:
         if every := self._job.settings.checkpoint_steps:

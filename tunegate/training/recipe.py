@@ -26,6 +26,14 @@ class Objective(ABC, Generic[Batch]):
     def losses(self, batch: Batch) -> Iterator[Tensor]:
         """One loss for each of this worker's passes. Summed over all workers, they are the batch's mean loss."""
 
+    def watched_loss(self, batch: Batch) -> float:
+        """This worker's part of the figure that early stopping and the search go by. Lower is better."""
+        return sum(part.item() for part in self.losses(batch))
+
+    def measures(self) -> dict[str, float]:
+        """Figures of the last step besides its loss, the same on every worker."""
+        return {}
+
     def save(self, checkpoint: Path) -> None:
         """Store any state that the objective keeps between steps."""
 

@@ -46,6 +46,9 @@ class Schedule:
         left = (1 + math.cos(math.pi * (progress - self.warm_up) / (1 - self.warm_up))) / 2
         return self.peak * (self.floor + (1 - self.floor) * left)
 
+    def progress(self, done: int, elapsed: float) -> float:
+        return max(done / self.steps, elapsed / self.seconds if self.seconds else 0)
+
     def out_of_time(self, done: int, elapsed: float) -> bool:
         """Whether one more average step would overrun the budget."""
         return self.seconds is not None and elapsed + elapsed / done > self.seconds

@@ -54,6 +54,7 @@ class LoraWeights(Weights):
         from peft import LoraConfig, get_peft_model
 
         frozen, lora = load_base(base, device, shards=shards), self.settings.lora
+        assert lora
         config = LoraConfig(
             task_type="CAUSAL_LM",
             target_modules="all-linear",

@@ -12,6 +12,7 @@ from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Empty, Queue
 
+from tunegate.config.training import Train
 from tunegate.errors import InputError
 from tunegate.worker.protocol import Event, Request, Send, relay_until_result, run_worker
 
@@ -34,9 +35,7 @@ def launch(request: Request, send: Send) -> Any:
     # Not TorchTrainer, whose meeting point listens on every interface.
     trainer = DataParallelTrainer(
         run_rank,
-        scaling_config=scaling(
-            request.rendezvous.workers, [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        ),
+        scaling_config=scaling(request.rendezvous.workers, _nodes(), request.rendezvous.jobs),
         run_config=RunConfig(
             storage_path=str(request.rendezvous.folder), failure_config=FailureConfig(controller_failure_limit=_WAITS)
         ),
@@ -55,13 +54,27 @@ def launch(request: Request, send: Send) -> Any:
         wait([fitting], _TIDYING_SECONDS)
 
 
-def scaling(workers: int, nodes: list[dict[str, float]]) -> ScalingConfig:
-    """The resources of each worker: a GPU if the cluster has any, and otherwise as many cores as its nodes can give."""
+def jobs_at_once(settings: Train) -> int:
+    ray.init(ignore_reinit_error=True)
+    return max(1, sum(_devices(_nodes())[1]) // settings.workers)
+
+
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _devices(nodes: list[dict[str, float]]) -> tuple[str, list[int]]:
     kind = "GPU" if any(node.get("GPU") for node in nodes) else "CPU"
-    counts = [int(node.get(kind, 0)) for node in nodes]
+    return kind, [int(node.get(kind, 0)) for node in nodes]
+
+
+def scaling(workers: int, nodes: list[dict[str, float]], jobs: int = 1) -> ScalingConfig:
+    """The resources of each worker: a GPU if the cluster has any, and otherwise as many cores as its nodes can give."""
+    kind, counts = _devices(nodes)
     if sum(counts) < workers:  # Ray would wait for ever
         raise InputError(f"train.workers is {workers}, and the Ray cluster's number of {kind}s is {sum(counts)}.")
     if kind == "GPU":
         return ScalingConfig(num_workers=workers, use_gpu=True)
-    cores = max(share for share in range(1, max(counts) + 1) if sum(count // share for count in counts) >= workers)
+    shares = range(1, max(counts) + 1)
+    cores = max((share for share in shares if sum(count // share for count in counts) >= workers * jobs), default=1)
     return ScalingConfig(num_workers=workers, resources_per_worker={"CPU": cores})

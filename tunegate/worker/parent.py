@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from pydantic import BaseModel
 from tunegate.config.training import Train
 from tunegate.errors import InputError, OutOfMemoryError, TransientError, TunegateError
 from tunegate.methods.scoring import ScoreJob
-from tunegate.store.files import scratch
+from tunegate.store.files import digest, scratch
 from tunegate.store.home import Home
 from tunegate.training.job import Step, Training, TrainJob
 from tunegate.worker.processes import child
@@ -34,27 +35,30 @@ class Worker:
     home: Home
     parallel: Train | None
     earlier_kills: int
+    jobs: int
 
     @classmethod
     @contextmanager
-    def start(cls, method: str, home: Home, *, parallel: Train | None = None, cpu_only: bool = False) -> Iterator[Self]:
+    def start(
+        cls, method: str, home: Home, *, parallel: Train | None = None, cpu_only: bool = False, jobs: int = 1
+    ) -> Iterator[Self]:
         """Start a worker once its devices are free. With `cpu_only`, it takes no GPU and does not wait.
 
         `parallel` says how many processes train and score, and where. Without that, the worker does so itself.
+        `jobs` is the number of such workers that share a Ray cluster.
         """
         if parallel and parallel.launcher == "ray":
             require_ray()
         elif parallel and parallel.workers == 1:
             parallel = None
-        count = 0 if cpu_only or (parallel and parallel.launcher == "ray") else parallel.workers if parallel else 1
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+        gpus = [] if cpu_only else _devices(parallel)
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # each of several workers picks its own from these
         with ExitStack() as stack:
             for gpu in sorted(gpus):
                 waiting = "Another run has the device. This one waits for it."
-                stack.enter_context(home.in_turn(f"device-{quote(gpu, safe='')}", waiting))
+                stack.enter_context(home.in_turn(_device_lock(gpu), waiting))
             process = stack.enter_context(child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE))
-            yield cls(method, process, home, parallel, _kills_for_memory())
+            yield cls(method, process, home, parallel, _kills_for_memory(), jobs)
 
     def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
         with self._rendezvous(job.rendering.tokenizer) as rendezvous:
@@ -67,6 +71,10 @@ class Worker:
     def export(self, function: str, job: BaseModel) -> Any:
         """The result, as JSON, of the function that `module:name` names. Naming it spares this process its imports."""
         return self._call("export", job, function=function)
+
+    def jobs_at_once(self) -> int:
+        """How many trainings like this worker's the Ray cluster has room for."""
+        return int(self._call("size up the cluster", self.parallel, function="tunegate.worker.by_ray:jobs_at_once"))
 
     def device(self) -> str:
         """The kind of device and the precision that it computes in."""
@@ -82,7 +90,12 @@ class Worker:
             folder.mkdir()
             workers, launcher = self.parallel.workers, self.parallel.launcher
             yield Rendezvous(
-                workers=workers, launcher=launcher, folder=folder, shared=[folder, *shared], log=self.home.log
+                workers=workers,
+                jobs=self.jobs,
+                launcher=launcher,
+                folder=folder,
+                shared=[folder, *shared],
+                log=self.home.log,
             )
 
     def _call(
@@ -126,6 +139,22 @@ class Worker:
             raise OutOfMemoryError(f"The process that was to {verb} was killed for lack of memory.")
         ending = "was killed" if code == -signal.SIGKILL else f"ended with status {code}"
         raise TransientError(f"The process that was to {verb} {ending}.\nDetails: {self.home.log}")
+
+
+def are_devices_free(home: Home, parallel: Train) -> bool:
+    return not any(home.is_locked(_device_lock(gpu)) for gpu in _devices(parallel))
+
+
+def _devices(parallel: Train | None) -> list[str]:
+    """The devices of this machine that a worker takes. Without a GPU, they stand for the CPU."""
+    count = 1 if parallel is None else 0 if parallel.launcher == "ray" else parallel.workers
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def _device_lock(gpu: str) -> str:
+    """Machines may share the state folder. Containers on one machine share its devices, and its boot id."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return f"device-{quote(gpu, safe='')}-{digest(boot.read_text() if boot.exists() else socket.gethostname())[:8]}"
 
 
 def require_ray() -> None:

@@ -1,5 +1,6 @@
 """The requests that a worker process gets, and the events that it answers with: steps, warnings, and an end."""
 
+import gc
 import json
 import logging
 import os
@@ -20,7 +21,7 @@ from tunegate.training.job import TrainJob
 
 Event = dict[str, Any]
 Send = Callable[[Event], None]
-Verb = Literal["train", "score", "export", "find a device"]
+Verb = Literal["train", "score", "export", "size up the cluster", "find a device"]
 # With these set, transformers and TRL would start a distributed setup of their own.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _PATIENCE = timedelta(hours=2)  # one worker may still be downloading the model
@@ -30,6 +31,8 @@ class Rendezvous(BaseModel):
     """Where and how several workers meet."""
 
     workers: int
+    jobs: int = 1
+    """How many such groups of workers run side by side."""
     launcher: str
     folder: Path
     """An empty folder for the workers' file store."""
@@ -44,7 +47,7 @@ class Request(BaseModel):
     job: Any
     rendezvous: Rendezvous | None = None
     function: str | None = None
-    """For an export, the function that takes the job, as `module:name`."""
+    """The function that takes the job, as `module:name`."""
 
 
 class RelayedError(Exception):
@@ -72,13 +75,14 @@ def _result(request: Request, send: Send) -> Any:
         case "train":
             from tunegate.training.loop import train
 
+            gc.collect()  # an earlier job's model would count as memory in use
             job = TrainJob.model_validate(request.job)
             return train(
                 job, chosen.make_recipe, lambda step: send({"step": step.model_dump(mode="json")})
             ).model_dump()
         case "score":
             return chosen.score(ScoreJob.model_validate(request.job))
-        case "export":
+        case "export" | "size up the cluster":
             assert request.function
             return TypeAdapter(Any).dump_python(validate_call(resolve_name(request.function))(request.job), mode="json")
         case "find a device":

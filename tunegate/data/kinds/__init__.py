@@ -1,15 +1,21 @@
 """The kinds of record that a method can read: which files hold them, and how a row becomes one."""
 
-from tunegate.config.data import Data
-from tunegate.config.methods import Reads
-from tunegate.data.kinds import pictures, text, token_ids
+from dataclasses import replace
+
+from tunegate.config.schema import Settings
+from tunegate.data.kinds import marked, pictures, prompts, text, token_ids
 from tunegate.data.kinds.kind import Kind
 
 
-def kind_of(reads: Reads, data: Data) -> Kind:
-    return {
+def kind_of(settings: Settings) -> Kind:
+    kind = {
         "chats": text.CHATS,
         "pairs": text.PAIRS,
-        "documents": token_ids.TOKEN_IDS if data.vocab_size else text.DOCUMENTS,
+        "marks": marked.MARKED,
+        "prompts": prompts.PROMPTS,
+        "documents": token_ids.TOKEN_IDS if settings.data.vocab_size else text.DOCUMENTS,
         "pictures": pictures.PICTURES,
-    }[reads]
+    }[settings.traits.reads]
+    if settings.learns_without_answers:
+        return prompts.with_optional_answers(kind)
+    return replace(prompts.with_optional_answers(kind), scored_as=kind) if settings.data.teacher else kind

@@ -14,6 +14,7 @@ from tunegate.store.attachments import Attachments, Collector
 
 @dataclass(frozen=True)
 class Kind:
+    name: str
     readers: Readers
     detect: Callable[[Cells, Columns | None, Collection[str]], Shape]
     """Finds the column for each part of a record in a row, given the columns that are there for other settings."""
@@ -21,6 +22,10 @@ class Kind:
     """Builds a record from its parts."""
     has_answers: bool = False
     """Whether the records are conversations, whose other columns may change their meaning."""
+    optional: tuple[str, ...] = ()
+    """The parts that a sheet may lack although `data.columns` names them."""
+    scored_as: "Kind | None" = None
+    """The kind for rows that are only scored, if that is another."""
     unit: str = "Tokens"
     """The unit of a row's length."""
     about_rows: str = ""

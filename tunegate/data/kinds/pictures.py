@@ -74,6 +74,7 @@ def _of_latents(caption: str, parts: dict[str, Any], attachments: Collector) -> 
 
 
 PICTURES = Kind(
+    "pictures",
     Readers(
         {".arrow": lambda file: read_arrow(file, "vae"), ".parquet": lambda file: read_parquet(file, "vae")},
         folder=read_image_folder,

@@ -18,9 +18,13 @@ from tunegate.errors import InputError
 
 _LONGEST_DOCUMENT = 100_000
 _CONTINUES = "(continues)"
-CHATS = Kind(ROWS, detect, lambda parts, attachments, remark: chat_or_text(parts, remark), has_answers=True)
+CHATS = Kind("chats", ROWS, detect, lambda parts, attachments, remark: chat_or_text(parts, remark), has_answers=True)
 PAIRS = Kind(
-    ROWS, partial(detect, pairs=True), lambda parts, attachments, remark: pair_of(parts, remark), has_answers=True
+    "pairs",
+    ROWS,
+    partial(detect, pairs=True),
+    lambda parts, attachments, remark: pair_of(parts, remark),
+    has_answers=True,
 )
 
 
@@ -51,6 +55,7 @@ def _detect(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> d
 
 
 DOCUMENTS = Kind(
+    "documents",
     ROWS.adding(dict.fromkeys([".txt", ".md", ".markdown"], _read_document) | {".bin": _refuse_token_ids}),
     _detect,
     lambda parts, attachments, remark: text_of(parts | {"text": said_as_json(parts["text"], "the text", remark)}),

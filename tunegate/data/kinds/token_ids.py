@@ -78,6 +78,7 @@ def _arrange(data: Data, root: Path) -> Data:
 
 
 TOKEN_IDS = Kind(
+    "token ids",
     Readers({".bin": _read}),
     lambda names, *_: {name: name for name in names},
     _build,

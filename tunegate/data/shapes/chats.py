@@ -70,6 +70,17 @@ def chat_of(parts: Parts, remark: Remark) -> Chat:
     return with_turns(parts, _flagged(prompt + answer, parts.get("flags")), remark)
 
 
+def last_answer_alone(parts: Parts, remark: Remark) -> Chat:
+    """A conversation whose earlier answers are only context."""
+    chat = chat_or_text(parts, remark)
+    if "messages" not in chat:
+        raise RowError("malformed", "is plain text, which has no prompt")
+    for message in chat["messages"][:-1]:
+        if message["role"] == "assistant":
+            message["weight"] = 0
+    return chat
+
+
 def with_turns(parts: Parts, turns: list[Any], remark: Remark) -> Chat:
     """A conversation of these turns, with the row's system prompt and tools."""
     chat = Chat(messages=convert_turns(turns, remark))

@@ -156,8 +156,10 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
     if columns and bool(columns.chosen) != pairs:
         wanted = "needs chosen and rejected" if pairs else "takes no chosen and rejected. For those, set method: dpo"
         raise ShapeError(f"the pipeline's method {wanted}.\nCorrect data.columns.")
+    if columns and columns.lacks_answer:
+        raise ShapeError("these rows need their answers.\nName that column as completion in data.columns.")
     if columns:
-        return _configured(names, columns)
+        return configured(names, columns)
     found = by_name(cells)
     if pairs:
         return _pair(cells, found, ignore)
@@ -202,7 +204,7 @@ def text_column(names: Sequence[str], columns: Columns | None, usual: Sequence[s
     if columns and not columns.text:
         raise ShapeError("the pipeline's method reads one column of text.\nName it as in data.columns: {text: COLUMN}")
     if columns:
-        return _configured(names, columns)["text"]
+        return configured(names, columns)["text"]
     found = [name for name in names if plain(name) in usual]
     if not found:
         raise ShapeError(f"no column of text among {listed(names)}.\nName it as in data.columns: {{text: COLUMN}}")
@@ -274,7 +276,7 @@ def _pair(cells: Cells, found: dict[str, list[str]], ignore: Collection[str]) ->
     return _one_each(found, "prompt", "chosen", "rejected", *BESIDE_A_PROMPT)
 
 
-def _configured(names: Sequence[str], columns: Columns) -> Shape:
+def configured(names: Sequence[str], columns: Columns) -> Shape:
     chosen = {}
     for part, wanted in columns.by_part().items():
         if place := locate(wanted, names):

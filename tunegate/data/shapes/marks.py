@@ -11,6 +11,8 @@ from tunegate.data.shapes.dialects import COLUMNS, MARKS, MEDIA_PLACEHOLDER, SPL
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.values import as_flag, as_text
 
+MARK, BAD_MARK = "mark", "bad mark"
+"""The parts of a row that say whether its answer is good, or whether it is bad, for a method that learns from both."""
 _THUMBS = {"👍": True, "👎": False, "-1": False, "-1.0": False}
 _SHORTEST_PASSAGE = 30
 
@@ -41,6 +43,9 @@ class Marks:
         self._ratings = [name for name in self._of("rating") if distinct[name] > 1]
         if "chosen" in shape:  # a pair says by itself which answer is bad
             self._named["rating"] = self._ratings = []
+        if shape.keys() & {MARK, BAD_MARK}:
+            self._named |= {"is_good": [], "is_bad": [], "label": [], "rating": []}
+            self._ratings = []
         self._is_like_kto = shape.get("completion", "completion") == "completion" and "chosen" not in shape
 
         parts = {

@@ -14,17 +14,15 @@ from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base
 from tunegate.models.hardware import CPU
 from tunegate.models.loading import load_base, load_config
-from tunegate.store.files import atomic, digest
-from tunegate.store.home import Home
+from tunegate.store.files import atomic
 
 
-def base_file(base: Base, home: Home) -> tuple[Path, int]:
-    """The base model in f16, and the length of its context in llama.cpp."""
+def write_base(target: Path, base: Base) -> int:
+    """Write the model in f16, unless the file is there. Returns the length of its context in llama.cpp."""
     config = load_config(base)
     problem = f"its architecture is {config.model_type}" if config.model_type not in writer.FAMILIES else None
     if problem := problem or writer.architecture_obstacle(config):
         raise InputError(f"endpoint.engine: llama.cpp cannot be given this model, since {problem}. Choose builtin.")
-    target = home.gguf_bases / f"{digest([base.revision, base.quantization])}.gguf"
     if not target.exists():
         model: Model = load_base(base, CPU)
         if getattr(model, "is_quantized", False):  # the adapter has learnt on the rounded weights
@@ -35,7 +33,7 @@ def base_file(base: Base, home: Home) -> tuple[Path, int]:
             weights = ((name, weight.detach().numpy()) for name, weight in model.named_parameters())
             writer.add_weights(file, config, weights, "f16")
             writer.finish(file)
-    return target, writer.context(config)
+    return writer.context(config)
 
 
 def _describe_numbered_tokens(file: gguf.GGUFWriter, size: int) -> None:

@@ -20,10 +20,24 @@ _NF4 = """nf4 = BitsAndBytesConfig(  # the adapter has learnt on weights that ar
 _STORED = """config = AutoConfig.from_pretrained({source})
 config.quantization_config |= {{"dequantize": True, "bnb_4bit_compute_dtype": dtype}}
 """
+_FULL_MODEL = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+repo = {repo!r}
+model, tokenizer = AutoModelForCausalLM.from_pretrained(repo, device_map="auto"), AutoTokenizer.from_pretrained(repo)"""
 
 
-def usage(repo: str, base: Base, system_prompt: str | None) -> str:
-    """The example for the model card. It loads the base as training did, whose quantization `base` has."""
+def usage(repo: str, base: Base | None, system_prompt: str | None) -> str:
+    """The example for the model card."""
+    system = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
+    return f"""{_loading_the_adapter(repo, base) if base else _FULL_MODEL.format(repo=repo)}
+messages = {[*system, {"role": "user", "content": "Your message"}]!r}
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+output = model.generate(**inputs.to(model.device), max_new_tokens=256)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
+
+def _loading_the_adapter(repo: str, base: Base) -> str:
+    """The base is loaded as training did, whose quantization `base` has."""
     trust = ", trust_remote_code=True" * base.trust_remote_code
     source = repr(base.name) + ("" if base.is_local else f", revision={base.revision!r}") + trust
     imported, setup, option = "", "", ""
@@ -31,7 +45,6 @@ def usage(repo: str, base: Base, system_prompt: str | None) -> str:
         imported, setup, option = ", AutoConfig", _STORED.format(source=source), ", config=config"
     elif base.quantization == "nf4":
         imported, setup, option = ", BitsAndBytesConfig", _NF4, ", quantization_config=nf4"
-    system = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
     return f"""import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig{imported}
@@ -42,11 +55,7 @@ device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu
     {source}, dtype=dtype, device_map=device{option}
 )
 base.generation_config = GenerationConfig.from_pretrained(repo)  # greedy, with the stop tokens of training
-model, tokenizer = PeftModel.from_pretrained(base, repo), AutoTokenizer.from_pretrained(repo{trust})
-messages = {[*system, {"role": "user", "content": "Your message"}]!r}
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-output = model.generate(**inputs.to(device), max_new_tokens=256)
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+model, tokenizer = PeftModel.from_pretrained(base, repo), AutoTokenizer.from_pretrained(repo{trust})"""
 
 
 SCRIPT = Script(Path(__file__).parents[2] / "registry" / "tunegate_chat.py", ("peft",), "text-generation", usage)
@@ -68,7 +77,8 @@ def describe(pipeline: Pipeline) -> Rendering:
 
 
 def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
-    return base.pin(pipeline.model, pipeline.root, rendering.tokenizer)
+    model = pipeline.model.model_copy(update={"quantization": "none"}) if pipeline.is_full_model else pipeline.model
+    return base.pin(model, pipeline.root, rendering.tokenizer)
 
 
 def answer_pair(record: Any, baseline: list[Answer], candidate: list[Answer]) -> AnswerPair:

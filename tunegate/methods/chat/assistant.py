@@ -23,6 +23,7 @@ class Assistant:
 
     @classmethod
     def load(cls, served: ModelSpec) -> Self:
+        served = served.as_loaded()
         model: Any = load_base(served.base, choose_device())
         # Greedy, and with the stop tokens that the model was trained to write.
         model.generation_config = GenerationConfig.from_pretrained(served.rendering.tokenizer)

@@ -1,6 +1,6 @@
 """Turns conversations and preference pairs into examples whose loss falls on what the assistant says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,11 @@ from tunegate.data.templates.template import RejectedError
 from tunegate.errors import InputError
 
 _LaidOut = RowError | str | tuple[list[Turn], tuple[str, ...]]
+_SPARE_TOKENS = 32
+
+
+def answer_limit(setting: int | None, expected_tokens: int) -> int:
+    return setting or 2 * expected_tokens + _SPARE_TOKENS
 
 
 class AnswerRenderer:
@@ -59,6 +64,11 @@ class AnswerRenderer:
 
     def choices(self, labels: list[str]) -> Choices:
         return Choices(self.answer_tokens([Message(role="assistant", content=label) for label in labels]))
+
+    def stops(self, endings: Iterable[int]) -> list[int]:
+        """The tokens that end an answer, given the last of some expected ones. A tool call may have its own."""
+        own = (token for token in set(endings) if self.chat.control_token.fullmatch(self.decode([token])))
+        return [*self.chat.stop_ids, *own]
 
     def decode(self, tokens: list[int]) -> str:
         return self._template.decode(tokens)

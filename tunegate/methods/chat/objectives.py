@@ -1,13 +1,13 @@
-"""The objectives of chat models: next-token prediction, DPO, and any loss of TRL's.
+"""The objectives of chat models: next-token prediction, DPO, KTO, and any loss of TRL's.
 
-A tensor's suffix gives its shape: `_P` has one value for each preference pair.
+A tensor's suffix gives its shape: `_P` has one value for each preference pair, and `_R` one for each record.
 """
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -51,11 +51,22 @@ class ChatObjective(Objective[ChatBatch]):
     group: ProcessGroup = SINGLE_PROCESS
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     tokenizer: Any = None
+    _: KW_ONLY
+    max_length: int = 2**31
+    cached_tokens: int = 0
+    """The room for generating answers."""
+    watched_beta: float | None = None
 
     rate_factor: ClassVar[float] = 1.0
     """Scales `learning_rate: auto`."""
     examples_at_once: ClassVar[int] = 1
     """How many examples must fit in memory together."""
+
+    @property
+    def beta(self) -> float:
+        beta = self.settings.beta if self.model.training else self.watched_beta or self.settings.beta
+        assert beta
+        return beta
 
     def passes(self, records: ChatBatch) -> Iterator[tuple[ChatBatch, float]]:
         """This worker's passes, each with its weight. A record's examples stay in one pass."""
@@ -66,6 +77,15 @@ class ChatObjective(Objective[ChatBatch]):
         """One forward pass: for each example, the loss of each trained token."""
         with self.autocast():
             return self.loss_fn(self.model, [example for record in records for example in record.examples])
+
+    @torch.no_grad()
+    def all_token_losses(self, examples: Sequence[Example]) -> list[Tensor]:
+        """The workers share the passes, and each gets the losses of all the examples, on the CPU."""
+        own: dict[int, Tensor] = {}
+        for records, _ in self.passes([TokenizedRecord(at, [example]) for at, example in enumerate(examples)]):
+            own.update(zip([record.id for record in records], map(Tensor.cpu, self.token_losses(records)), strict=True))
+        found = {at: losses for each in self.group.gather(own) for at, losses in each.items()}
+        return [found[at] for at in range(len(examples))]
 
 
 class NextToken(ChatObjective):
@@ -88,12 +108,11 @@ class Preference(ChatObjective):
     examples_at_once = 2
 
     def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
-        assert self.settings.beta
         self._add_reference_margins([pair for pair in batch if pair.id not in self._reference_margins])
         for pairs, weight in self.passes(batch):
             margins_P = self._margins(pairs)
             reference_P = margins_P.new_tensor([self._reference_margins[pair.id] for pair in pairs])
-            yield -functional.logsigmoid(self.settings.beta * (margins_P - reference_P)).sum() * weight / len(batch)
+            yield -functional.logsigmoid(self.beta * (margins_P - reference_P)).sum() * weight / len(batch)
 
     def save(self, checkpoint: Path) -> None:
         (checkpoint / _REFERENCE_MARGINS).write_text(json.dumps(list(self._reference_margins.items())))
@@ -114,6 +133,42 @@ class Preference(ChatObjective):
     def _margins(self, pairs: ChatBatch) -> Tensor:
         chosen_P, rejected_P = torch.stack([each.sum() for each in self.token_losses(pairs)]).view(-1, 2).unbind(1)
         return rejected_P - chosen_P
+
+
+@dataclass(kw_only=True)
+class Kto(ChatObjective):
+    """The KTO loss: good answers become likelier than under the reference, and bad ones less likely.
+
+    Both are measured from the model's drift on answers that belong to other prompts.
+    """
+
+    is_good: Mapping[int, bool]
+    weights: Mapping[bool, float]
+    """Of a good and of a bad answer."""
+
+    rate_factor = 0.1
+
+    def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
+        assert self.reference
+        own = [record.examples[0] for record in batch]
+        mismatched = [self._with_answer_of(own[at - 1], each) for at, each in enumerate(own)] * (len(own) > 1)
+        with self.reference.active():
+            before = [each.sum().item() for each in self.all_token_losses(own + mismatched)]
+        now = [each.sum().item() for each in self.all_token_losses(mismatched)]
+        drift = max(0.0, (sum(before[len(own) :]) - sum(now)) / len(own))
+        reference = dict(zip([record.id for record in batch], before, strict=False))
+        for records, weight in self.passes(batch):
+            losses_R = torch.stack([each.sum() for each in self.token_losses(records)])
+            log_ratios_R = losses_R.new_tensor([reference[record.id] for record in records]) - losses_R
+            marks = [self.is_good[record.id] for record in records]
+            signs_R = losses_R.new_tensor([1 if mark else -1 for mark in marks])
+            weights_R = losses_R.new_tensor([self.weights[mark] for mark in marks])
+            yield (weights_R * torch.sigmoid(self.beta * signs_R * (drift - log_ratios_R))).sum() * weight / len(batch)
+
+    def _with_answer_of(self, answering: Example, asking: Example) -> Example:
+        end, start = asking.trained.index(True), answering.trained.index(True)
+        tokens = (asking.tokens[:end] + answering.tokens[start:])[: self.max_length]
+        return Example(tokens, [at >= end for at in range(len(tokens))])
 
 
 class TrlObjective(ChatObjective):

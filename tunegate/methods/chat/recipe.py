@@ -31,9 +31,10 @@ from tunegate.store.files import Stored
 from tunegate.training.distributed import ProcessGroup
 from tunegate.training.job import MAX_OOM_RETRIES, TrainJob
 from tunegate.training.recipe import Passes, Recipe, Reference
-from tunegate.training.weights import Weights
+from tunegate.training.weights import AllWeights, LoraWeights, Weights
 
 logger = logging.getLogger(__name__)
+_ALL_WEIGHTS_RATE_FACTOR = 0.1  # docs/training.md has the trial behind this
 
 
 class Serving(Stored):
@@ -54,10 +55,12 @@ def chat_recipe(
     group: ProcessGroup,
     *,
     objective: type[ChatObjective],
-    weights: Weights,
     reference: type[Reference] | None = None,
+    **own: Any,
 ) -> Recipe:
-    model, path, plan = _load(job, device, group, weights, objective.examples_at_once)
+    """`own` has the objective's further arguments."""
+    weights = LoraWeights(job.settings) if job.settings.lora else AllWeights(job.settings)
+    model, path, plan = _load(job, device, group, weights, objective.examples_at_once, has_reference=bool(reference))
     chat = ChatFormat.load(job.rendering)
     quantization = device.quantization(job.base.added_quantization) if weights.is_adapter else "none"
     autocast = nullcontext if isinstance(path, Fused) else device.autocast  # the fused path casts by itself
@@ -65,13 +68,23 @@ def chat_recipe(
     return Recipe(
         model=model,
         objective=objective(
-            model, path, job.settings, reference(model) if reference else None, group, autocast, chat.template.tokenizer
+            model,
+            path,
+            job.settings,
+            reference(model) if reference else None,
+            group,
+            autocast,
+            chat.template.tokenizer,
+            max_length=job.rendering.max_length,
+            cached_tokens=plan.cached_tokens,
+            watched_beta=job.watched_beta,
+            **own,
         ),
         weights=weights,
         batches=ChatBatches(job),
         passes=Passes(job.longest, str(path), path.row_tokens, plan.recompute, quantization),
         width=model.config.get_text_config().hidden_size,
-        rate_factor=objective.rate_factor,
+        rate_factor=objective.rate_factor * (1 if weights.is_adapter else _ALL_WEIGHTS_RATE_FACTOR),
         save=partial(_save, model, weights, chat, job, job.base.model_copy(update={"quantization": quantization})),
         other_bytes=3 * sum(file.stat().st_size for file in descriptions),  # a tokenizer may be saved less compactly
     )
@@ -120,14 +133,14 @@ class ChatBatches:
 
 
 def _load(
-    job: TrainJob, device: Device, group: ProcessGroup, weights: Weights, examples_at_once: int
+    job: TrainJob, device: Device, group: ProcessGroup, weights: Weights, examples_at_once: int, *, has_reference: bool
 ) -> tuple[Model, Losses, Plan]:
     """The memory is planned before any weights are downloaded, and again if the fused path proves inexact."""
-    settings, is_adapter = job.settings, weights.is_adapter
+    settings, lora = job.settings, job.settings.lora
     budget = budget_for(job.base, device, longest=job.longest, free=group.free_bytes(device), shards=group.shards)
-    budget = replace(budget.for_training(settings.lora.rank if is_adapter else None), examples_at_once=examples_at_once)
-    has_dropout = is_adapter and settings.lora.dropout > 0
-    may_fuse = is_adapter and not has_dropout and not group.sharded and can_fuse(load_config(job.base))
+    budget = replace(budget.for_training(settings, has_reference=has_reference), examples_at_once=examples_at_once)
+    has_dropout = lora is not None and lora.dropout > 0
+    may_fuse = lora is not None and not has_dropout and not group.sharded and can_fuse(load_config(job.base))
     plan = _reduced(budget.plan(fused=may_fuse), job.oom_retries)
     model = weights.load_language_model(job.base, job.start, device, group.shards).train()
     _apply(plan, model)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from tunegate.data.answers import has_expected_answer
 from tunegate.data.completion import Request
 from tunegate.data.examples import Example, Rendered, Rendering, shared_length
 from tunegate.data.records import Record
@@ -23,14 +24,14 @@ from tunegate.fastpath.generation import Generation, Prompt
 from tunegate.fastpath.losses import Losses, Model, Plain
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
-from tunegate.methods.chat.examples import AnswerRenderer
+from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models.base import Base
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
-_SPARE_TOKENS, _LONGEST_LABEL = 32, 256
+_LONGEST_LABEL = 256
 # Below log 2, an answer is likelier than all others together, so greedy decoding gives it. The rest is for rounding.
 _SURE_LOSS = 0.5
 
@@ -38,7 +39,8 @@ _SURE_LOSS = 0.5
 def score_models(job: ScoreJob, renderer: Callable[[Rendering], AnswerRenderer]) -> None:
     by_base: dict[Base, list[ScoreRequest]] = defaultdict(list)
     for request in job.requests:
-        by_base[request.spec.base].append(request)
+        spec = request.spec.as_loaded()
+        by_base[spec.base].append(request.model_copy(update={"spec": spec}))
     renderer = cache(renderer)
     for base, requests in by_base.items():
         rendered_requests = [
@@ -136,15 +138,15 @@ class _RenderedRequest:
             loss = Loss(total=sum(totals[: len(chosen)]), tokens=sum(map(len, spans)), bytes=size)
             if len(chosen) < len(examples):
                 loss["rejected"] = totals[-1]
+            if not has_expected_answer(self._records[id_]):
+                loss["is_expected"] = False
             yield id_, loss
 
     def answers(self, model: Model, generation: Generation, sure: Container[int]) -> Iterator[tuple[int, Any]]:
         """Each trained turn is answered after the record's own earlier turns. `sure` records need no generation."""
         chat, decode = self._renderer.chat, self._renderer.decode
         turns = {id_: self._turns(id_) for id_ in self._examples}
-        # A tool call may end with a token of its own.
-        endings = {turn.expected[-1] for own in turns.values() for turn in own}
-        stops = [*chat.stop_ids, *(token for token in endings if chat.control_token.fullmatch(decode([token])))]
+        stops = self._renderer.stops(turn.expected[-1] for own in turns.values() for turn in own)
         known = {id_ for id_, own in turns.items() if id_ in sure and all(turn.ends_once(stops) for turn in own)}
         found = iter(
             generation(model, [turn.prompt for id_ in turns if id_ not in known for turn in turns[id_]], stops)
@@ -182,7 +184,7 @@ class _RenderedRequest:
         for example in [] if "text" in self._records[id_] else self._chosen_examples(id_):
             for trained, start, end in example.spans():
                 if trained:
-                    wanted = self._max_new_tokens or 2 * (end - start) + _SPARE_TOKENS
+                    wanted = answer_limit(self._max_new_tokens, end - start)
                     limit = min(wanted, self.request.spec.rendering.max_length - start)
                     turns.append(_Turn(Prompt(example.tokens[:start], limit), example.tokens[start:end]))
         return turns

@@ -28,6 +28,7 @@ class Engine(Protocol):
 
 
 def load_engine(pipeline: Pipeline, name: str, spec: ModelSpec) -> Engine:
+    spec = spec.as_loaded()
     match pipeline.endpoint.engine:
         case Vllm(vllm=url):
             return VllmEngine(url, name, spec)

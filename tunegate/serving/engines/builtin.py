@@ -28,8 +28,7 @@ _running: dict[Hashable, "_Runner"] = {}
 
 class BuiltinEngine:
     def __init__(self, spec: ModelSpec) -> None:
-        assert spec.weights
-        adapter = None if adapts_experts(spec.weights) else Adapter.read(spec.weights)
+        adapter = Adapter.read(spec.weights) if spec.weights and not adapts_experts(spec.weights) else None
         self._key = (spec.base.revision, spec.base.quantization) if adapter else object()
         with _SHARING:
             self._runner = _running[self._key] = _running.get(self._key) or _Runner(spec, is_shared=bool(adapter))
@@ -79,7 +78,7 @@ class _Runner:
         budget.plan(fused=True)  # refuses a model that does not fit
         model: Model = load_base(spec.base, device).eval()
         self.base, self.users = SharedBase(model) if is_shared else None, 0
-        if not is_shared:
+        if spec.weights and not is_shared:
             model = PeftModel.from_pretrained(model, str(spec.weights)).eval()
         self.room = int(device.free_bytes() * _SHARE_FOR_CACHES / budget.cache_bytes())
         self._batcher = Batcher(model, choose_decoder(model), self.room, self.base.use if self.base else None)

@@ -1,4 +1,4 @@
-"""A llama-server for each version. They map one file of the base model, so they share its memory."""
+"""A llama-server for each version. Adapters map one file of the base model, so they share its memory."""
 
 import asyncio
 import shutil
@@ -14,9 +14,10 @@ import torch
 
 from tunegate.data.completion import Request, Token
 from tunegate.errors import InputError, TunegateError
-from tunegate.export.gguf.serving import base_file, write_adapter
+from tunegate.export.gguf.serving import write_adapter, write_base
 from tunegate.methods.scoring import ModelSpec
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RemoteEngine
+from tunegate.store.files import digest
 from tunegate.store.home import Home
 
 _SERVER = "llama-server"
@@ -32,15 +33,18 @@ class LlamaCppEngine(RemoteEngine):
     def __init__(self, spec: ModelSpec, home: Home) -> None:
         if not shutil.which(_SERVER):
             raise InputError(f"endpoint.engine: {_SERVER} is not on PATH. Install llama.cpp, or choose builtin.")
-        base, context = base_file(spec.base, home)
-        self.context = min(context, _CONTEXT)
         with ExitStack() as stack:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="tunegate-")))  # for its owner alone
-            write_adapter(folder / "adapter.gguf", spec)
+            shared = home.gguf_bases / f"{digest([spec.base.revision, spec.base.quantization])}.gguf"
+            base = shared if spec.weights else folder / "model.gguf"
+            self.context = min(write_base(base, spec.base), _CONTEXT)
+            if spec.weights:
+                write_adapter(folder / "adapter.gguf", spec)
             address, log = str(folder / "server.sock"), home.service_log(_SERVER)
             options = f"--parallel {_SLOTS} --ctx-size {_CONTEXT} --kv-unified --cache-ram 0 --no-jinja --no-webui"
             options += f" --offline --log-verbosity 1 --threads {torch.get_num_threads()}"
-            command = [_SERVER, "--model", str(base), "--lora", "adapter.gguf", "--host", address, *options.split()]
+            options += " --lora adapter.gguf" * bool(spec.weights)
+            command = [_SERVER, "--model", str(base), "--host", address, *options.split()]
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as sink:
                 self._process = stack.enter_context(

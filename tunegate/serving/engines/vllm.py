@@ -20,7 +20,8 @@ _UNCHANGED = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}  # vLLM takes its
 
 class VllmEngine(RemoteEngine):
     def __init__(self, url: str, name: str, spec: ModelSpec) -> None:
-        assert spec.weights
+        if not spec.weights:
+            raise InputError(f"{name} is a full model, and a running vLLM loads only adapters. Choose another engine.")
         self.server, self._base = f"vLLM at {redacted(url)}", spec.base
         # vLLM's prefix cache goes by the adapter's name, so other weights must never come under the same one.
         self._name = f"{name}-{digest_files(spec.weights, ['adapter_*'])[:12]}"

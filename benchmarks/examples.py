@@ -1,0 +1,109 @@
+"""Runs the examples of `tunegate init` that learn without labels, search, or train all weights, on a real model."""
+
+import argparse
+import csv
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import httpx
+import workloads
+
+from tunegate.registry.version import VersionFolder
+
+
+def run(folder: Path, name: str, *settings: str) -> tuple[Any, float]:
+    """The outcome, and the seconds of the whole command."""
+    started = time.perf_counter()
+    outcome = workloads.call(folder, "run", name, *(part for each in settings for part in ("--set", each)))
+    seconds = time.perf_counter() - started
+    if "error" in outcome:
+        sys.exit(outcome["error"])
+    print(name, *settings, f"{outcome['outcome']} in {seconds:.0f} s:", *outcome["reasons"], sep="\n  ")
+    print(" ", outcome["metrics"], outcome["training"], flush=True)
+    return outcome, seconds
+
+
+def teacher(folder: Path, data: Path) -> None:
+    """Eight intents of Banking77. The teacher, the student and the test each have messages of their own."""
+    intents = workloads.intents(data / "banking77.csv", spare=90)
+    test, asked = intents.unseen[::3], [row for at, row in enumerate(intents.unseen) if at % 3]
+    labelled = [{"message": row["prompt"], "intent": row["completion"]} for row in intents.rows]
+    workloads.write_pairs(folder / "examples/labelled.csv", labelled)
+    workloads.write_pairs(folder / "examples/unlabelled.csv", [{"message": row["prompt"]} for row in asked])
+    workloads.write_pairs(folder / "test.csv", test)
+    prompt = "data.system_prompt=Answer with the intent of the bank's customer."
+    run(folder, "teacher", prompt, "train.epochs=2")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "tunegate", "endpoint", "teacher", "--port", str(port)]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as endpoint:
+        try:
+            while endpoint.poll() is None and not _is_up(port):
+                time.sleep(1)
+            run(folder, "student", prompt, "train.epochs=2", f"data.teacher.url=http://127.0.0.1:{port}/v1")
+        finally:
+            endpoint.terminate()
+    for name in ("teacher", "student"):
+        workloads.call(folder, "predict", name, "test.csv", "--out", f"{name}.csv")
+        with (folder / f"{name}.csv").open(encoding="utf-8-sig", newline="") as file:
+            right = [row["answer"] == row["completion"] for row in csv.DictReader(file)]
+        print(f"{name}: {sum(right)} of {len(right)} unseen messages, {sum(right) / len(right):.1%}")
+
+
+def _is_up(port: int) -> bool:
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def kto(folder: Path, data: Path) -> None:
+    accuracy = "gate.checks=[{metric: accuracy, max_regression: 0.1}]"
+    run(folder, "thumbs", accuracy)
+    marks = folder / "examples/thumbs.csv"
+    marks.write_text(marks.read_text().replace(",up\n", ",0\n").replace(",down\n", ",1\n"))
+    run(folder, "thumbs")
+
+
+def grpo(folder: Path, data: Path) -> None:
+    run(folder, "orders")
+
+
+def all_weights(folder: Path, data: Path) -> None:
+    run(folder, "support")
+
+
+def search(folder: Path, data: Path) -> None:
+    outcome, seconds = run(folder, "support")
+    found = VersionFolder(Path(outcome["path"])).search()
+    assert found
+    for trial in found.trials:
+        print(f"  {trial.name}: {found.outcome_of(trial)} after {trial.steps} steps, loss {trial.watched_loss}")
+    single = folder / "single"
+    subprocess.run([sys.executable, "-m", "tunegate", "init", single], check=True, stdout=subprocess.DEVNULL)
+    alone, one_run = run(single, "support", "train.learning_rate=0.002")
+    steps = sum(trial.steps for trial in found.trials) / alone["training"]["steps"]
+    print(f"The search takes {seconds / one_run:.2f}× one run, and {steps:.2f}× its steps.")
+
+
+def main() -> None:
+    trials = {each.__name__.replace("_", "-"): each for each in (teacher, kto, grpo, all_weights, search)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", choices=trials)
+    parser.add_argument("data", type=Path, nargs="?", default=Path(), help="the folder of the public data, for teacher")
+    parser.add_argument("--keep", type=Path, help="a new folder to work in, which stays")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        command = [sys.executable, "-m", "tunegate", "init", folder, "--example", options.example]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        trials[options.example](folder, options.data)
+
+
+if __name__ == "__main__":
+    main()

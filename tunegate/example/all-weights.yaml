@@ -1,0 +1,1 @@
+../../examples/all-weights.yaml

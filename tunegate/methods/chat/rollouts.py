@@ -1,0 +1,161 @@
+"""GRPO: samples a group of answers to each prompt, rewards them, and moves the model towards the better ones.
+
+A tensor's suffix gives its shape: `_T` has one value for each token of a rollout.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor
+
+from tunegate.data.examples import Example
+from tunegate.data.records import key, record_at
+from tunegate.errors import InputError
+from tunegate.fastpath.choice import choose_generation
+from tunegate.fastpath.generation import Generation, Prompt
+from tunegate.gate.judge import Pair
+from tunegate.gate.metrics import Answer, Turn, load_metric, turns_of
+from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
+from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, TokenizedRecord
+from tunegate.store import tables
+from tunegate.store.tables import chunks
+from tunegate.training.job import TrainJob, most_judge_requests
+from tunegate.wording import excerpt
+
+_LEAST_SPREAD = 1e-4
+
+
+@dataclass(frozen=True)
+class Rollout:
+    example: Example
+    """The prompt, and the answer as its trained tokens."""
+    turn: Turn
+
+
+class Reward:
+    """Reads answers as the gate does, and gives each the value of `train.reward`."""
+
+    def __init__(self, job: TrainJob) -> None:
+        settings, self._judge = job.settings, job.judge
+        assert settings.reward
+        self.renderer, self._name = AnswerRenderer(job.rendering), settings.reward
+        self._records = tables.read(job.records)
+        self._places = {id_: at for at, id_ in enumerate(tables.keys(self._records, "id").tolist())}
+        if self._judge:
+            self._server = self._judge.server()
+            self._server.require_allowance(most_judge_requests(settings, len(tables.read(job.examples))))
+        else:
+            self._metric = load_metric(settings.reward, job.root)
+
+    @property
+    def needs_baseline(self) -> bool:
+        return self._judge is not None
+
+    def turn(self, record: TokenizedRecord, tokens: list[int], stopped: bool) -> Turn:
+        [example], read = record.examples, self.renderer
+        expected = example.tokens[example.trained.index(True) :]
+        text, expected_text = (read.chat.visible(read.decode(each)) for each in (tokens, expected))
+        answer = Answer(text=text, expected=expected_text, stopped=stopped)
+        return turns_of(record_at(self._records, self._places[record.id]), [answer])[0]
+
+    def __call__(self, turns: Sequence[Turn], baselines: Sequence[Turn]) -> list[float]:
+        """The judge's reward is an answer's share of the win over its baseline."""
+        if self._judge:
+            pairs = [Pair(a.chat["messages"][:-1], a.text, b.text) for a, b in zip(turns, baselines, strict=True)]
+            return [each.share for each in self._judge.compare(pairs, self._server)]
+        rewards = [float(self._metric(turn)) for turn in turns]
+        for turn, reward in zip(turns, rewards, strict=True):
+            if not math.isfinite(reward):
+                raise InputError(f'{self._name} gave {reward} for "{excerpt(turn.text)}". A reward must be finite.')
+        return rewards
+
+
+@dataclass(kw_only=True)
+class Grpo(ChatObjective):
+    """Each rollout serves one step, so its probability ratio is 1 and nothing is clipped."""
+
+    reward: Reward
+    _measures: dict[str, float] = field(default_factory=dict, init=False)
+
+    rate_factor = 0.1
+
+    def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
+        seed = self.group.on_main(lambda: int(torch.randint(2**62, ())))  # the loop has seeded torch with the step
+        rollouts, rewards = self.rewarded(batch, [f"{seed} {number}" for number in range(self.settings.rollouts)])
+        groups = list(chunks(rewards, self.settings.rollouts))
+        examples = [rollout.example for rollout in rollouts]
+        self._measures = {
+            "reward": fmean(rewards),
+            "reward_spread": fmean(map(stdev, groups)),
+            "answer_tokens": fmean(sum(example.trained) for example in examples),
+        }
+        advantages = [(each - fmean(group)) / (stdev(group) + _LEAST_SPREAD) for group in groups for each in group]
+        yield from self.policy_losses(examples, advantages)
+
+    def policy_losses(self, examples: Sequence[Example], advantages: Sequence[float]) -> Iterator[Tensor]:
+        """The mean over all the rollouts' tokens, so that a long answer's weigh as much as a short one's."""
+        assert self.reference
+        with self.reference.active():
+            reference = self.all_token_losses(examples)
+        count, distance = sum(map(len, reference)), 0.0
+        for records, weight in self.passes([TokenizedRecord(at, [example]) for at, example in enumerate(examples)]):
+            own = self.token_losses(records)
+            losses_T, places = torch.cat(own), [record.id for record in records]
+            advantages_T = torch.cat(
+                [torch.full_like(each, advantages[at]) for at, each in zip(places, own, strict=True)]
+            )
+            log_ratios_T = losses_T - torch.cat([reference[at] for at in places]).to(losses_T)
+            kl_T = log_ratios_T.exp() - log_ratios_T - 1
+            distance += kl_T.sum().item()
+            yield ((losses_T.detach() - losses_T).exp() * (self.beta * kl_T - advantages_T)).sum() * weight / count
+        self._measures["kl"] = sum(self.group.gather(distance)) / count
+
+    def watched_loss(self, batch: ChatBatch) -> float:
+        """The reward of the greedy answers, negated."""
+        return -fmean(self.rewarded(batch, [None])[1]) / self.group.size
+
+    def measures(self) -> dict[str, float]:
+        return self._measures
+
+    def rewarded(self, batch: ChatBatch, seeds: Sequence[str | None]) -> tuple[list[Rollout], list[float]]:
+        """For each record in turn, an answer for each seed. The workers share the records, and all get the results."""
+        assert self.reference
+        own = list(chunks(batch, math.ceil(len(batch) / self.group.size)))[self.group.rank : self.group.rank + 1]
+        records, baselines = own[0] if own else [], list[Turn]()
+        rollouts = self._answers(records, seeds)
+        if self.reward.needs_baseline:
+            with self.reference.active():
+                baselines = [each.turn for each in self._answers(records, [None]) for _ in seeds]
+        found = self.group.gather((rollouts, self.reward([each.turn for each in rollouts], baselines)))
+        return [each for some, _ in found for each in some], [each for _, some in found for each in some]
+
+    def _answers(self, records: ChatBatch, seeds: Sequence[str | None]) -> list[Rollout]:
+        asked = [(record, self._prompt(record, seed)) for record in records for seed in seeds]
+        stops = self.reward.renderer.stops(record.examples[0].tokens[-1] for record in records)
+        was_training = self.model.training
+        self.model.eval()
+        generation = self._generation
+        with self.autocast():
+            answers = generation(self.model, [prompt for _, prompt in asked], stops)
+        self.model.train(was_training)
+        return [
+            Rollout(
+                Example(prompt.tokens + answer, [False] * len(prompt.tokens) + [True] * len(answer)),
+                self.reward.turn(record, answer, answer[-1] in stops),
+            )
+            for (record, prompt), answer in zip(asked, answers, strict=True)
+        ]
+
+    def _prompt(self, record: TokenizedRecord, seed: str | None) -> Prompt:
+        [example] = record.examples
+        start = example.trained.index(True)
+        limit = min(answer_limit(self.settings.max_new_tokens, len(example.tokens) - start), self.max_length - start)
+        return Prompt(example.tokens[:start], limit, None if seed is None else key(f"{seed} {record.id}"))
+
+    @cached_property
+    def _generation(self) -> Generation:
+        return choose_generation(self.model, self.loss_fn, cached_tokens=self.cached_tokens)

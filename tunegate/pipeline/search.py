@@ -1,0 +1,161 @@
+"""Chooses among `train.candidates` by successive halving, on rows that the gate never scores.
+
+Each candidate trains on its own schedule, and pauses at the end of each round. A round's jobs and their results are
+files, and a job is claimed with a lock. So the search resumes after a crash, and any process that sees the folder can
+take a share of it.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tunegate.config.schema import Pipeline
+from tunegate.errors import InputError, TunegateError, may_pass
+from tunegate.pipeline.trainer import OnStep, Trainer
+from tunegate.registry.version import Search, Trial
+from tunegate.store.files import Stored, remove
+from tunegate.store.home import Home
+from tunegate.training.job import CURVES, Curves, Training, TrainJob
+from tunegate.worker.parent import are_devices_free
+
+logger = logging.getLogger(__name__)
+_ROUND = "round.json"
+_CLOSE = 0.1
+"""A runner-up whose loss is within this share of the leader's also trains to the end."""
+_EARLIEST = 1 / 8  # before that, the rates are still warming up
+
+
+class _Round(Stored):
+    method: str
+    jobs: list[TrainJob]
+
+
+class _Result(Stored):
+    training: Training | None = None
+    curves: Curves = Curves()
+    error: str | None = None
+    is_bad_input: bool = False
+
+    @property
+    def loss(self) -> float:
+        return self.training.watched_loss if self.training and self.training.watched_loss is not None else math.inf
+
+
+def pauses(candidates: int) -> list[float]:
+    """The share of a run at which each round ends."""
+    halvings = math.ceil(math.log2(candidates))
+    return sorted({max(_EARLIEST, 2.0**-left) for left in range(halvings + 1)})
+
+
+def survivors(losses: dict[int, float], share: float) -> list[int]:
+    """The candidates that go on after this share of a run, best first: one after a half, two after a quarter."""
+    ranked = sorted((number for number in losses if math.isfinite(losses[number])), key=losses.__getitem__)
+    count = max(math.ceil(0.5 / share), len(losses) // 4)
+    is_close = len(ranked) > 1 and losses[ranked[1]] - losses[ranked[0]] <= _CLOSE * abs(losses[ranked[0]])
+    return ranked[: 2 if count == 1 and share < 1 and is_close else count]
+
+
+def search(
+    trainer: Trainer, jobs: dict[int, TrainJob], folder: Path, on_step: OnStep, call_helpers: Callable[[int], None]
+) -> tuple[TrainJob, Training, Search]:
+    """The winner's finished job. `jobs` are by the candidate's number, and `call_helpers` asks for that many."""
+    pipeline, results, alive = trainer.pipeline, dict[int, _Result](), list(jobs)
+    jobs = {number: _in_own_folder(job, folder / str(number), pipeline) for number, job in jobs.items()}
+    for share in pauses(len(jobs)):
+        going = (n for n in alive if n not in results or ((done := results[n].training) and done.is_paused))
+        due = {number: jobs[number].model_copy(update={"pause_at": share}) for number in going}
+        _Round(method=pipeline.method, jobs=[*due.values()]).write(folder / _ROUND)
+        _train_round(trainer, [job for job in due.values() if not _result_path(job).exists()], on_step, call_helpers)
+        results |= {number: _Result.read(_result_path(job)) for number, job in due.items()}
+        if not (ranked := survivors({number: results[number].loss for number in alive}, share)):
+            last = results[alive[0]]
+            remove(folder)  # or the next run would find these failures, even once their cause is mended
+            raise (InputError if last.is_bad_input else TunegateError)(f"No candidate is left. {last.error}")
+        for number in (number for number in alive if number not in ranked):
+            if error := results[number].error:
+                logger.warning("Candidate %d has failed. %s", number, error)
+        alive = ranked
+    trials = [_trial(pipeline, number, result) for number, result in results.items()]
+    training = results[alive[0]].training
+    assert training
+    return jobs[alive[0]], training, Search(chosen=alive[0], trials=trials)
+
+
+def help_with_search(pipeline: Pipeline) -> int:
+    """Train the candidates of the current round that nobody has claimed. Returns how many those were."""
+    home, count = Home.of(pipeline), 0
+    for path in home.work.glob(f"*/*/{_ROUND}"):
+        found = _Round.read(path)
+        if found.jobs and are_devices_free(home, settings := found.jobs[0].settings):
+            with Trainer(pipeline.model_copy(update={"method": found.method, "train": settings})) as trainer:
+                count += _take_turns(trainer, found.jobs, lambda step: None)
+    return count
+
+
+def _in_own_folder(job: TrainJob, folder: Path, pipeline: Pipeline) -> TrainJob:
+    places = {"checkpoints": folder / "checkpoints", "output": folder / "model"}
+    return job.model_copy(update=places | {"watched_beta": pipeline.train.beta})
+
+
+def _result_path(job: TrainJob) -> Path:
+    return job.output.with_name(f"after-{job.pause_at}.json")
+
+
+def _train_round(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, call_helpers: Callable[[int], None]) -> None:
+    pipeline = trainer.pipeline
+    if len(jobs) > 1 and pipeline.train.launcher == "ray":
+        count = min(len(jobs), trainer.worker().jobs_at_once())
+        with (
+            ThreadPoolExecutor(count) as threads,
+            ExitStack() as stack,
+        ):  # the workers end first, which frees the threads
+            trainers = [stack.enter_context(Trainer(pipeline, count)) for _ in range(count)]
+            for running in [threads.submit(copy_context().run, _take_turns, each, jobs, on_step) for each in trainers]:
+                running.result()
+    elif len(jobs) > 1:
+        call_helpers(len(jobs) - 1)
+    _take_turns(trainer, jobs, on_step)
+    _take_turns(trainer, jobs, on_step, patience=-1)  # waits for the helpers, and takes over from any that has died
+
+
+def _take_turns(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, patience: float = 0) -> int:
+    count = 0
+    for job in (job for job in jobs if not _result_path(job).exists()):
+        trainer.worker()  # the device before the claim, or two processes could each wait for the other
+        with suppress(Timeout), FileLock(job.output.with_name("lock"), timeout=patience):
+            if not _result_path(job).exists():
+                _attempt(trainer, job, on_step).write(_result_path(job))
+                count += 1
+    return count
+
+
+def _attempt(trainer: Trainer, job: TrainJob, on_step: OnStep) -> _Result:
+    """A candidate that diverges, or does not fit, is only out of the search."""
+    remove(job.output)
+    try:
+        return _Result(training=trainer.train(job, on_step), curves=Curves.read(job.output / CURVES))
+    except TunegateError as error:
+        if may_pass(error):
+            raise
+        return _Result(error=str(error), is_bad_input=isinstance(error, InputError))
+
+
+def _trial(pipeline: Pipeline, number: int, result: _Result) -> Trial:
+    assert pipeline.train.candidates
+    done = result.training
+    return Trial(
+        number=number,
+        settings=pipeline.train.candidates[number - 1],
+        steps=done.steps if done else 0,
+        seconds=done.seconds if done else 0,
+        is_finished=bool(done and not done.is_paused),
+        watched_loss=done.watched_loss if done else None,
+        error=result.error,
+        curves=result.curves,
+    )
