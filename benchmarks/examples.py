@@ -28,14 +28,35 @@ def run(folder: Path, name: str, *settings: str) -> tuple[Any, float]:
     return outcome, seconds
 
 
-def teacher(folder: Path, data: Path) -> None:
-    """Eight intents of Banking77. The teacher, the student and the test each have messages of their own."""
+def banking77(folder: Path, data: Path, labelled_each: int) -> list[workloads.Pair]:
+    """Eight intents, as messages with labels, messages without, and test.csv. Returns the second with their labels."""
     intents = workloads.intents(data / "banking77.csv", spare=90)
     test, asked = intents.unseen[::3], [row for at, row in enumerate(intents.unseen) if at % 3]
-    labelled = [{"message": row["prompt"], "intent": row["completion"]} for row in intents.rows]
+    rows = [row for at, row in enumerate(intents.rows) if at % 50 < labelled_each]
+    labelled = [{"message": row["prompt"], "intent": row["completion"]} for row in rows]
     workloads.write_pairs(folder / "examples/labelled.csv", labelled)
     workloads.write_pairs(folder / "examples/unlabelled.csv", [{"message": row["prompt"]} for row in asked])
     workloads.write_pairs(folder / "test.csv", test)
+    config = folder / "pipelines.yaml"
+    config.write_text(config.read_text().replace("an online shop's support", "a bank's"))
+    return asked
+
+
+def answered(folder: Path, name: str, file: str) -> list[workloads.Pair]:
+    with tempfile.TemporaryDirectory() as scratch:
+        workloads.call(folder, "predict", name, file, "--out", str(out := Path(scratch, "out.csv")))
+        with out.open(encoding="utf-8-sig", newline="") as rows:
+            return list(csv.DictReader(rows))
+
+
+def print_accuracy(folder: Path, *names: str) -> None:
+    for name in names:
+        right = [row["answer"] == row["completion"] for row in answered(folder, name, "test.csv")]
+        print(f"{name}: {sum(right)} of {len(right)} unseen messages, {sum(right) / len(right):.1%}", flush=True)
+
+
+def teacher(folder: Path, data: Path) -> None:
+    banking77(folder, data, labelled_each=50)
     prompt = "data.system_prompt=Answer with the intent of the bank's customer."
     run(folder, "teacher", prompt, "train.epochs=2")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -48,11 +69,7 @@ def teacher(folder: Path, data: Path) -> None:
             run(folder, "student", prompt, "train.epochs=2", f"data.teacher.url=http://127.0.0.1:{port}/v1")
         finally:
             endpoint.terminate()
-    for name in ("teacher", "student"):
-        workloads.call(folder, "predict", name, "test.csv", "--out", f"{name}.csv")
-        with (folder / f"{name}.csv").open(encoding="utf-8-sig", newline="") as file:
-            right = [row["answer"] == row["completion"] for row in csv.DictReader(file)]
-        print(f"{name}: {sum(right)} of {len(right)} unseen messages, {sum(right) / len(right):.1%}")
+    print_accuracy(folder, "teacher", "student")
 
 
 def _is_up(port: int) -> bool:
@@ -63,11 +80,23 @@ def _is_up(port: int) -> bool:
 
 
 def kto(folder: Path, data: Path) -> None:
-    accuracy = "gate.checks=[{metric: accuracy, max_regression: 0.1}]"
-    run(folder, "thumbs", accuracy)
-    marks = folder / "examples/thumbs.csv"
-    marks.write_text(marks.read_text().replace(",up\n", ",0\n").replace(",down\n", ",1\n"))
-    run(folder, "thumbs")
+    """The thumbs are on a weak model's own answers, and come from the messages' true labels."""
+    asked = banking77(folder, data, labelled_each=12)
+    run(folder, "first")
+    given = answered(folder, "first", "examples/unlabelled.csv")
+    for right, wrong in (("up", "down"), ("down", "up")):
+        marked = [
+            {
+                "message": row["prompt"],
+                "answer": own["answer"],
+                "thumb": right if own["answer"] == row["completion"] else wrong,
+            }
+            for row, own in zip(asked, given, strict=True)
+        ]
+        workloads.write_pairs(folder / "examples/thumbs.csv", marked)
+        outcome, _ = run(folder, "thumbs")
+        if outcome["outcome"] == "promoted":
+            print_accuracy(folder, "first", "thumbs")
 
 
 def grpo(folder: Path, data: Path) -> None:
@@ -95,7 +124,9 @@ def main() -> None:
     trials = {each.__name__.replace("_", "-"): each for each in (teacher, kto, grpo, all_weights, search)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", choices=trials)
-    parser.add_argument("data", type=Path, nargs="?", default=Path(), help="the folder of the public data, for teacher")
+    parser.add_argument(
+        "data", type=Path, nargs="?", default=Path(), help="the folder of the public data, for teacher and kto"
+    )
     parser.add_argument("--keep", type=Path, help="a new folder to work in, which stays")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

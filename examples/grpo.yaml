@@ -10,8 +10,9 @@ pipelines:
     train:
       reward: examples/rewards.py:order_number
       max_new_tokens: 16
-      batch_size: 4  # prompts, with 8 rollouts each
-      max_steps: 20
+      batch_size: 2  # prompts, with 8 rollouts each
+      max_steps: 40
+      learning_rate: 0.001
     gate:
       checks:  # what a model that games the reward would fail
         - {metric: exact_match, max_regression: 0}

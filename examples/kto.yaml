@@ -6,6 +6,8 @@ pipelines:
       source: examples/labelled.csv
       columns: {prompt: message, completion: intent}
       system_prompt: You route an online shop's support messages. Answer with the intent alone.
+    split: {validation: 0.25}
+    train: {epochs: 4}
   thumbs:
     method: kto
     start_from: first

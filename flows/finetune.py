@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 from prefect import State, flow, tags
@@ -17,6 +17,7 @@ from tunegate.outcome import Outcome
 from tunegate.pipeline.promote import decisive
 from tunegate.store import progress
 from tunegate.store.home import Home
+from tunegate.store.replies import Replies
 from tunegate.tasks.announce import announce
 from tunegate.tasks.artifacts import flow_run_url
 from tunegate.tasks.erase import erase
@@ -116,7 +117,8 @@ def monitored(pipeline: Pipeline) -> Iterator[None]:
 @contextmanager
 def sole_run(pipeline: Pipeline) -> Iterator[None]:
     home = Home.of(pipeline)
-    with home.sole_run(wait=True):
+    asks_servers = pipeline.data.teacher or pipeline.gate.judge
+    with home.sole_run(wait=True), Replies(home.replies).during_run() if asks_servers else nullcontext():
         progress.post(home, "preparing")
         home.log.unlink(missing_ok=True)
         try:

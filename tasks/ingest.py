@@ -1,8 +1,5 @@
-from prefect.runtime import flow_run
-
 from tunegate.config.schema import Pipeline
 from tunegate.data import ingest as data
-from tunegate.data.teacher import Asking
 from tunegate.tasks.artifacts import publishing_refusal
 from tunegate.tasks.step import step
 
@@ -11,4 +8,4 @@ from tunegate.tasks.step import step
 def ingest(pipeline: Pipeline) -> data.Records:
     """Read the sources into distinct records, and have the teacher answer those that lack an answer."""
     with publishing_refusal(pipeline):
-        return data.ingest(pipeline, asking=Asking(run_started=flow_run.scheduled_start_time.timestamp()))
+        return data.ingest(pipeline, unanswered="ask")

@@ -261,3 +261,16 @@ def test_grpos_reward_and_the_gates_metric_stand_in_for_each_other(project):
     by_reward = project.pipeline(method="grpo", train__reward="own.py:right")
     assert (by_gate.train.reward, by_gate.train.max_new_tokens) == ("accuracy", None)
     assert (by_reward.gate.metric, by_reward.gate.max_new_tokens) == ("own.py:right", 256)
+
+
+def test_a_slip_in_grpos_settings_does_not_block_serving(project):
+    project.set(method="grpo", train="{reward: accuracy, epocs: 2}")
+    assert Config(project.config).for_use("topics").method == "grpo"
+
+
+def test_scores_are_kept_for_a_kto_pipeline_that_starts_from_the_served_one(project):
+    assert not project.pipeline().keeps_scores
+    project.write(
+        "pipelines.yaml", project.config.read_text() + "  slip: 1\n  thumbs: {method: kto, start_from: topics}\n"
+    )
+    assert project.pipeline().keeps_scores

@@ -13,12 +13,14 @@ from stand_ins import ChatModel
 
 from tunegate import InputError
 from tunegate.data.ingest import ingest
+from tunegate.data.ledger import Ledger
 from tunegate.data.records import records_of
 from tunegate.data.split import UsableRows
-from tunegate.data.teacher import Asking
+from tunegate.data.split import split as split_examples
 from tunegate.errors import TransientError
 from tunegate.pipeline.prepare import prepare
 from tunegate.store import tables
+from tunegate.store.replies import Replies
 
 ROWS = tiny.pairs(40)
 PROMPTS = [row["prompt"] for row in ROWS]
@@ -40,8 +42,8 @@ def pipeline_of(project, teacher, source="asked.jsonl", own=None, **overrides):
     return project.pipeline(data__source=source, data__teacher=teacher.settings | (own or {}), **overrides)
 
 
-def taught(*arguments, started=None, **overrides):
-    return ingest(pipeline_of(*arguments, **overrides), asking=Asking(started or time.time()))
+def taught(*arguments, **overrides):
+    return ingest(pipeline_of(*arguments, **overrides), unanswered="ask")
 
 
 def exchanges(records):
@@ -110,7 +112,7 @@ def test_unusable_answers_are_dropped_counted_and_not_paid_for_again(project, te
     teacher.answer = lambda messages: (
         dict(zip(PROMPTS, faults, strict=False)).get(messages[-1]["content"]) or right(messages)
     )
-    for _ in range(2):
+    for requests in (40, 41):  # a rejection costs nothing, and may pass
         rows = taught(project, teacher, data__max_dropped=0.2, data__forbid="banned").account.rows
         dropped = {
             "teacher_cut_off": 1,
@@ -119,12 +121,12 @@ def test_unusable_answers_are_dropped_counted_and_not_paid_for_again(project, te
             "teacher_rejected": 1,
             "forbidden": 1,
         }
-        assert (rows.kept, rows.dropped, len(teacher.requests)) == (33, dropped, 40)
+        assert (rows.kept, rows.dropped, len(teacher.requests)) == (33, dropped, requests)
     with pytest.raises(InputError, match=r"(?s)rows are unusable.*longer than data.teacher.max_tokens"):
         taught(project, teacher)
     teacher.answer = right
     assert taught(project, teacher, own={"max_tokens": 2000}).account.rows.kept == 39  # the stock refusal was whole
-    assert len(teacher.requests) == 45
+    assert len(teacher.requests) == 47
 
 
 @pytest.mark.parametrize("fault", [429, 503, "slow", "cut"])
@@ -141,13 +143,13 @@ def test_a_passing_fault_is_retried(project, teacher, fault):
 
 def test_an_outage_fails_the_step_and_keeps_what_was_paid_for_under_the_same_cap(project, teacher):
     teacher.answer = lambda messages: 500 if len(teacher.requests) > 15 else right(messages)
-    own, started = {"retries": 0, "concurrency": 1, "max_requests": 30}, time.time()
-    with pytest.raises(TransientError, match="does not answer"):
-        taught(project, teacher, own=own, started=started)
-    assert len(teacher.requests) < 25
-    teacher.answer = right
-    teacher.requests.clear()
-    rows = taught(project, teacher, own=own, started=started).account.rows
+    own = {"retries": 0, "concurrency": 1, "max_requests": 30}
+    with Replies(project.home.replies).during_run():
+        with pytest.raises(TransientError, match="does not answer"):
+            taught(project, teacher, own=own)
+        assert len(teacher.requests) < 25
+        teacher.answer, teacher.requests = right, []
+        rows = taught(project, teacher, own=own).account.rows
     assert (rows.kept, rows.dropped, len(teacher.requests)) == (30, {"not_asked": 10}, 15)
     assert (taught(project, teacher, own=own).account.rows.kept, len(teacher.requests)) == (40, 25)
 
@@ -192,14 +194,31 @@ def test_the_gate_gets_peoples_answers_alone_once_there_are_enough(project, teac
     def split(answered):
         asked = [{"prompt": row["prompt"]} for row in rows]  # also those that people have answered
         pipeline = pipeline_of(project, teacher, project.write("mixed.jsonl", rows[:answered] + asked))
-        return prepare(pipeline, asking=Asking(time.time()))
+        return prepare(pipeline, unanswered="ask")
 
     many = split(60)
-    assert (len(teacher.requests), many.splits.model_labelled()["validation"]) == (140, 0)
-    assert (28 <= many.splits.validation_rows <= 55, many.splits.model_labelled()["train"] > 120) == (True, True)
+    assert (len(teacher.requests), many.splits.model_labelled()[1]) == (140, 0)
+    assert (28 <= many.splits.validation_rows <= 55, many.splits.model_labelled()[0] > 120) == (True, True)
     usable = UsableRows.of(many.examples, many.pipeline)
     assert not np.isin(usable.ids[usable.unseen_by([])], usable.records.model_labelled_ids()).any()
-    assert split(5).splits.model_labelled()["validation"] > 20
+    few = split(0).splits
+    assert few.model_labelled()[1] > 20
+    # People then label rows that a champion has mostly trained on, which would leave the gate a handful.
+    later = split_examples(many.examples, Ledger.read(few.ledger), many.pipeline)
+    assert (later.validation_rows, later.model_labelled()[1] > 0) == (few.validation_rows, True)
+
+
+def test_a_sample_keeps_peoples_answers_first(project, teacher):
+    source = project.write("mixed.jsonl", ROWS[:25] + [{"prompt": row["prompt"]} for row in tiny.pairs(400)[40:]])
+    assert (taught(project, teacher, source, data__max_examples=30).account.rows.kept, len(teacher.requests)) == (30, 5)
+
+
+def test_an_answer_with_erased_text_is_neither_kept_nor_asked_for_again(project, teacher):
+    teacher.answer = lambda messages: "Ask Ada Byron." if messages[-1]["content"] == PROMPTS[0] else right(messages)
+    for _ in range(2):
+        rows = taught(project, teacher, data__exclude=project.write("gone.txt", "ada byron")).account.rows
+        assert (rows.dropped, len(teacher.requests)) == ({"erased": 1}, 40)
+    assert b"Byron" not in project.home.replies.read_bytes()
 
 
 def test_earlier_turns_and_tools_reach_the_teacher_and_its_call_is_learnt(project, teacher):

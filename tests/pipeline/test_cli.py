@@ -14,7 +14,6 @@ from tunegate.cli.main import app
 from tunegate.config.loading import Config
 from tunegate.data.ingest import ingest
 from tunegate.data.summary import as_markdown
-from tunegate.data.teacher import Asking
 from tunegate.evaluation.plan import EvalPlan
 from tunegate.store import progress
 
@@ -67,7 +66,7 @@ def test_each_examples_rows_and_scorers_are_read(tmp_path, example, name, rows):
         f"tunegate run {name} --config" in CliRunner().invoke(app, ["init", str(tmp_path), "--method", example]).stdout
     )
     pipeline = Config(tmp_path / "pipelines.yaml").pipeline(name)
-    records = EvalPlan.of(pipeline, ingest(pipeline, asking=Asking(is_preview=True))).records
+    records = EvalPlan.of(pipeline, ingest(pipeline, unanswered="keep")).records
     assert (records.account.rows.kept, records.account.rows.dropped) == (rows, {})
 
 

@@ -47,3 +47,8 @@ def test_a_candidate_is_merged_with_the_settings_whatever_its_spelling(project):
 def test_a_wrong_candidate_is_refused(project, candidate, problem):
     with pytest.raises(InputError, match=problem):
         project.pipeline(train__candidates=[{}, candidate])
+
+
+def test_an_adapter_that_is_continued_keeps_its_rank(project):
+    with pytest.raises(InputError, match="takes start_from: base"):
+        project.pipeline(start_from="champion", train__candidates=[{}, {"lora": {"rank": 4}}])

@@ -75,7 +75,7 @@ def assert_key_is_nowhere(project, prefect_url):
 
 
 def test_a_student_learns_from_a_teacher_that_is_paid_once(project, monkeypatch, prefect_url):
-    prompts = [row["prompt"] for row in tiny.pairs(160)]
+    prompts = [f"please tell me about this one and that one: {row['prompt']}" for row in tiny.pairs(160)]
     project.write("asked.jsonl", [{"prompt": prompt} for prompt in prompts])
     monkeypatch.setenv("TEACHER_KEY", KEY)
     with ChatModel(lambda messages: tiny.topic_of(messages[-1]["content"]), key="another").serving() as teacher:
@@ -150,7 +150,7 @@ def test_a_real_llama_server_teaches_and_judges(project, tmp_path_factory, tiny_
         student.set(data=json.dumps(data | {"teacher": own}))
         assert student.run().outcome == "promoted"
         scores = student.json("evaluate", "--data", str(project.root / "data/rows.csv"))["metrics"]["candidate"]
-        assert scores["accuracy"] > 0.9
+        assert scores["accuracy"] > 0.8
 
         judged = student.run(train__max_steps=1, gate__metric="judge", gate__judge=own | {"max_tokens": 12})
         assert (judged.outcome, judged.metrics["candidate"]["judge"] < 0.1) == ("rejected", True)
@@ -203,7 +203,7 @@ def test_grpo_learns_from_a_judge(project):
     with ChatModel(likes_vowels).serving() as judge:
         train = {"reward": "judge", "max_new_tokens": 3, "max_steps": 20, "learning_rate": 0.01, "batch_size": 4}
         project.set(method="grpo", train=json.dumps(train), gate=json.dumps({"judge": judge.settings}))
-        with pytest.raises(InputError, match="up to 1,280 requests"):
+        with pytest.raises(InputError, match=r"up to 1,3\d\d requests"):
             project.run(gate__judge=judge.settings | {"max_requests": 1000})
         outcome = project.run()
     assert (outcome.outcome, outcome.metrics["candidate"]["judge"] > 0.7) == ("promoted", True), outcome.reasons

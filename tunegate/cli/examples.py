@@ -66,7 +66,7 @@ def _thumbs() -> Files:
     draw, marked = random.Random(0), []
     for message, intent in _messages()[1::2]:
         marked += [(message, intent, "up"), (message, draw.choice(sorted(_REPLIES.keys() - {intent})), "down")]
-    yield "labelled.csv", _as_csv("message intent", _messages()[::2])
+    yield "labelled.csv", _as_csv("message intent", _messages()[::4])
     yield "thumbs.csv", _as_csv("message answer thumb", marked)
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ class Config:
             if key not in ("defaults", "pipelines"):
                 hint = did_you_mean(key, ("defaults", "pipelines")) or ' Pipelines go below "pipelines:".'
                 raise InputError(f'{self._line((key,))}: unknown key "{key}".{hint}')
+        self._checks_training = True
         self._defaults = self._mapping(top.get("defaults"), ("defaults",))
         self._pipelines = self._mapping(top.get("pipelines"), ("pipelines",))
         if not self._pipelines:
@@ -77,8 +79,10 @@ class Config:
         except ValidationError as error:
             raise InputError(explain(error, where)) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
-        pipeline = Pipeline(name=name, root=root, home=home, upstream=upstream, **dict(settings))
-        if lines := [f"{where(tuple(key.split('.')))}: {text}." for key, text in problems(pipeline, overridden)]:
+        place = {"name": name, "root": root, "home": home, "upstream": upstream}
+        pipeline = Pipeline(**place, keeps_scores=self._has_a_kto_pipeline(name), **dict(settings))
+        found = ((tuple(key.split(".")), text) for key, text in problems(pipeline, overridden))
+        if lines := [f"{where(key)}: {text}." for key, text in found if self._checks_training or key[0] != "train"]:
             raise InputError("\n".join(lines))
         require_outside_inputs(
             pipeline, home, "Move that into a folder of its own, or set TUNEGATE_HOME to one outside."
@@ -91,6 +95,7 @@ class Config:
             return self.pipeline(name)
         except InputError as error:
             bare = copy.copy(self)
+            bare._checks_training = False
             bare._defaults = _without_training(self._defaults) | {"data": {"source": "unused"}}
             bare._pipelines = {each: _without_training(own) for each, own in self._pipelines.items()}
             pipeline = bare.pipeline(name)
@@ -129,6 +134,15 @@ class Config:
             hint = " To continue its own champion, write start_from: champion." * (start == name)
             raise InputError(f"{where}: start_from: the pipelines form a cycle, {cycle}.{hint}")
         return self.pipeline(start)
+
+    def _has_a_kto_pipeline(self, name: str) -> bool:
+        """Whether this pipeline, or one that starts from it, learns from the scores of its answers."""
+        for other in self.names:
+            with suppress(InputError):
+                traits = METHODS.get(str((self._defaults | self._own(other)).get("method")))
+                if traits and traits.marks and name in self.chain(other):
+                    return True
+        return False
 
     def _start_of(self, name: str) -> Any:
         return (self._defaults | self._own(name)).get("start_from")

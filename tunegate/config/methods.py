@@ -38,9 +38,13 @@ class Traits:
         return self.reads == "pairs"
 
     @property
+    def marks(self) -> bool:
+        return self.reads == "marks"
+
+    @property
     def has_relative_scores(self) -> bool:
         """Whether a model's loss is relative to that of the model where training began."""
-        return self.reads in ("pairs", "marks")
+        return self.pairs or self.marks
 
     @property
     def foreign_keys(self) -> list[str]:
@@ -108,7 +112,7 @@ METHODS = {
         "marks",
         ("loss", "preference_accuracy", "chosen_loss"),
         _CHAT | _keys(train="beta fsdp", gate="likelihood_drop"),
-        defaults=lambda settings: {"train": {"beta": 0.1}, "gate": {"likelihood_drop": 0.5, "retention": 0.01}},
+        defaults=lambda settings: {"train": {"beta": 1.0}, "gate": {"likelihood_drop": 0.05, "retention": 0.0}},
     ),
     "grpo": Traits(
         "prompts",

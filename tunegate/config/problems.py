@@ -10,7 +10,7 @@ from tunegate.config.document import Key
 from tunegate.config.endpoint import Endpoint, Vllm
 from tunegate.config.methods import JUDGE, LIKELIHOODS
 from tunegate.config.schema import FULL_MODEL_KEYS, Pipeline, Settings
-from tunegate.config.training import Train
+from tunegate.config.training import Lora, Train
 from tunegate.wording import did_you_mean
 
 Problem = tuple[str, str]
@@ -137,23 +137,30 @@ def _reward_problems(pipeline: Pipeline) -> Iterator[Problem]:
         yield "gate", "the metric judge needs a server, as in gate.judge: {url: URL, model: NAME, rubric: FILE}"
     if data.columns and data.columns.lacks_answer and not (data.teacher or pipeline.learns_without_answers):
         yield "data.columns", "data.columns: name either prompt and completion, or messages, or text"
-    if pipeline.traits.reads == "marks" and train.batch_size < 2:
+    if pipeline.traits.marks and train.batch_size < 2:
         yield "train.batch_size", "train.batch_size: kto compares the rows of a batch, so it takes 2 or more"
 
 
 def _candidate_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    train, seen = pipeline.train, list[Train]()
+    train, seen, upstream = pipeline.train, list[Train](), pipeline.upstream
+    continues = not upstream.is_full_model if upstream else pipeline.start_from == "champion"
     for number, own in enumerate(train.candidates or [], 1):
         settings, name = train.with_changes(own), f"train.candidates: number {number}"
         if foreign := [key for key in own if f"train.{key}" in pipeline.traits.foreign_keys]:
             yield "train.candidates", f"{name} sets {foreign[0]}, which has no effect on the method {pipeline.method}"
         elif bool(settings.lora) != bool(train.lora):
             yield "train.candidates", f"{name} and train.lora disagree on whether to train an adapter or all weights"
+        elif continues and settings.lora and train.lora and _shape(settings.lora) != _shape(train.lora):
+            yield "train.candidates", f"{name} changes the adapter's rank or alpha, which takes start_from: base"
         elif train.beta and not settings.beta:
             yield "train.candidates", f"{name}: beta should be a number"
         elif settings in seen:
             yield "train.candidates", f"{name} is the same as number {seen.index(settings) + 1}"
         seen.append(settings)
+
+
+def _shape(lora: Lora) -> tuple[int, int]:
+    return lora.rank, lora.alpha
 
 
 def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
@@ -164,7 +171,7 @@ def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
     if not pipeline.traits.is_chat and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
         key = "data.source" if FEEDBACK in data.source else "endpoint"
         yield key, f"{key}: the endpoint serves chat models, and the method {pipeline.method} makes none"
-    elif data.source == [FEEDBACK] and not (data.validation_source or pipeline.traits.reads == "marks"):
+    elif data.source == [FEEDBACK] and not (data.validation_source or pipeline.traits.marks):
         yield "data.source", "data.source: no model is judged on corrections, so it needs other rows beside them"
 
 

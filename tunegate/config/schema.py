@@ -77,6 +77,7 @@ class Pipeline(Settings):
     root: Path = Field(description="The folder that relative paths start at.")
     home: Path = Field(description="The folder that holds the state.")
     upstream: "Pipeline | None" = Field(None, description="The pipeline that `start_from` names.")
+    keeps_scores: bool = Field(False, description="Whether its scored requests are training data, and never expire.")
 
     def chain(self) -> list["Pipeline"]:
         """The upstream pipelines and then this pipeline, in the order that they run."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
@@ -28,8 +29,8 @@ _THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 class Reply(BaseModel):
     text: str = ""
     tool_calls: list[dict[str, Any]] = []
-    problem: Literal["cut_off", "empty", "refused", "rejected", "failed"] | None = None
-    """The model refuses to answer, and the server rejects a request. A reply that failed may come next time."""
+    problem: Literal["cut_off", "empty", "refused", "erased", "rejected", "failed"] | None = None
+    """A model refuses to answer, and a server rejects a request. The last two may pass, so they are never kept."""
     detail: str = ""
     max_tokens: int = 0
 
@@ -52,7 +53,7 @@ class ChatServer:
     def __init__(self, settings: Server, name: str, replies: Path) -> None:
         """`name` is the key of the settings, as in data.teacher."""
         self._settings, self._name, self._replies = settings, name, Replies(replies)
-        self._left = settings.max_requests
+        self._since = self._replies.run_started() or time.time()
 
     def api_key(self) -> str:
         """Never empty, or the client would send OPENAI_API_KEY to a server that it was not meant for."""
@@ -62,8 +63,9 @@ class ChatServer:
             raise InputError(f"{self._name}: set the environment variable {variable} to the server's key, and no more.")
         return key
 
-    def answered_since(self, time: float) -> int:
-        return self._replies.count(self._name, time)
+    def allowance(self) -> int:
+        """What is left of the cap, which all steps, retries and workers of a run share."""
+        return max(0, self._settings.max_requests - self._replies.count(self._name, self._since))
 
     def cached(self, requests: Sequence[Request]) -> list[Reply | None]:
         """An unusable reply is asked for again once `max_tokens` has changed."""
@@ -74,10 +76,10 @@ class ChatServer:
         }
         return list(map(valid.get, keys))
 
-    def require_allowance(self, count: int) -> None:
-        if count > self._left:
+    def require_allowance(self, count: int, *, of_whole_cap: bool = False) -> None:
+        if count > (left := self._settings.max_requests if of_whole_cap else self.allowance()):
             raise InputError(
-                f"{self._name}: this takes up to {counted(count, 'request')}, and the cap leaves {self._left:,}.\n"
+                f"{self._name}: this takes up to {counted(count, 'request')}, and the cap leaves {left:,}.\n"
                 f"Raise {self._name}.max_requests, or ask about fewer rows."
             )
 
@@ -87,14 +89,13 @@ class ChatServer:
         replies = {key: reply for key, reply in zip(keys, self.cached(requests), strict=True) if reply}
         if missing := {key: request for key, request in zip(keys, requests, strict=True) if key not in replies}:
             self.require_allowance(len(missing))
-            self._left -= len(missing)
-            new = self._fetch_all(missing)
-            if not all(reply.problem in ("rejected", "failed") for reply in new.values()):
-                # Only now is it known that the fault is with those requests, and not with the settings.
-                for key in (key for key, reply in new.items() if reply.problem == "rejected"):
-                    self._keep(missing[key], new[key])
-            replies |= new
+            replies |= self._fetch_all(missing)
         return [replies[key] for key in keys]
+
+    def withdraw(self, request: Request) -> None:
+        """Remove an answer that has erased text, such that it is not asked for again."""
+        reply = Reply(problem="erased", max_tokens=self._settings.max_tokens)
+        self._replies.add(self._key(request), "withdrawn", "", reply.model_dump_json())
 
     def _fetch_all(self, requests: dict[str, Request]) -> dict[str, Reply]:
         replies, failures = {}, 0

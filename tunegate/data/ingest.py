@@ -21,7 +21,7 @@ from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.text import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.records import RECORDS, records_of, sample_of
-from tunegate.data.teacher import Asking, Taught, teach
+from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
 from tunegate.errors import InputError
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
@@ -76,12 +76,12 @@ class Records(BaseModel):
         return _read_ids(self.model_labelled)
 
 
-def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, asking: Asking | None = None) -> Records:
+def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, unanswered: Unanswered = "drop") -> Records:
     home, exclusion = Home.of(pipeline), exclusion or Exclusion.of(pipeline)
     slice_by = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
     kind = kind_of(pipeline)
     reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
-    return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS, asking or Asking())
+    return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS, unanswered)
 
 
 def ingest_check_data(
@@ -100,13 +100,13 @@ def ingest_check_data(
         data = Data(source=sources, columns=tried, **shared)
         try:
             reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline)).for_scoring()
-            return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1, Asking())
+            return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1, "drop")
         except ColumnError as error:
             problem = error
     raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
 
 
-def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, asking: Asking) -> Records:
+def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, unanswered: Unanswered) -> Records:
     pipeline, data, folder = reader.pipeline, reading.data, reader.home.tables
     with scratch(folder) as first, scratch(folder) as second, scratch(folder) as third:
         with collecting(reader.home.attachments) as attachments:
@@ -128,12 +128,13 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         duplicate = ~overlap & _repeats(ids, groups)
         keep = ~overlap & ~duplicate
         sampled = keep & ~given & ~corrected
-        not_sampled = sampled & ~sample_of(ids, sampled, data.max_examples or len(ids))
+        awaiting = without_answer(found, sampled) if data.teacher else np.zeros_like(keep)
+        not_sampled = sampled & ~_sample(ids, sampled & ~awaiting, awaiting, data.max_examples or len(ids))
         keep &= ~not_sampled
 
         taught = Taught(found, np.zeros_like(keep), {}, 0)
         if data.teacher:
-            taught = teach(pipeline, found, keep & ~given, reading.exclusion, asking)
+            taught = teach(pipeline, found, keep & ~given, reading.exclusion, unanswered)
             found, ids = taught.table, tables.keys(taught.table, "id")
             keep[list(taught.drops)] = False
 
@@ -150,8 +151,8 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         meaning = np.stack([ids, groups, given + 2 * corrected + 4 * taught.answered], axis=1)[keep][
             ids[keep].argsort()
         ]
-        inspected, reads = sample_of(ids, keep, _INSPECTED_ROWS), pipeline.traits.reads
-        gives_these_answers = reading.kind is not PAIRS and reads != "marks" and not pipeline.learns_without_answers
+        inspected, are_marked = sample_of(ids, keep, _INSPECTED_ROWS), pipeline.traits.marks
+        gives_these_answers = not (reading.kind is PAIRS or are_marked or pipeline.learns_without_answers)
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             attachments=tables.parts(reader.home.attachments),
@@ -164,7 +165,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             given=int((given & keep).sum()) if data.validation_source else None,
             grouped_by_prompt=reading.group_by is None,
             are_pairs=reading.kind is PAIRS,
-            are_marked=reads == "marks",
+            are_marked=are_marked,
             unit=reading.kind.unit,
             slice_by=list(reading.slice_by),
             has_labels=gives_these_answers and are_labels(records_of(found, inspected)),
@@ -172,6 +173,12 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             sheets=reader.sheets,
             notes=reader.notes,
         )
+
+
+def _sample(ids: tables.Keys, first: tables.Mask, second: tables.Mask, size: int) -> tables.Mask:
+    """People's answers are scarce, so the teacher's only fill up what they leave."""
+    chosen = sample_of(ids, first, size)
+    return chosen | sample_of(ids, second, left) if (left := size - int(chosen.sum())) > 0 else chosen
 
 
 def _require_narrow_exclusion(drops: list[dict[str, Any]], kept: int) -> None:

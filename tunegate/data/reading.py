@@ -115,7 +115,7 @@ class SourceReader:
 
     def scored_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         """The endpoint's answers that have a score, if the pipeline learns from those."""
-        if FEEDBACK in reading.data.source and self.pipeline.traits.reads == "marks":
+        if FEEDBACK in reading.data.source and self.pipeline.traits.marks:
             yield from self._converted(scores(self.pipeline), reading, attachments)
 
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:

@@ -60,10 +60,11 @@ class Splits(BaseModel):
     longest: int
     """The length of the longest training example."""
 
-    def model_labelled(self) -> dict[str, int]:
-        """How many rows of the training and of the validation split have the teacher's answer."""
-        ids, sides = self.records.model_labelled_ids(), {"train": self.trained, "validation": self.validation}
-        return {side: int(np.isin(tables.keys(tables.read(path), "id"), ids).sum()) for side, path in sides.items()}
+    def model_labelled(self) -> tuple[int, int]:
+        """How many of the training rows have the teacher's answer, and how many of the held-out ones."""
+        ids = self.records.model_labelled_ids()
+        trained, held = (np.isin(tables.keys(tables.read(each), "id"), ids) for each in (self.trained, self.validation))
+        return int(trained.sum()), int(held.sum())
 
     def counts(self) -> dict[str, int]:
         watched = {self.watched_for: self.watched_rows} if self.watched else {}
@@ -103,14 +104,21 @@ class UsableRows:
     def unseen_by(self, ledgers: Iterable[Ledger]) -> Mask:
         corrections = Ledger(self.records.correction_ids())
         ledgers = [corrections, *map(self.recognised_by, ledgers)]
-        return self.eligible & unseen_rows(self.ids, self.groups, self.clusters, ledgers)
+        return self.eligible(ledgers) & unseen_rows(self.ids, self.groups, self.clusters, ledgers)
 
-    @cached_property
-    def eligible(self) -> Mask:
-        """The rows that the gate may score: none of the teacher's, if people have answered enough."""
+    def eligible(self, ledgers: list[Ledger]) -> Mask:
+        """The rows that the gate may score: none of the teacher's, if people have answered enough.
+
+        People often label rows that have been trained on. So the teacher's held-out rows stay until others can replace
+        them.
+        """
         by_people = ~np.isin(self.ids, self.records.model_labelled_ids())
-        count = (by_people & ~np.isin(self.ids, self.records.correction_ids())).sum()
-        return by_people if self.records.given is not None or count >= MIN_ROWS else np.ones_like(by_people)
+        usable = by_people & ~np.isin(self.ids, self.records.correction_ids())
+        unseen = unseen_rows(self.ids, self.groups, self.clusters, [Ledger(), *ledgers])
+        was_held = np.any([np.isin(self.groups, ledger.held) for ledger in (Ledger(), *ledgers)], axis=0)
+        to_replace = min(MIN_ROWS, (was_held & unseen & ~by_people).sum())
+        are_enough = usable.sum() >= MIN_ROWS and (usable & unseen).sum() >= to_replace
+        return by_people if are_enough or self.records.given is not None else np.ones_like(by_people)
 
     def labels(self) -> Keys | None:
         found = map(label_of, records_of(tables.read(self.records.table), self.kept))
@@ -202,7 +210,7 @@ def _assign(rows: UsableRows, past: Ledger, latest: Ledger | None, pipeline: Pip
         clusters=rows.clusters[used],
         labels=None if labels is None else labels[used],
         latest=latest,
-        eligible=rows.eligible[used],
+        eligible=rows.eligible([past, latest] if latest else [past])[used],
     )
     seen = ledger.saw(rows.ids, rows.groups)
     return (

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,8 @@ from tunegate.store.tables import Mask
 from tunegate.wording import counted
 
 logger = logging.getLogger(__name__)
+Unanswered = Literal["ask", "keep", "drop"]
+"""What to do about the rows that the teacher has not answered yet. Keeping them shows what a run would make of them."""
 _STOCK_REFUSAL = re.compile(
     r"(?i)((i'?m |i am )?sorry,? (but )?)?i (can'?t|cannot|won't) (help|assist|comply) with (that|this)( request)?\.?"
 )
@@ -36,16 +38,6 @@ _PROBLEMS = {
 
 
 @dataclass(frozen=True)
-class Asking:
-    """What to do about the rows that the teacher has not answered yet. By default they are left out."""
-
-    run_started: float | None = None
-    """Ask for them. The cap counts from this time, so that a step that is retried gets no new allowance."""
-    is_preview: bool = False
-    """Keep them with an empty answer, to show what a run would make of the data."""
-
-
-@dataclass(frozen=True)
 class Taught:
     table: pa.Table
     """All the rows, in their places, with the teacher's answers."""
@@ -56,24 +48,26 @@ class Taught:
     """The requests that a run would still make."""
 
 
-def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion, asking: Asking) -> Taught:
+def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion, unanswered: Unanswered) -> Taught:
     """Beyond the cap, the rows with the lowest ids go first, and the others wait for the next run."""
     settings, home = pipeline.data.teacher, Home.of(pipeline)
     assert settings
     server, (questions, drops) = ChatServer(settings, "data.teacher", home.replies), _questions(table, rows)
     requests = {at: _request(chat, pipeline) for at, chat in questions.items()}
     replies = dict(zip(requests, server.cached([*requests.values()]), strict=True))
-    spent = server.answered_since(asking.run_started) if asking.run_started else 0
-    due = [at for at, reply in replies.items() if reply is None][: max(0, settings.max_requests - spent)]
-    if due and asking.run_started:
+    due = [at for at, reply in replies.items() if reply is None][: server.allowance()]
+    if due and unanswered == "ask":
         logger.warning("Asking the teacher for %s.", counted(len(due), "answer"))
         replies |= zip(due, server.ask([requests[at] for at in due]), strict=True)
         due = []
 
-    answered = {at: questions[at] for at in due} if asking.is_preview else {}
+    answered = {at: questions[at] for at in due} if unanswered == "keep" else {}
     for at in sorted(replies.keys() - answered.keys()):
+        if (reply := replies[at]) and exclusion.find([reply.text, reply.tool_calls]):
+            server.withdraw(requests[at])
+            reply = Reply(problem="erased")
         try:
-            answered[at] = _answered(questions[at], replies[at], pipeline.data.forbid, exclusion)
+            answered[at] = _answered(questions[at], reply, pipeline.data.forbid)
         except RowError as error:
             drops[at] = error.with_traceback(None)
 
@@ -84,13 +78,16 @@ def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion,
     return Taught(tables.read(stored), np.isin(np.arange(len(table)), list(answered)), drops, len(due))
 
 
+def without_answer(table: pa.Table, rows: Mask) -> Mask:
+    found = np.zeros_like(rows)
+    found[rows] = np.fromiter(map(is_unanswered, records_of(table, rows)), bool)
+    return found
+
+
 def _questions(table: pa.Table, rows: Mask) -> tuple[dict[int, Chat], dict[int, RowError]]:
     """The unanswered rows in the order of their ids, and apart from them those whose prompt another row answers."""
-    unanswered, known = np.zeros(len(table), bool), set[int]()
-    for at, record in zip(np.flatnonzero(rows), records_of(table, rows), strict=True):
-        unanswered[at] = is_unanswered(record)
-        if "messages" in record and not unanswered[at]:
-            known.add(_prompt_key(record))
+    unanswered = without_answer(table, rows)
+    known = {_prompt_key(record) for record in records_of(table, rows & ~unanswered) if "messages" in record}
     found = {at: record_at(table, at) for at in by_id(table, unanswered)}
     repeats = {at: RowError(DUPLICATE, "another row answers it") for at in found if _prompt_key(found[at]) in known}
     return {at: chat for at, chat in found.items() if at not in repeats}, repeats
@@ -110,16 +107,16 @@ def _request(chat: Chat, pipeline: Pipeline) -> Request:
     return {"messages": messages} | ({"tools": chat["tools"]} if "tools" in chat else {})
 
 
-def _answered(chat: Chat, reply: Reply | None, forbid: list[str], exclusion: Exclusion) -> Chat:
+def _answered(chat: Chat, reply: Reply | None, forbid: list[str]) -> Chat:
     """Raises RowError."""
     if reply is None:
         raise RowError(NOT_ASKED, "awaits the teacher's answer, which a later run asks for")
     if _STOCK_REFUSAL.fullmatch(reply.text.replace("’", "'")):
         reply = Reply(problem="refused", detail=reply.text)
+    if reply.problem == "erased":
+        raise RowError(ERASED, "the teacher's answer has an entry of data.exclude")
     if reply.problem:
         raise RowError(f"teacher_{reply.problem}", f"{_PROBLEMS[reply.problem]}. {reply.detail}".rstrip(". "))
-    if entry := exclusion.find([reply.text, reply.tool_calls]):
-        raise RowError(ERASED, f"the teacher's answer has {entry}")
     answer = {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls}
     record: Chat = {**chat, "messages": convert_turns([*chat["messages"][:-1], answer], lambda remark: None)}
     if error := forbidden_in(record, forbid):

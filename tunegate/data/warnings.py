@@ -45,11 +45,11 @@ def data_warnings(records: Records, splits: Splits, labels: list[LabelCount]) ->
 
 def _model_labelled(splits: Splits) -> Iterator[str]:
     if splits.records.model_labelled:
-        trained, held = splits.model_labelled().values()
+        trained, held = splits.model_labelled()
         yield (
             f"Model-labelled by data.teacher: {trained:,} of the training rows, and {held:,} of the held-out ones. "
             + (
-                f"The gate measures agreement with the teacher, until people have answered {MIN_ROWS} rows."
+                f"The gate measures agreement with the teacher, until people have answered {MIN_ROWS} untrained rows."
                 if held
                 else "The gate uses people's answers alone."
             )

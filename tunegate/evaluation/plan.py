@@ -101,13 +101,17 @@ def require_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Reco
     metrics = set(metrics)
     if pipeline.traits.pairs and not records.are_pairs and (of_pairs := metrics & set(LIKELIHOODS) - {CHOSEN_LOSS}):
         raise InputError(f"{where}: these rows are not pairs, which {min(of_pairs)} takes here. Use {CHOSEN_LOSS}.")
-    if pipeline.learns_without_answers and all(map(is_unanswered, records_of(tables.read(records.table)))):
-        for metric in filter(needs_expected_answer, sorted(metrics - {LOSS} | {LOSS} & {pipeline.gate.metric})):
-            raise InputError(f"{where}: no row has an answer to measure {metric} against. Choose another metric.")
+    decisive = (metric for metric in metrics if metric != LOSS or pipeline.gate.metric == LOSS)
+    needy = pipeline.learns_without_answers and min(filter(needs_expected_answer, decisive), default=None)
+    if needy and all(map(is_unanswered, records_of(tables.read(records.table)))):
+        raise InputError(f"{where}: no row has an answer to measure {needy} against. Choose another metric.")
     if MACRO_F1 in metrics and not records.has_labels:
         raise InputError(f"{where}: the answers are not labels from a small set, which {MACRO_F1} takes. Use token_f1.")
     for metric in metrics - set(LIKELIHOODS):
-        Judge.of(pipeline) if metric == JUDGE else load_metric(metric, pipeline.root)
+        if metric == JUDGE:
+            Judge.of(pipeline)
+        else:
+            load_metric(metric, pipeline.root)
         chats = (record["messages"] for record in records_of(tables.read(records.table)) if "messages" in record)
         answers = (message for messages in chats for message in messages if message["role"] == "assistant")
         if metric == "tool_call_match":

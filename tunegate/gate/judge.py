@@ -99,12 +99,12 @@ class Judge(BaseModel):
         unequal = [pair for pair in pairs if pair.ours != pair.theirs]
         orders = [(pair.conversation, *order) for pair in unequal for order in (pair[1:], pair[:0:-1])]
         replies = server.ask([self._request(*order) for order in orders])
-        failed = [reply for reply in replies if reply.problem == "failed"]
-        if len(failed) > _MOST_FAILED * len(replies):
-            raise server.outage(failed[-1])
-        if len(replies) > 2 and all(reply.problem == "rejected" for reply in replies):
+        unanswered = [reply for reply in replies if reply.problem in ("failed", "rejected")]
+        if len(unanswered) > _MOST_FAILED * len(replies):
+            if unanswered[-1].problem == "failed":
+                raise server.outage(unanswered[-1])
             raise InputError(
-                f"gate.judge: the server rejects every request: {replies[0].detail}\n"
+                f"gate.judge: the server rejects the requests: {unanswered[-1].detail}\n"
                 "If that is about response_format, set gate.judge.structured: false"
             )
         left = iter(replies)
@@ -134,8 +134,10 @@ def _vote(reply: Reply, ours: str) -> tuple[float | None, str]:
         verdict = _Verdict.model_validate_json(_FENCE.sub("", reply.text))
     except ValidationError:
         return None, f"no verdict. {reply.detail or reply.text[:200]}".strip()
-    vote = {ours: 1.0, "tie": 0.5}.get(verdict.winner, 0.0)
-    return vote, f"{ {1.0: 'won', 0.5: 'tied', 0.0: 'lost'}[vote] }. {verdict.reason[:600]}".strip()
+    vote, result = (
+        (1.0, "won") if verdict.winner == ours else (0.5, "tied") if verdict.winner == "tie" else (0.0, "lost")
+    )
+    return vote, f"{result}. {verdict.reason[:600]}".strip()
 
 
 def _read_rubric(pipeline: Pipeline, name: Path) -> str:

@@ -3,6 +3,7 @@
 import html
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +16,6 @@ from tunegate.data.exclusion import Exclusion, words_of
 from tunegate.data.ingest import ingest
 from tunegate.data.inventory import prompt_keys
 from tunegate.data.records import RECORDS, Record, gist, key, normalise, opening, records_of, serialize, strings
-from tunegate.data.teacher import Asking
 from tunegate.errors import InputError, TunegateError, brief, may_pass
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
@@ -33,7 +33,7 @@ from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)
 IsErased = Callable[[str], bool]
-_ESCAPE = re.compile(r"\\[nrt]")
+_ESCAPE = re.compile(r"\\(?:[nrt]|u00(?:3c|5b))")
 _SHORTEST_QUOTE = 16
 _QUOTED_CHARACTERS = 40  # every report shows at least this much of a prompt
 
@@ -67,11 +67,11 @@ def _erase_from_versions(
     _mark_trained(mirror, versions, folders, rows)
     held_out = {number: rows.held_out_in(folder) for number, folder in folders.items()}
     quoted = rows.records + [record for own in held_out.values() for record in own.values()]
-    is_erased = _finder_of_quotes(rows.exclusion, quoted)
+    is_erased = _finder_of_quotes(rows.exclusion, quoted, _QUOTED_CHARACTERS)
     for run in Run.all(home):
         run.withdraw(is_erased)
     withdraw_elsewhere(is_erased)
-    Replies(home.replies).erase(is_erased)
+    Replies(home.replies).erase(_finder_of_quotes(rows.exclusion, quoted, sys.maxsize))  # which have whole prompts
     for path in (home.report, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
         if path.exists() and is_erased(path.read_text("utf-8")):
             remove(path)
@@ -107,7 +107,7 @@ class _ErasedRows:
     def find(cls, pipeline: Pipeline, exclusion: Exclusion) -> Self:
         exclusion.erased = records = list[Record]()
         unsampled = pipeline.model_copy(update={"data": pipeline.data.model_copy(update={"max_examples": None})})
-        kept = tables.read(ingest(unsampled, exclusion, Asking(is_preview=True)).table)
+        kept = tables.read(ingest(unsampled, exclusion, "keep").table)
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))
@@ -181,7 +181,7 @@ def _purge_held_out(mirror: Mirror, version: Version, ids: list[int]) -> Version
     return mirror.replace_rows(version, files | {HELD_OUT: tables.store(work, RECORDS, tables.select(table, keep))})
 
 
-def _finder_of_quotes(exclusion: Exclusion, records: list[Record]) -> IsErased:
+def _finder_of_quotes(exclusion: Exclusion, records: list[Record], characters: int) -> IsErased:
     """A report may show only how a row begins, or a row that is listed by a column that the report does not show."""
 
     def openings() -> Iterator[str]:
@@ -190,8 +190,8 @@ def _finder_of_quotes(exclusion: Exclusion, records: list[Record]) -> IsErased:
             said = [each["content"] for each in turns if each["role"] == "user"]
             telling = [text for text in said if len(text) >= _SHORTEST_QUOTE]  # any report has a "no" in it
             for text in telling or [max(said, key=len, default=gist(record)[0])]:
-                words = words_of(text[:_QUOTED_CHARACTERS])
-                yield " ".join(words[:-1] if len(text) > _QUOTED_CHARACTERS else words)
+                words = words_of(text[:characters])
+                yield " ".join(words[:-1] if len(text) > characters else words)
 
     quotes = Exclusion([*exclusion.entries, *((text, "a row") for text in openings())])
     return lambda text: bool(quotes.find(f"{html.unescape(text)} {_ESCAPE.sub(' ', text)}"))

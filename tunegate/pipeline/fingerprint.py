@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
-from tunegate.errors import TunegateError
+from tunegate.errors import InputError, TunegateError
 from tunegate.evaluation.plan import EvalPlan, StartingPoint, digest_of_metric
 from tunegate.methods import method
 from tunegate.registry.mirror import Mirror, folder_of
@@ -28,6 +28,11 @@ class RunPlan(StartingPoint):
         eval_plan, chosen, origin = EvalPlan.of(pipeline, records), method(pipeline.method), current_origin(pipeline)
         if foundation := foundation_of(pipeline, origin):
             pipeline = pipeline.with_base_model(folder_of(pipeline, foundation).path)
+        elif maker := pipeline.base_model_pipeline():
+            raise InputError(
+                f"start_from: {maker.name} trains all weights now, and its champion is still an adapter.\n"
+                f"See why no full model has replaced it with: tunegate history {maker.name}"
+            )
         rendering = chosen.describe(pipeline)
         base = chosen.pin(pipeline, rendering)
         training: dict[str, Any] = {

@@ -13,7 +13,7 @@ from tunegate.data.ledger import Ledger
 from tunegate.data.render import Examples, render
 from tunegate.data.split import Splits, split
 from tunegate.data.summary import Summary, summarise
-from tunegate.data.teacher import Asking
+from tunegate.data.teacher import Unanswered
 from tunegate.errors import InputError
 from tunegate.methods import method
 from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
@@ -85,10 +85,10 @@ def prepare(
     pipeline: Pipeline,
     champion: VersionFolder | None = None,
     origin: VersionFolder | None = None,
-    asking: Asking | None = None,
+    unanswered: Unanswered = "drop",
 ) -> Prepared:
     """The data steps in one call, with no server and no weights."""
-    records = ingest(pipeline, asking=asking)
+    records = ingest(pipeline, unanswered=unanswered)
     pipeline = with_its_model(pipeline)
     rendering = method(pipeline.method).describe(pipeline)
     examples = render_records(pipeline, records, rendering)
@@ -99,7 +99,7 @@ def prepare(
 def prepare_as_next_run(pipeline: Pipeline) -> Prepared:
     """Prepare the data as the next run would, by the champions that are mirrored on this disk."""
     origin = mirrored_champion(Home.of(pipeline.upstream)) if pipeline.upstream else None
-    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin, Asking(is_preview=True))
+    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin, "keep")
 
 
 def with_its_model(pipeline: Pipeline) -> Pipeline:
@@ -107,8 +107,8 @@ def with_its_model(pipeline: Pipeline) -> Pipeline:
     maker = pipeline.base_model_pipeline()
     if maker is None:
         return pipeline
-    if champion := mirrored_champion(Home.of(maker)):
+    if (champion := mirrored_champion(Home.of(maker))) and champion.report().is_full_model:
         return pipeline.with_base_model(champion.path)
     raise InputError(
-        f"The model is the champion of {maker.name}, and there is none here. Try: tunegate run {maker.name}"
+        f"The model is the champion of {maker.name}, and no full model of it is here. Try: tunegate run {maker.name}"
     )

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -62,11 +63,12 @@ def survivors(losses: dict[int, float], share: float) -> list[int]:
 
 
 def search(
-    trainer: Trainer, jobs: dict[int, TrainJob], folder: Path, on_step: OnStep, call_helpers: Callable[[int], None]
+    trainer: Trainer, job: TrainJob, folder: Path, on_step: OnStep, call_helpers: Callable[[int], None]
 ) -> tuple[TrainJob, Training, Search]:
-    """The winner's finished job. `jobs` are by the candidate's number, and `call_helpers` asks for that many."""
-    pipeline, results, alive = trainer.pipeline, dict[int, _Result](), list(jobs)
-    jobs = {number: _in_own_folder(job, folder / str(number), pipeline) for number, job in jobs.items()}
+    """The winner's finished job. `call_helpers` asks for that many other processes."""
+    pipeline, candidates = trainer.pipeline, enumerate(job.settings.candidates or [], 1)
+    jobs = {number: _job_of(candidate, job, folder / str(number)) for number, candidate in candidates}
+    results, alive = dict[int, _Result](), list(jobs)
     for share in pauses(len(jobs)):
         going = (n for n in alive if n not in results or ((done := results[n].training) and done.is_paused))
         due = {number: jobs[number].model_copy(update={"pause_at": share}) for number in going}
@@ -94,13 +96,13 @@ def help_with_search(pipeline: Pipeline) -> int:
         found = _Round.read(path)
         if found.jobs and are_devices_free(home, settings := found.jobs[0].settings):
             with Trainer(pipeline.model_copy(update={"method": found.method, "train": settings})) as trainer:
-                count += _take_turns(trainer, found.jobs, lambda step: None)
+                count += _take_turns(trainer, found.jobs, lambda step: None, is_helper=True)
     return count
 
 
-def _in_own_folder(job: TrainJob, folder: Path, pipeline: Pipeline) -> TrainJob:
-    places = {"checkpoints": folder / "checkpoints", "output": folder / "model"}
-    return job.model_copy(update=places | {"watched_beta": pipeline.train.beta})
+def _job_of(candidate: dict[str, Any], job: TrainJob, folder: Path) -> TrainJob:
+    own = {"settings": job.settings.with_changes(candidate), "watched_beta": job.settings.beta}
+    return job.model_copy(update=own | {"checkpoints": folder / "checkpoints", "output": folder / "model"})
 
 
 def _result_path(job: TrainJob) -> Path:
@@ -124,13 +126,19 @@ def _train_round(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, call_h
     _take_turns(trainer, jobs, on_step, patience=-1)  # waits for the helpers, and takes over from any that has died
 
 
-def _take_turns(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, patience: float = 0) -> int:
+def _take_turns(
+    trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, patience: float = 0, *, is_helper: bool = False
+) -> int:
+    """A helper leaves a job that fails to the others, since the fault may be its machine's."""
     count = 0
     for job in (job for job in jobs if not _result_path(job).exists()):
         trainer.worker()  # the device before the claim, or two processes could each wait for the other
         with suppress(Timeout), FileLock(job.output.with_name("lock"), timeout=patience):
-            if not _result_path(job).exists():
-                _attempt(trainer, job, on_step).write(_result_path(job))
+            if _result_path(job).exists():
+                continue
+            result = _attempt(trainer, job, on_step)
+            if not (is_helper and result.error):
+                result.write(_result_path(job))
                 count += 1
     return count
 

@@ -5,19 +5,18 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from tunegate.config.methods import JUDGE
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.split import Splits
 from tunegate.errors import InputError
 from tunegate.evaluation.comparison import scoring_dry_run
 from tunegate.export.portable import make_portable
-from tunegate.gate.judge import Judge
 from tunegate.libraries import library_versions
 from tunegate.models.base import Base, context_length
 from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.replay import plan_replay
+from tunegate.pipeline.requests import require_judge
 from tunegate.pipeline.search import search
 from tunegate.pipeline.trainer import OnStep, Trainer
 from tunegate.registry.mirror import Mirror, folder_of
@@ -52,15 +51,12 @@ def train_candidate(
     call_helpers: Callable[[int], None] = lambda count: None,
 ) -> VersionFolder:
     home = Home.of(pipeline)
-    if JUDGE in pipeline.gate.all_metrics():  # or its key would be missed only after the training
-        Judge.of(pipeline).server().api_key()
+    require_judge(pipeline, splits, has_champion=parent is not None)
     origin, champion = plan.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
     earlier = None if parent and parent.knows_erased_rows else champion
     if origin:  # an origin that is the base model has nothing more to continue
         earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
-    searched = {n: pipeline.train.with_changes(own) for n, own in enumerate(pipeline.train.candidates or [], 1)}
-    for settings in searched.values() or [pipeline.train]:
-        start = weights_to_continue(pipeline.model_copy(update={"train": settings}), plan.base, earlier)
+    start = weights_to_continue(pipeline, plan.base, earlier)
     if replay := plan_replay(pipeline, plan.rendering, splits, earlier):
         logger.warning("%s", replay)
     # A checkpoint is never resumed on other rows.
@@ -81,9 +77,8 @@ def train_candidate(
         with Trainer(pipeline) as trainer:
             if dry_run := scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion):
                 trainer.worker().score(dry_run)
-            if searched:
-                jobs = {number: job.model_copy(update={"settings": own}) for number, own in searched.items()}
-                job, training, trials = search(trainer, jobs, work / "search", on_step, call_helpers)
+            if pipeline.train.candidates:
+                job, training, trials = search(trainer, job, work / "search", on_step, call_helpers)
                 shutil.copytree(job.output, partial, dirs_exist_ok=True)
                 trials.write(partial / SEARCH)
             else:
@@ -123,7 +118,7 @@ def train_candidate(
 def _teacher_rows(pipeline: Pipeline, splits: Splits) -> TeacherRows | None:
     if not (pipeline.data.teacher and splits.records.model_labelled):
         return None
-    trained, held_out = splits.model_labelled().values()
+    trained, held_out = splits.model_labelled()
     return TeacherRows(model=pipeline.data.teacher.model, trained=trained, held_out=held_out)
 
 

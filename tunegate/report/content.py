@@ -170,7 +170,7 @@ class ReportContent:
             return None
         count = max(1, len(measures["reward"]) // 10)
         reward, length, distance = (
-            " to ".join(f"{fmean(part):.3g}" for part in (measures[name][:count], measures[name][-count:]))
+            " to ".join(f"{round(fmean(part), 3):.3g}" for part in (measures[name][:count], measures[name][-count:]))
             for name in ROLLOUT_MEASURES
         )
         return (

@@ -179,8 +179,7 @@ class Follower:
 
     async def _upkeep(self) -> None:
         if log := self.pipeline.endpoint.log:
-            keeps_scored = self.pipeline.traits.reads == "marks"
-            await in_thread(lambda: self.traffic.expire(log.retention, keeps_scored=keeps_scored))
+            await in_thread(lambda: self.traffic.expire(log.retention, keeps_scored=self.pipeline.keeps_scores))
         with suppress(Exception):  # the registry's loop tells of an outage
             await in_thread(lambda: Mirror(self.pipeline).renew_purged())
 

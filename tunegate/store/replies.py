@@ -7,9 +7,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunegate.store.files import atomic, remove
+
 _SETUP = """
 PRAGMA secure_delete=ON;
 CREATE TABLE IF NOT EXISTS replies_1 (key TEXT PRIMARY KEY, server TEXT, at REAL, request TEXT, reply TEXT);
+CREATE INDEX IF NOT EXISTS replies_1_at ON replies_1 (server, at);
 """  # the number is the format's
 
 
@@ -33,6 +36,23 @@ class Replies:
         with self._open() as database:
             query = "SELECT count(*) FROM replies_1 WHERE server = ? AND at >= ?"
             return int(database.execute(query, [server, since]).fetchone()[0])
+
+    @contextmanager
+    def during_run(self) -> Iterator[None]:
+        """For the block, `run_started` tells every process when it began."""
+        with atomic(self._mark) as partial:
+            partial.write_text(str(time.time()))
+        try:
+            yield
+        finally:
+            remove(self._mark)
+
+    def run_started(self) -> float | None:
+        return float(self._mark.read_text()) if self._mark.exists() else None
+
+    @property
+    def _mark(self) -> Path:
+        return self.path.with_suffix(".started")
 
     def erase(self, is_erased: Callable[[str], bool]) -> None:
         if self.path.exists():

@@ -1,6 +1,5 @@
 """What a method is asked to train, and what it answers. These values cross the process boundary as JSON."""
 
-import math
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +19,6 @@ from tunegate.outcome import TrainingSummary
 from tunegate.store import tables
 from tunegate.store.files import Stored
 from tunegate.store.home import Home
-from tunegate.training.schedule import planned_steps
 
 CURVES = "curves.json"
 MAX_OOM_RETRIES = 3
@@ -84,12 +82,6 @@ class TrainJob(BaseModel):
         """The table of records, and which of its rows these examples stand for."""
         table = tables.read(self.records)
         return table, np.isin(tables.keys(table, "id"), tables.keys(tables.read(examples), "id"))
-
-
-def most_judge_requests(settings: Train, rows: int) -> int:
-    """If the judge gives the reward: two for each rollout."""
-    steps = planned_steps(settings, math.ceil(rows / settings.batch_size))
-    return 2 * steps * min(rows, settings.batch_size) * settings.rollouts
 
 
 class Step(BaseModel):

@@ -12,12 +12,13 @@ def corrections(pipeline: Pipeline) -> Sheet:
     def rows() -> Iterator[Row]:
         from tunegate.store.traffic import Traffic  # slow to import
 
-        for each in Traffic.of(pipeline).corrected():
+        chain = pipeline.chain() if pipeline.traits.marks else [pipeline]
+        for each in (each for served in chain for each in Traffic.of(served).corrected()):
             asked, right = each.chat["messages"], {"role": "assistant", "content": (each.correction or "").strip()}
             row = {"tools": each.chat.get("tools"), "user_id": each.user}
             if pipeline.traits.pairs:
                 yield each.id, row | {"prompt": asked, "chosen": [right], "rejected": [each.answer]}
-            elif pipeline.traits.reads == "marks":
+            elif pipeline.traits.marks:
                 yield each.id, row | {"messages": [*asked, right], "label": True}
                 if (each.answer.get("content") or "").strip() != right["content"]:
                     yield each.id, row | {"messages": [*asked, each.answer], "label": False}

@@ -146,7 +146,7 @@ class Kto(ChatObjective):
     weights: Mapping[bool, float]
     """Of a good and of a bad answer."""
 
-    rate_factor = 0.1
+    rate_factor = 0.02  # docs/kto.md has the trial behind this
 
     def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
         assert self.reference

@@ -23,7 +23,7 @@ from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
 from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, TokenizedRecord
 from tunegate.store import tables
 from tunegate.store.tables import chunks
-from tunegate.training.job import TrainJob, most_judge_requests
+from tunegate.training.job import TrainJob
 from tunegate.wording import excerpt
 
 _LEAST_SPREAD = 1e-4
@@ -47,7 +47,6 @@ class Reward:
         self._places = {id_: at for at, id_ in enumerate(tables.keys(self._records, "id").tolist())}
         if self._judge:
             self._server = self._judge.server()
-            self._server.require_allowance(most_judge_requests(settings, len(tables.read(job.examples))))
         else:
             self._metric = load_metric(settings.reward, job.root)
 
@@ -66,7 +65,10 @@ class Reward:
         """The judge's reward is an answer's share of the win over its baseline."""
         if self._judge:
             pairs = [Pair(a.chat["messages"][:-1], a.text, b.text) for a, b in zip(turns, baselines, strict=True)]
-            return [each.share for each in self._judge.compare(pairs, self._server)]
+            judged = self._judge.compare(pairs, self._server)
+            if 2 * len(unread := [each for each in judged if None in each.votes]) > len(judged):
+                raise InputError(f"train.reward: most of the judge's verdicts cannot be read. {unread[0].reason}")
+            return [each.share for each in judged]
         rewards = [float(self._metric(turn)) for turn in turns]
         for turn, reward in zip(turns, rewards, strict=True):
             if not math.isfinite(reward):
