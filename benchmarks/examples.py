@@ -81,7 +81,7 @@ def _is_up(port: int) -> bool:
 
 def kto(folder: Path, data: Path) -> None:
     """The thumbs are on a weak model's own answers, and come from the messages' true labels."""
-    asked = banking77(folder, data, labelled_each=12)
+    asked = banking77(folder, data, labelled_each=7)
     run(folder, "first")
     given = answered(folder, "first", "examples/unlabelled.csv")
     for right, wrong in (("up", "down"), ("down", "up")):
@@ -94,7 +94,7 @@ def kto(folder: Path, data: Path) -> None:
             for row, own in zip(asked, given, strict=True)
         ]
         workloads.write_pairs(folder / "examples/thumbs.csv", marked)
-        outcome, _ = run(folder, "thumbs")
+        outcome, _ = run(folder, "thumbs", "split.validation=0.4", "train.epochs=2")
         if outcome["outcome"] == "promoted":
             print_accuracy(folder, "first", "thumbs")
 

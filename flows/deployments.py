@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from prefect import Flow, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
@@ -129,9 +128,8 @@ def deploy(config: Config, pipelines: list[Pipeline], project: str, work_pool: s
 
 def _timing(schedule: Schedule) -> CronSchedule | IntervalSchedule:
     if schedule.interval:
-        monday = datetime(2024, 1, 1, tzinfo=ZoneInfo(schedule.timezone))  # fixed, or each restart would move the runs
         every = timedelta(seconds=schedule.interval)
-        return IntervalSchedule(interval=every, anchor_date=monday, timezone=schedule.timezone)
+        return IntervalSchedule(interval=every, anchor_date=schedule.anchor, timezone=schedule.timezone)
     try:
         return CronSchedule(cron=str(schedule.cron), timezone=schedule.timezone)
     except ValueError as error:

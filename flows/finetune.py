@@ -37,7 +37,7 @@ from tunegate.tasks.step import if_possible
 from tunegate.tasks.tidy import tidy
 from tunegate.tasks.track import describe_data, tracked
 from tunegate.tasks.train import train
-from tunegate.wording import escaped
+from tunegate.wording import escaped, printable
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _ended(pipeline: Pipeline, outcome: Outcome) -> State[Any]:
         progress.post(Home.of(pipeline), "publishing")
         outcome = outcome.model_copy(update={"published": publish(pipeline)})
     tidy(pipeline)
-    progress.post(Home.of(pipeline), outcome.outcome)
+    progress.post(Home.of(pipeline), outcome.outcome, url=flow_run_url())
     name = "Completed" if outcome.outcome == "promoted" else outcome.outcome.capitalize()
     return Completed(name=name, message=escaped(outcome.sentence()), data=outcome)
 
@@ -125,5 +125,6 @@ def sole_run(pipeline: Pipeline) -> Iterator[None]:
             mark_abandoned(pipeline)
             yield
         except BaseException as error:
-            progress.post(home, "failed" if isinstance(error, Exception) else "interrupted")
+            message = printable(explained(error))[:1000] if isinstance(error, Exception) else None
+            progress.post(home, "failed" if message else "interrupted", error=message, url=flow_run_url())
             raise

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from tunegate.config import deployed
 from tunegate.config.loading import home_of
 from tunegate.errors import InputError, TunegateError
 from tunegate.store.home import Home
-from tunegate.store.process import LOOPBACK, Addresses, Process, listen, url_of
+from tunegate.store.process import LOOPBACK, OVERVIEW_PORT, Addresses, Process, listen, url_of
 from tunegate.worker.processes import Service
 
 Say = Callable[[str], None]
@@ -27,6 +27,7 @@ def up(
     prefect_port: int,
     mlflow_port: int,
     endpoint_port: int | None,
+    overview_port: int | None,
     on_ready: Callable[[Addresses], None],
     say: Say,
 ) -> NoReturn:
@@ -38,7 +39,8 @@ def up(
         for_prefect = stack.enter_context(listen(prefect_port, "--prefect-port"))
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
         addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow), process=Process.this())
-        endpoints = []
+        for_overview = stack.enter_context(_overview_listener(overview_port))
+        addresses.overview, endpoints = url_of(for_overview), []
         if endpoint_port is not None:
             for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port"))
             addresses.endpoint = f"{url_of(for_endpoint)}/v1"
@@ -54,10 +56,11 @@ def up(
             "MLFLOW_TRACKING_URI": "",
         }
         runner = stack.enter_context(runner_service(home, config, "up", env, say))
+        overview = stack.enter_context(overview_server(home, config, for_overview))
         on_ready(addresses)
-        for service in (runner, *endpoints):
+        for service in (runner, overview, *endpoints):
             service.wait_until_ready()
-        _keep_going([prefect, mlflow, runner, *endpoints], say)
+        _keep_going([prefect, mlflow, runner, overview, *endpoints], say)
 
 
 def serve(config: Path, project: str, say: Say) -> NoReturn:
@@ -76,6 +79,14 @@ def _keep_going(running: list[Service], say: Say) -> NoReturn:
                 service.restart()
             except TunegateError as error:
                 say(str(error))
+
+
+def _overview_listener(port: int | None) -> socket.socket:
+    """Unless a port was asked for, any will do if the usual one is taken."""
+    if port is None:
+        with suppress(InputError):
+            return listen(OVERVIEW_PORT)
+    return listen(port or 0, "--overview-port")
 
 
 def _require_own_server(variable: str, port: int) -> None:
@@ -113,6 +124,11 @@ def prefect_server(
 def mlflow_server(home: Home, listener: socket.socket) -> Service:
     env = {"TUNEGATE_HOME": str(home.root), "MLFLOW_TRACKING_URI": "", "MLFLOW_REGISTRY_URI": ""}
     return Service("The MLflow server", "tunegate.registry.server", home.service_log("mlflow"), env, listener)
+
+
+def overview_server(home: Home, config: Path, listener: socket.socket) -> Service:
+    env = {deployed.FILE: str(config.absolute()), "TUNEGATE_HOME": str(home.root), "MLFLOW_TRACKING_URI": ""}
+    return Service("The overview", "tunegate.report.overview.server", home.service_log("overview"), env, listener)
 
 
 def endpoint_server(home: Home, config: Path, listener: socket.socket, say: Say) -> Service:

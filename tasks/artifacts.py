@@ -20,7 +20,7 @@ from prefect.utilities.urls import url_for
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Account, UnusableDataError
 from tunegate.store.progress import Progress
-from tunegate.wording import fenced, redacted
+from tunegate.wording import fenced, printable, redacted
 
 _LISTED_ROWS = 1000
 _SHOW_EVERY_SECONDS = 15
@@ -36,9 +36,14 @@ def publish(pipeline: Pipeline, subject: str, markdown: str) -> None:
     create_markdown_artifact(markdown, key=artifact_key(pipeline, subject))
 
 
+def tell(sentence: str) -> None:
+    """A line of the run's story, in its log."""
+    get_run_logger().info("%s", printable(sentence))
+
+
 def publish_link(pipeline: Pipeline, subject: str, url: str, text: str) -> None:
     create_link_artifact(url, text, key=artifact_key(pipeline, subject))
-    get_run_logger().info("%s: %s", text, url)
+    tell(f"{text}: {url}")
 
 
 def publish_dropped(pipeline: Pipeline, account: Account) -> None:
@@ -59,20 +64,25 @@ def publishing_refusal(pipeline: Pipeline) -> Iterator[None]:
 
 
 class ProgressBar:
-    """A bar among the run's artifacts, and a line in its log."""
+    """A bar among the run's artifacts, and a line in its log at the start and at each quarter."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._id = cast(UUID, create_progress_artifact(0, artifact_key(pipeline, "training"), "Loading the model"))
-        self._due = 0.0
+        self._due, self._quarter = 0.0, -1
 
     def show(self, now: Progress) -> None:
-        if now.step and now.max_steps and time.monotonic() >= self._due:
-            get_run_logger().info("%s", now)
+        assert now.step
+        assert now.max_steps
+        if self._quarter < (quarter := 4 * now.step // now.max_steps) < 4:
+            self._quarter = quarter
+            tell(str(now))
+        if time.monotonic() >= self._due:
             self._update(100 * now.step / now.max_steps, str(now))
             self._due = time.monotonic() + _SHOW_EVERY_SECONDS
 
     def finish(self, text: str) -> None:
         self._update(100, text)
+        tell(f"{text}.")
 
     def _update(self, percent: float, text: str) -> None:
         with suppress(httpx.HTTPError):  # a bar is not worth a training

@@ -5,13 +5,17 @@ from tunegate.pipeline.revisit import Judgement
 from tunegate.registry.run import Run, tensorboard_logger
 from tunegate.registry.tags import metric_key
 from tunegate.store.home import Home
+from tunegate.tasks.artifacts import tell
 from tunegate.tasks.step import step
+from tunegate.wording import capitalised
 
 
 @step
 def gate(pipeline: Pipeline, comparison: Comparison, run_id: str) -> Judgement:
     """Decide whether the candidate is provably better."""
     verdict = decide(pipeline.gate, comparison.evidence())
+    for finding in verdict.findings:
+        tell(f"{capitalised(finding.result)}: {finding.reason}.")
     scores = {
         f"{model}/{metric_key(name)}": value
         for model, found in verdict.metrics.items()

@@ -2,6 +2,7 @@ from tunegate.config.schema import Pipeline
 from tunegate.export.preflight import require_publishable
 from tunegate.export.publish import publish_champion
 from tunegate.pipeline.fingerprint import RunPlan
+from tunegate.tasks.artifacts import tell
 from tunegate.tasks.step import step
 
 
@@ -14,4 +15,6 @@ def preflight(pipeline: Pipeline, plan: RunPlan) -> None:
 @step
 def publish(pipeline: Pipeline) -> list[str]:
     """Bring the exports and the Hub up to date with the champion."""
-    return publish_champion(pipeline)
+    if places := publish_champion(pipeline):
+        tell(f"Published the champion to {', '.join(places)}")
+    return places

@@ -9,7 +9,7 @@ from tunegate.report.html import as_html
 from tunegate.report.markdown import as_markdown
 from tunegate.store.files import atomic, remove
 from tunegate.store.home import Home
-from tunegate.tasks.artifacts import publish
+from tunegate.tasks.artifacts import publish, publish_link
 from tunegate.tasks.step import step
 
 
@@ -29,4 +29,8 @@ def report(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outco
         run.log_text("report.html", page)
     finally:
         run.finish()
-    publish(pipeline, "verdict", as_markdown(content, run.url()))
+    pages = run.pages()
+    publish(pipeline, "verdict", as_markdown(content, pages.report(run.id)))
+    if (report_url := pages.report(run.id)) and (version_url := pages.version(outcome.version)):
+        publish_link(pipeline, "report", report_url, "The report")
+        publish_link(pipeline, "version", version_url, f"Version {outcome.version} in MLflow")

@@ -6,6 +6,7 @@ from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.prepare import shrinkage, split_examples
 from tunegate.registry.mirror import Mirror, folder_of
 from tunegate.registry.version import Version
+from tunegate.tasks.artifacts import tell
 from tunegate.tasks.step import step
 
 
@@ -18,4 +19,5 @@ def split(pipeline: Pipeline, plan: RunPlan, examples: Examples, champion: Versi
     splits = split_examples(pipeline, examples, folder, origin, mirror.latest())
     if problem := shrinkage(pipeline, examples.account.rows, splits.inventory, folder):
         raise InputError(problem)
+    tell(f"{splits.train_rows:,} rows are for training, and {splits.validation_rows:,} are held out for the gate.")
     return splits

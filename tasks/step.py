@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 R = TypeVar("R")
 RETRY_DELAYS: list[float] = [2, 10, 30]
+# The UI shows each step's state, and a line for each would bury what the steps have to say.
+logging.getLogger("prefect.task_runs").addFilter(lambda record: record.msg != "Finished in state Completed()")
 
 
 def step(function: Callable[P, R]) -> Task[P, R]:

@@ -17,7 +17,7 @@ from tunegate.registry.run import Run, tensorboard_logger
 from tunegate.registry.version import Version
 from tunegate.store import progress
 from tunegate.store.files import remove
-from tunegate.tasks.artifacts import ProgressBar
+from tunegate.tasks.artifacts import ProgressBar, tell
 from tunegate.tasks.step import step
 from tunegate.training.job import Step
 from tunegate.wording import counted, duration
@@ -67,6 +67,7 @@ def train(
         run.log_metrics({"train/steps": training.steps, "train/seconds": training.seconds})
         run.log_tags({"training": training.model_dump(include={"device", "precision", "quantization", "computation"})})
         version = mirror.registry.register(folder, run_id)
+        tell(f"Registered it as version {version.number}.")
     remove(home.work)
     return version
 

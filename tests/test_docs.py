@@ -14,7 +14,7 @@ from tunegate.config import reference
 from tunegate.config.loading import Config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     f"{page.name}:{number}": text
     for page in PAGES
@@ -74,3 +74,15 @@ def test_every_command_and_option_is_named_on_the_page_of_the_interface():
         row = next((line for line in lines if line.startswith("|") and f"`tunegate {name}" in line), "")
         options = [each.opts for each in command.params if each.opts[0].startswith("-") and each.name != "config"]
         assert [name] * (not row) + [own for own in options if not any(each in row for each in own)] == []
+
+
+def test_each_message_under_troubleshooting_is_one_that_tunegate_gives():
+    source = "".join(
+        path.read_text() for folder in ("tunegate", "flows", "tasks") for path in ROOT.glob(f"{folder}/**/*.py")
+    )
+    messages = re.findall(r"(?m)^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    assert (len(messages) > 20, [message for message in messages if message not in source]) == (True, [])
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in PAGES[0].read_text()] == []

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any
 
@@ -64,6 +65,17 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def span(time: timedelta) -> str:
+    """Roughly, in its largest unit."""
+    units = (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1))
+    found = (
+        counted(round(time.total_seconds() / size), name)
+        for name, size, least in units
+        if time.total_seconds() >= least * size
+    )
+    return next(found, "a moment")
 
 
 def flattened(values: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, str]]:

@@ -21,7 +21,7 @@ CONTROL = (
 )
 # A template does not say which token ends generation. These are the ones that are not the first after an answer.
 STOPS = {"cohere2": "<|END_OF_TURN_TOKEN|>"}
-PAGE = (Path(__file__).parents[2] / "docs" / "templates.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
 
 
 def user(text):

@@ -110,7 +110,7 @@ def test_so_do_ktos_with_its_drift_and_its_weights_for_the_rarer_mark(project, t
     trainer = KTOTrainer(
         model,
         AutoModelForCausalLM.from_pretrained(tiny_model),
-        KTOConfig(str(tmp_path), desirable_weight=good, undesirable_weight=bad, **PLAIN),
+        KTOConfig(str(tmp_path), beta=objective.beta, desirable_weight=good, undesirable_weight=bad, **PLAIN),
         train_dataset=Dataset.from_list([{"prompt": "a", "completion": "b", "label": each} for each in (True, False)]),
         processing_class=tiny.tokenizer(),
     )

@@ -25,6 +25,7 @@ LIKED = """  liked:
 """
 
 
+@pytest.mark.slow
 def test_a_chain_is_promoted_defended_against_swapped_pairs_and_stale_after_a_new_start(promoted, caplog):
     def run(**overrides):
         return tunegate.run("liked", config=promoted.config, overrides=dotted(overrides))

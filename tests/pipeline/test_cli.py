@@ -38,6 +38,7 @@ def test_mlflows_telemetry_is_off_also_under_the_usual_do_not_track():
     assert subprocess.check_output([sys.executable, "-c", code], env={"DO_NOT_TRACK": "1"}) == b"True\n"
 
 
+@pytest.mark.slow
 def test_bitsandbytes_fetches_no_code_and_says_nothing_on_a_cpu_with_bf16():
     asked = []
 

@@ -159,6 +159,7 @@ logging.getLogger("prefect").info("The program's own")
 """
 
 
+@pytest.mark.slow
 def test_a_program_hears_tunegates_warnings_and_none_of_the_libraries_logs(promoted):
     env = {name: value for name, value in os.environ.items() if name not in terminal._QUIET}
     command = [sys.executable, "-P", "-c", PROGRAM]

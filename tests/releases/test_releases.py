@@ -21,8 +21,11 @@ from tunegate.store.files import remove
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 
 
-@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+@pytest.fixture(
+    params=[pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each != RELEASES[0])) for each in RELEASES]
+)
 def release(request):
+    """The oldest is the likeliest to break, so the quick tests have that one."""
     return request.param
 
 

@@ -22,7 +22,7 @@ from tunegate.registry.pointer import mirrored_champion
 from tunegate.worker import parent
 
 pytestmark = pytest.mark.slow
-PAGE = (Path(__file__).parents[2] / "docs" / "crashes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "unattended.md").read_text()
 WRITES = [
     *(f"mlflow:MlflowClient.{name}" for name in dir(MlflowClient) if re.match("(create|set|update|delete|log)_", name)),
     "os:replace",

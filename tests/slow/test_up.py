@@ -25,8 +25,10 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 @contextmanager
 def up(project):
     with unattended(project, "up", "--prefect-port", "0", "--mlflow-port", "0") as (process, said):
-        prefect, mlflow = re.findall(r"http://127.0.0.1:\d+", said())
-        yield SimpleNamespace(process=process, said=said, ui=prefect, mlflow=mlflow, api=Prefect(f"{prefect}/api"))
+        overview, prefect, mlflow = re.findall(r"http://127.0.0.1:\d+", said())
+        yield SimpleNamespace(
+            overview=overview, process=process, said=said, ui=prefect, mlflow=mlflow, api=Prefect(f"{prefect}/api")
+        )
 
 
 @contextmanager
@@ -83,6 +85,20 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quic
         expect(page.frame_locator("iframe").get_by_text("Promoted version 1").first).to_be_visible()
         page.goto(back)
         expect(page.get_by_text(run["name"]).first).to_be_visible()
+
+        page.goto(stack.overview)
+        expect(page.get_by_role("heading", name="Nothing needs a person")).to_be_visible()
+        found = {
+            name: page.get_by_role("link", name=name).first.get_attribute("href") for name in ("report", "Prefect")
+        }
+        assert found == {"report": f"{link}/artifacts/report.html", "Prefect": back}
+        assert (found["report"] in shown["report"]["data"], "versions/1" in shown["version"]["data"]) == (True, True)
+        page.get_by_role("link", name="MLflow").first.click()
+        assert page.get_by_role("link", name="The run in Prefect").get_attribute("href") == back
+        assert httpx.get(stack.overview, headers={"Host": "example.invalid"}).status_code == 400
+        assert httpx.post(stack.overview).status_code == 405
+        story = [each["message"] for each in stack.api.post("/logs/filter")]
+        assert (10 < len(story) <= 22, story[1]) == (True, "Read 160 rows from 1 source, and kept 160."), story
         page.close()
 
         folder = tunegate.resolve("topics", config=project.config)
@@ -173,3 +189,25 @@ def test_a_run_is_cancelled_then_killed_in_three_ways_and_ends_as_an_unbroken_on
     request.getfixturevalue("on_shared_prefect")
     unbroken = Project.create(tmp_path_factory.mktemp("unbroken"), tiny_model).run(train__epochs=40).path
     assert (folder / "adapter_model.safetensors").read_bytes() == (unbroken / "adapter_model.safetensors").read_bytes()
+
+
+def test_the_overview_fits_a_phone_follows_dark_mode_and_works_by_keyboard(project, on_shared_prefect, quick_workers):
+    project.set(endpoint="{log: true}", schedule="{interval: 1w}")
+    assert [project.run().outcome, project.run(train__max_steps=1).outcome] == ["promoted", "rejected"]
+    progress.post(project.home, "failed", error="long" * 80)
+    assert project.invoke("overview").exit_code == 0
+    with browser() as page:
+        page.on("request", lambda request: asked.append(request.url))
+        page.set_viewport_size({"width": 360, "height": 700})
+        asked, backgrounds = [], []
+        page.goto((project.home.root / "overview.html").as_uri())
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            backgrounds.append(int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0]))
+        assert (backgrounds[0] > 200, backgrounds[1] < 50, len(asked)) == (True, True, 1)
+        for _ in range(10):
+            if page.evaluate("document.activeElement.tagName") != "SUMMARY":
+                page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("cell", name="rejected")).to_be_visible(timeout=5000)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -52,6 +52,25 @@ def _as_csv(header: str, rows: Iterable[Sequence[object]]) -> bytes:
     return file.getvalue().encode()
 
 
+def _weeks() -> Files:
+    """The second week brings four more intents. In the third, the labels have slipped by a row."""
+    from openpyxl import Workbook
+
+    rows, early = _messages(), ("account_access", "billing_problem", "cancel_order", "track_order")
+    sound, last = [row for at, row in enumerate(rows) if at % 4], random.Random(0).sample(rows[::4], len(rows[::4]))
+    weeks = {
+        "exports/week-1": [row for row in sound if row[1] in early],
+        "week-2": [row for row in sound if row[1] not in early],
+        "week-3": [[message, last[at - 1][1]] for at, (message, _) in enumerate(last)],
+    }
+    for name, week in weeks.items():
+        book = Workbook()
+        for row in (["message", "intent"], *week):
+            book.worksheets[0].append(row)
+        book.save(file := io.BytesIO())
+        yield f"{name}.xlsx", file.getvalue()
+
+
 def _teacher() -> Files:
     yield "labelled.csv", _as_csv("message intent", _messages()[::2])
     yield "unlabelled.csv", _as_csv("message", (row[:1] for row in _messages()[1::2]))
@@ -105,6 +124,7 @@ def _check_and_run(name: str) -> list[str]:
 
 EXAMPLES = {
     "sft": Example("pipelines.yaml", _support, _check_and_run("support")),
+    "tutorial": Example("tutorial.yaml", _weeks, _check_and_run("shop")),
     "teacher": Example(
         "teacher.yaml", _teacher, ["tunegate run teacher", "tunegate endpoint teacher &", *_check_and_run("student")]
     ),

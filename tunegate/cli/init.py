@@ -8,7 +8,7 @@ from tunegate.cli.examples import EXAMPLES, FOLDER
 from tunegate.cli.terminal import DEFAULT_CONFIG, ConfigFile, out, working
 from tunegate.errors import InputError
 
-Name = Literal["sft", "teacher", "judge", "kto", "grpo", "all-weights", "search", "pretrain", "diffusion"]
+Name = Literal["sft", "tutorial", "teacher", "judge", "kto", "grpo", "all-weights", "search", "pretrain", "diffusion"]
 
 
 def init(

@@ -1,11 +1,14 @@
 """The `tunegate` command."""
 
 import atexit
+from collections.abc import Callable
 from gc import freeze
 from importlib.metadata import version
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tunegate.cli import (
     answers,
@@ -23,7 +26,33 @@ from tunegate.cli import (
 )
 from tunegate.worker.start import spare_full_collections
 
+_GROUPS: dict[str, list[Callable[..., None]]] = {
+    "Train": [init.init, inspection.check, review.audit, inspection.probe, run.run],
+    "See how the models are doing": [
+        status.overview,
+        status.status,
+        versions.history,
+        review.diff,
+        inspection.evaluate,
+    ],
+    "Use a model": [generation.chat, generation.sample, answers.predict, unattended.endpoint, answers.feedback],
+    "Overrule the gate": [versions.promote, versions.close, versions.rollback],
+    "Ship a model": [shipping.export, shipping.push, shipping.hub],
+    "Run unattended": [unattended.up, unattended.serve, unattended.deploy, versions.gc, doctor.doctor],
+}
+
+
+class _ByTask(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in _GROUPS.items():
+            with formatter.section(title):
+                names = (command.__name__ for command in commands)
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
 app = typer.Typer(
+    cls=_ByTask,
     help="Retrain a model, and ship it only when it is provably better.",
     no_args_is_help=True,
     add_completion=False,
@@ -31,33 +60,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    init.init,
-    inspection.check,
-    review.audit,
-    inspection.probe,
-    run.run,
-    status.status,
-    versions.history,
-    review.diff,
-    generation.chat,
-    generation.sample,
-    answers.predict,
-    answers.feedback,
-    inspection.evaluate,
-    versions.promote,
-    versions.close,
-    versions.rollback,
-    shipping.export,
-    shipping.push,
-    shipping.hub,
-    unattended.up,
-    unattended.endpoint,
-    unattended.serve,
-    unattended.deploy,
-    versions.gc,
-    doctor.doctor,
-):
+for command in chain(*_GROUPS.values()):
     app.command()(command)
 
 

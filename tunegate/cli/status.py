@@ -1,17 +1,18 @@
-"""The command that shows where each pipeline stands."""
+"""The commands that show where each pipeline stands: status and overview."""
 
-from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
 
 from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, out, print_json, working
-from tunegate.config.loading import Config
+from tunegate.config.loading import Config, home_of
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, TunegateError
 from tunegate.store import progress
 from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.files import atomic
 from tunegate.store.home import Home
 from tunegate.wording import printable, versions_listed
 
@@ -36,6 +37,27 @@ def status(
         return
     for each, (_, lines) in found.items():
         out.print(Text.assemble((each, "bold"), *(f"\n  {printable(line)}" for line in lines)))
+
+
+def overview(
+    out_path: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Default: overview.html in the state folder.")
+    ] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Write one page that shows how all the models are doing, and what needs a person."""
+    with working():
+        file = Config(config)
+        target = out_path.expanduser() if out_path else Home.at(home_of(file.path)).root / "overview.html"
+        if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
+            raise InputError(f"--out takes the name of an .html file, which it replaces, and got {target}.")
+        from tunegate.report.overview.page import as_html
+        from tunegate.report.overview.standing import Reader
+
+        page = as_html(Reader().read(file))
+        with atomic(target) as partial:
+            partial.write_text(page, encoding="utf-8")
+    out.print(printable(f"Wrote {target}"))
 
 
 def _status(pipeline: Pipeline) -> Part:
@@ -102,9 +124,10 @@ def _endpoint(endpoint: EndpointStatus | None) -> Part:
 
 
 def _runs(pipeline: Pipeline) -> Part:
-    home, lines = Home.of(pipeline), []
-    if (now := progress.current(home)).is_active:
+    last, lines = progress.last_run(Home.of(pipeline)), []
+    if (now := last.progress if last else progress.Progress()).is_active:
         lines.append(f"Running: {now}")
-    elif now.status != "idle":
-        lines.append(f"Last run: {now.status}, {datetime.fromtimestamp(home.progress.stat().st_mtime):%Y-%m-%d %H:%M}")
+    elif last:
+        lines.append(f"Last run: {now.status}, {last.at.astimezone():%Y-%m-%d %H:%M}")
+        lines += [f"  {line}" for line in (last.error or "").splitlines()]
     return {"progress": now.model_dump()}, lines + [f"Schedule: {pipeline.schedule}"] * bool(pipeline.schedule)

@@ -19,7 +19,16 @@ from tunegate.config.loading import Config
 from tunegate.errors import InputError
 from tunegate.registry.uris import require_supported_registry
 from tunegate.serving.access import API_KEY, require_guarded, served_names
-from tunegate.store.process import ENDPOINT_PORT, LOOPBACK, MLFLOW_PORT, PREFECT_PORT, Addresses, listen, url_of
+from tunegate.store.process import (
+    ENDPOINT_PORT,
+    LOOPBACK,
+    MLFLOW_PORT,
+    OVERVIEW_PORT,
+    PREFECT_PORT,
+    Addresses,
+    listen,
+    url_of,
+)
 from tunegate.wording import printable
 
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="On 127.0.0.1. 0 takes any free one.")]
@@ -36,11 +45,16 @@ def up(
         int | None,
         typer.Option(min=0, max=65535, metavar="P", help=f"Default: {ENDPOINT_PORT}, if a pipeline has `endpoint`."),
     ] = None,
+    overview_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="P", help=f"Default: {OVERVIEW_PORT}, or any if that is taken."),
+    ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
-    """Start both UIs, the scheduler and the endpoint on this machine, until Ctrl-C."""
+    """Start the overview, both UIs, the scheduler and the endpoint on this machine, until Ctrl-C."""
 
     def on_ready(addresses: Addresses) -> None:
+        print_line(f"Overview {addresses.overview}            see how the models are doing")
         print_line(f"Prefect  {addresses.prefect}            start and follow runs")
         print_line(f"MLflow   {addresses.mlflow}/#/models   browse the models")
         if addresses.endpoint:
@@ -56,7 +70,7 @@ def up(
         if endpoint_port is not None:
             served_names(file, [])  # refuses a file that has nothing to serve
         err.print("Starting Prefect and MLflow.", style="dim")
-        ports = prefect_port, mlflow_port, endpoint_port
+        ports = prefect_port, mlflow_port, endpoint_port, overview_port
         services.up(config.expanduser(), *ports, on_ready, lambda line: print_line(_timed(line)))
 
 

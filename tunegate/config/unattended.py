@@ -1,8 +1,8 @@
 """The settings that say when a pipeline runs, and who hears of it."""
 
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self, get_args
-from zoneinfo import available_timezones
+from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -42,6 +42,20 @@ class Schedule(Section):
         if (self.cron is None) == (self.interval is None):
             raise ValueError("give either cron or interval")
         return self
+
+    @property
+    def anchor(self) -> datetime:
+        """The time that an interval counts from. It is fixed, or each restart would move the runs."""
+        return datetime(2024, 1, 1, tzinfo=ZoneInfo(self.timezone))
+
+    def after(self, time: datetime) -> datetime:
+        """When the next run falls due."""
+        if self.interval:
+            every = timedelta(seconds=self.interval)
+            zone = UTC if every % timedelta(days=1) else self.anchor.tzinfo  # Prefect counts days on the local clock
+            anchor = self.anchor.astimezone(zone)
+            return anchor + ((time.astimezone(zone) - anchor) // every + 1) * every
+        return next(CronSim(str(self.cron), time.astimezone(ZoneInfo(self.timezone))))
 
     def __str__(self) -> str:
         if self.interval:

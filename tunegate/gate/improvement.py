@@ -54,6 +54,7 @@ class Improvement:
     is_refresh: bool = False
     is_unproven: bool = False
     """There are too few rows to tell, and the mean is better by the margin, or was at the first look."""
+    rows_needed: int | None = None
 
 
 def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
@@ -98,7 +99,7 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
         return Improvement(finding, looks, is_refresh=True)
     needed_rows = float(f"{found.rows_needed(limit + ROUNDING, confidence):.2g}")
     finding.reason += f", too few to tell that from chance: about {needed_rows:,.0f} would be needed"
-    return Improvement(finding, looks, is_unproven=True)
+    return Improvement(finding, looks, is_unproven=True, rows_needed=int(needed_rows))
 
 
 def _capped(policy: Gate, evidence: Evidence, scores: Scores) -> Scores | None:

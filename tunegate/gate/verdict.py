@@ -25,6 +25,7 @@ class Verdict(BaseModel, serialize_by_alias=True):
     looks: Looks | None = None
     undecided: bool = False
     """The candidate fails only because its gain is not proven, and later rows may prove it."""
+    rows_needed: int | None = None
     refresh: bool = False
     """The candidate's gain is not proven, and gate.refresh accepts it."""
 
@@ -53,7 +54,7 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     gain = judge_improvement(policy, evidence)
     others = list(_other_findings(policy, evidence, has_improved=gain.finding.passed))
     is_otherwise_sound = all(finding.passed for finding in (*verdict.findings, *others))
-    verdict.looks, verdict.refresh = gain.looks, gain.is_refresh
+    verdict.looks, verdict.refresh, verdict.rows_needed = gain.looks, gain.is_refresh, gain.rows_needed
     verdict.undecided = gain.is_unproven and gain.looks is not None and is_otherwise_sound
     if gain.is_unproven and not verdict.undecided:
         gain.finding.reason += ". Add rows, or promote it yourself"

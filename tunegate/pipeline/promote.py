@@ -1,6 +1,13 @@
 """Acts on the gate's verdicts, unless the champion has changed since."""
 
+import math
+from collections.abc import Iterator
+
+from tunegate.config.gate import Gate
 from tunegate.config.schema import Pipeline
+from tunegate.gate.findings import unscored
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION
+from tunegate.gate.statistics import compare
 from tunegate.gate.verdict import Verdict
 from tunegate.outcome import Outcome, TrainingSummary
 from tunegate.pipeline.fingerprint import RunPlan
@@ -8,7 +15,7 @@ from tunegate.pipeline.revisit import Judgement
 from tunegate.registry.history import GATE, Action
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import ConflictError, Promoter, is_rolled_back
-from tunegate.registry.version import GateResult
+from tunegate.registry.version import Gain, GateResult
 
 
 def action_for(pipeline: Pipeline, verdict: Verdict) -> Action:
@@ -36,7 +43,7 @@ def act_on_verdicts(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgemen
             elif promoter.champion == candidate.number:
                 chosen, action = judgements[-1], "promoted"
                 reasons = ["it was made the champion while this run was judging it"]
-                mirror.registry.note_gate_result(candidate, _gate_result(plan, chosen.verdict, run_id))
+                mirror.registry.note_gate_result(candidate, _gate_result(pipeline, plan, chosen, run_id))
                 judgements = []
             elif (
                 promoter.champion != chosen.verdict.baseline
@@ -71,7 +78,7 @@ def _record(promoter: Promoter, mirror: Mirror, plan: RunPlan, judgements: list[
         version, verdict, is_candidate = judgement.version, judgement.verdict, judgement is judgements[-1]
         if promoter.decision_of(run_id, version.number) or not (is_candidate or version.number in promoter.undecided):
             continue
-        result = _gate_result(plan, verdict, run_id)
+        result = _gate_result(pipeline, plan, judgement, run_id)
         if verdict.undecided and not is_candidate:
             mirror.registry.note_gate_result(version, result)
         else:
@@ -81,6 +88,32 @@ def _record(promoter: Promoter, mirror: Mirror, plan: RunPlan, judgements: list[
             promoter.close(number, f"it is still unproven, and gate.wait keeps only {pipeline.gate.wait}", GATE)
 
 
-def _gate_result(plan: RunPlan, verdict: Verdict, run_id: str) -> GateResult:
-    measured = {"reasons": verdict.reasons, "metrics": verdict.metrics, "looks": verdict.looks}
-    return GateResult.model_validate(measured | {"gate": plan.eval_plan.fingerprint, "run_id": run_id})
+def _gate_result(pipeline: Pipeline, plan: RunPlan, judgement: Judgement, run_id: str) -> GateResult:
+    verdict = judgement.verdict
+    return GateResult(
+        gate=plan.eval_plan.fingerprint,
+        reasons=verdict.reasons,
+        metrics=verdict.metrics,
+        run_id=run_id,
+        looks=verdict.looks,
+        baseline=verdict.baseline,
+        gains=dict(_gains(pipeline.gate, judgement)),
+        rows_needed=verdict.rows_needed,
+    )
+
+
+def _gains(policy: Gate, judgement: Judgement) -> Iterator[tuple[str, Gain]]:
+    """With bounds at the confidence of the verdict's look."""
+    scored, looks = judgement.comparison.today.scored(), judgement.verdict.looks
+    baseline, confidence = (
+        CHAMPION if judgement.verdict.baseline else BASE,
+        1 - looks.level if looks else policy.confidence,
+    )
+    for metric in dict.fromkeys(each for each in (policy.metric, ACCURACY) if (each, baseline) in scored.row_scores):
+        scores = scored.scores(metric, CANDIDATE, baseline)
+        if not unscored(metric, scores, scored.title):
+            found = compare(scores, baseline, confidence, always_pad=not looks)
+            low, high = (
+                each if confidence and math.isfinite(each) else None for each in (found.at_least, found.at_most)
+            )
+            yield scores.metric, Gain(value=found.value, low=low, high=high, rows=found.rows)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -34,6 +35,24 @@ def ui_url(home: Home) -> str | None:
     """The address of MLflow's UI. For the embedded store, that is where `tunegate up` serves it."""
     url = os.environ.get("TUNEGATE_MLFLOW_UI_URL") or server_uri() or Addresses.of(home).mlflow
     return redacted(url).rstrip("/") if url.startswith(("http://", "https://")) else None
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The addresses of one pipeline's pages in MLflow's UI. They are None if that has no address."""
+
+    ui: str | None
+    name: str
+    experiment: str | None
+
+    def run(self, run_id: str) -> str | None:
+        return self.ui and f"{self.ui}/#/experiments/{self.experiment}/runs/{run_id}"
+
+    def report(self, run_id: str) -> str | None:
+        return self.ui and f"{self.run(run_id)}/artifacts/report.html"
+
+    def version(self, number: int) -> str | None:
+        return self.ui and f"{self.ui}/#/models/{self.name}/versions/{number}"
 
 
 def connect(home: Home) -> MlflowClient:

@@ -13,7 +13,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from tunegate.errors import InputError, TunegateError
 from tunegate.methods import method
 from tunegate.registry import tags
-from tunegate.registry.connection import connect, is_missing, needing, registered_model
+from tunegate.registry.connection import Pages, connect, is_missing, needing, registered_model, ui_url
 from tunegate.registry.journal import TAG, Journal
 from tunegate.registry.version import ATTACHMENTS, HELD_OUT, GateResult, Report, Version, VersionFolder, VersionStatus
 from tunegate.store.files import digest_files, remove, scratch
@@ -31,10 +31,15 @@ _MLFLOW_FILES = ("MLmodel", "code", "conda.yaml", "python_env.yaml", "requiremen
 class Registry:
     def __init__(self, home: Home) -> None:
         self._client, self._name, self._temporary = connect(home), home.name, home.tables
+        self._home = home
         self.journal = Journal(self._client, self._name)
 
     def has_model(self) -> bool:
         return registered_model(self._client, self._name) is not None
+
+    def pages(self) -> Pages:
+        experiment = self._client.get_experiment_by_name(self._name)
+        return Pages(ui_url(self._home), self._name, experiment.experiment_id if experiment else None)
 
     def aliases(self) -> dict[str, int]:
         # Asking by alias would not tell "no such alias" from other faults, which share its error code.
@@ -83,8 +88,10 @@ class Registry:
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path.resolve())
             self._client.log_artifacts(run_id, str(staging))
-        source = f"{self._client.get_run(run_id).info.artifact_uri}/{_MODEL}"
-        version_tags, description = tags.version_tags(report, digest_files(folder.path)), tags.description(report)
+        run = self._client.get_run(run_id)
+        source, flow_run_url = f"{run.info.artifact_uri}/{_MODEL}", run.data.tags.get(tags.FLOW_RUN_URL)
+        version_tags = tags.version_tags(report, digest_files(folder.path), flow_run_url)
+        description = tags.description(report, self.pages().report(run_id), flow_run_url)
         return tags.parse_version(
             self._client.create_model_version(self._name, source, run_id, version_tags, description=description)
         )

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Self
@@ -16,18 +17,20 @@ from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
 from tunegate.errors import brief
-from tunegate.registry.connection import connect, experiment_id, needing, ui_url
+from tunegate.registry.connection import Pages, connect, experiment_id, needing, ui_url
+from tunegate.registry.tags import FLOW_RUN_URL
 from tunegate.registry.version import Search
 from tunegate.store.files import scratch
 from tunegate.store.home import Home
 from tunegate.store.process import Process
+from tunegate.store.progress import LastRun, Progress
 from tunegate.training.job import Curves
 from tunegate.wording import capitalised, counted, escaped, flattened
 
 logger = logging.getLogger(__name__)
 _SEND_EVERY_SECONDS = 2
 WITHDRAWN = "This was withdrawn, since it may have quoted a row that has been erased."
-_FLOW_RUN, _FLOW_RUN_URL, _OWNER = "prefect_flow_run_id", "prefect_url", "tunegate.owner"
+_FLOW_RUN, _OWNER = "prefect_flow_run_id", "tunegate.owner"
 Log = Callable[[int, Mapping[str, float]], None]
 
 
@@ -49,7 +52,7 @@ class Run:
             return found[0]
         client = connect(home)
         tags = {_FLOW_RUN: owner.flow_run_id, _OWNER: owner.model_dump_json()}
-        tags |= {_FLOW_RUN_URL: flow_run_url} if flow_run_url else {}
+        tags |= {FLOW_RUN_URL: flow_run_url} if flow_run_url else {}
         with needing("EDIT", f'the experiment "{home.name}"'):
             return cls(home, client.create_run(experiment_id(client, home), tags=tags, run_name=name).info.run_id)
 
@@ -85,12 +88,30 @@ class Run:
             self.log_tags({"error": WITHDRAWN})
             self.describe(WITHDRAWN)
 
+    @classmethod
+    def latest(cls, home: Home) -> LastRun | None:
+        """The last run that got as far as MLflow, on any machine. One that was skipped did not."""
+        client = connect(home)
+        experiment = client.get_experiment_by_name(home.name)
+        for run in (
+            client.search_runs([experiment.experiment_id], f"tags.`{_OWNER}` != ''", max_results=1)
+            if experiment
+            else []
+        ):
+            tags, at = run.data.tags, datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
+            status = {"RUNNING": "training", "FAILED": "failed", "KILLED": "interrupted"}.get(run.info.status)
+            progress = Progress(status=status or tags.get("verdict", "idle"))
+            return LastRun(progress=progress, at=at, error=tags.get("error"), url=tags.get(FLOW_RUN_URL))
+        return None
+
+    def pages(self) -> Pages:
+        return Pages(ui_url(self._home), self._home.name, self._client.get_run(self.id).info.experiment_id)
+
     def url(self) -> str | None:
-        base = ui_url(self._home)
-        return base and f"{base}/#/experiments/{self._client.get_run(self.id).info.experiment_id}/runs/{self.id}"
+        return self.pages().run(self.id)
 
     def describe(self, text: str) -> None:
-        url = self._client.get_run(self.id).data.tags.get(_FLOW_RUN_URL)
+        url = self._client.get_run(self.id).data.tags.get(FLOW_RUN_URL)
         self.log_tags({"mlflow.note.content": escaped(text) + (f" [The run in Prefect]({url})" if url else "")})
 
     def log_params(self, values: Mapping[str, Any]) -> None:

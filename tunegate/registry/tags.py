@@ -1,6 +1,7 @@
 """A version as the registry shows it: tags and a description for people, and tags in JSON for tunegate."""
 
 import re
+from datetime import UTC, datetime
 from typing import get_args
 
 from mlflow.entities.model_registry import ModelVersion
@@ -11,6 +12,7 @@ from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
 
 REMOVED = {"files": "removed"}
+FLOW_RUN_URL = "prefect_url"
 ABOUT_THE_MODEL = (
     "Trained and judged by tunegate. The version with the alias `champion` is in production, "
     "and one with the alias `challenger` has passed the gate and awaits approval."
@@ -28,13 +30,14 @@ class _Facts(Stored):
     continues: bool
 
 
-def version_tags(report: Report, digest: str) -> dict[str, str]:
+def version_tags(report: Report, digest: str, flow_run_url: str | None) -> dict[str, str]:
     facts = _Facts(fingerprint=report.fingerprint, files=digest, parent=report.parent, continues=report.continues)
     origin = {"origin": report.origin.uri} if report.origin else {}
     erasure = erasure_tags(Erasure(checked=report.excluded)) if report.excluded else {}
     return {
         **origin,
         **erasure,
+        **({FLOW_RUN_URL: flow_run_url} if flow_run_url else {}),
         "method": report.method,
         "verdict": "pending",
         "parent": str(report.parent or "none"),
@@ -61,7 +64,9 @@ def metric_key(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name.rpartition("/")[2].replace(".py:", "."))
 
 
-def description(report: Report) -> str:
+def description(report: Report, report_url: str | None, flow_run_url: str | None) -> str:
+    links = [f"[The report]({report_url})" if report_url else "The source run has the report, as report.html."]
+    links += [f"[The run in Prefect]({flow_run_url})"] * bool(flow_run_url)
     training, base = report.training, escaped(report.base.id)
     is_on_base = not report.is_full_model and (report.continues or report.origin != report.foundation)
     start = (
@@ -75,7 +80,7 @@ def description(report: Report) -> str:
         f"Trained from {start} on {report.trained_on}, with {report.split['validation']:,} held "
         f"out. That took {counted(training.steps, 'step')} in {duration(training.seconds)}{kept}. "
         f"{f'{escaped(str(report.teacher))} ' if report.teacher else ''}"
-        "The source run has the full report, as report.html."
+        f"\n\n{' · '.join(links)}"
     )
 
 
@@ -105,6 +110,8 @@ def parse_version(found: ModelVersion) -> Version:
         verdict=own["verdict"] if own.get("verdict") in get_args(VersionStatus) else "pending",
         gate_result=GateResult.parse(own[_GATE_RESULT], name) if _GATE_RESULT in own else None,
         origin=own.get("origin"),
+        created=datetime.fromtimestamp(found.creation_timestamp / 1000, UTC),
+        flow_run_url=own.get(FLOW_RUN_URL),
         erasure=Erasure.parse(own[_ERASURE], name) if _ERASURE in own else Erasure(),
         **_Facts.parse(own[_FACTS], name).model_dump(exclude={"format"}),
     )

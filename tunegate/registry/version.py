@@ -1,6 +1,7 @@
 """A version: its entry in the registry, and the files in its folder."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +28,15 @@ ATTACHMENTS, LABELS, TRAINED, SEARCH = "held_out_attachments.arrow", "labels.jso
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
+class Gain(BaseModel):
+    """How much better a version was than its baseline, on the same rows. A bound is None if there were too few."""
+
+    value: float
+    low: float | None
+    high: float | None
+    rows: int
+
+
 class GateResult(Stored):
     """What the gate last measured of a version, in a tag of the version. What was done about it is in the history."""
 
@@ -36,6 +46,11 @@ class GateResult(Stored):
     metrics: dict[str, dict[str, float | None]]
     run_id: str
     looks: Looks | None = None
+    baseline: int | None = None
+    gains: dict[str, Gain] = Field(default_factory=dict)
+    """In the gate's metric, and then in accuracy if that was measured. Release 0.1.0 stored none, and no baseline."""
+    rows_needed: int | None = None
+    """About how many rows would prove the gain of an undecided version."""
 
 
 class Erasure(Stored):
@@ -64,6 +79,8 @@ class Version(BaseModel):
     origin: str | None = None
     """The URI of another pipeline's version that it started from."""
     erasure: Erasure = Erasure()
+    created: datetime | None = None
+    flow_run_url: str | None = None
 
     @property
     def digests(self) -> list[str]:

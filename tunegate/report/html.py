@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -21,6 +21,11 @@ Points = list[tuple[float, float]]
 
 
 def as_html(content: ReportContent) -> str:
+    return printable(templates().get_template("page.html").render(content=content, charts=_charts(content)))
+
+
+@cache
+def templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("tunegate.report", "."),
         autoescape=True,
@@ -30,7 +35,7 @@ def as_html(content: ReportContent) -> str:
     )
     pages.filters.update(capitalised=capitalised, figure=figure, interval=interval, spoken=spoken, whisker=Whisker.of)
     pages.filters.update(percent=partial(figure, metric=ACCURACY), excerpt=excerpt)
-    return printable(pages.get_template("page.html").render(content=content, charts=_charts(content)))
+    return pages
 
 
 def _charts(content: ReportContent) -> dict[str, "Chart"]:
@@ -102,15 +107,15 @@ class Chart:
         def down(value: float) -> float:
             return round(100 * float((top - scaled(value)) / (top - bottom)), 2)
 
-        ticks = _logarithmic_ticks(bottom, top) if is_logarithmic else _even_ticks(bottom, top, 5)
+        ticks = _logarithmic_ticks(bottom, top) if is_logarithmic else even_ticks(bottom, top, 5)
         return cls(
             lines={name: [(across(x), down(y)) for x, y in each] for name, each in series.items() if each},
-            steps={across(step): f"{step:,.0f}" for step in _even_ticks(0, last, 8) if step.is_integer()},
+            steps={across(step): f"{step:,.0f}" for step in even_ticks(0, last, 8) if step.is_integer()},
             values={down(tick): f"{tick:g}" for tick in ticks},
         )
 
 
-def _even_ticks(low: float, high: float, most: int) -> list[float]:
+def even_ticks(low: float, high: float, most: int) -> list[float]:
     power = 10.0 ** math.floor(math.log10((high - low) / most))
     stride = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= most)
     return [n * stride for n in range(math.ceil(low / stride), math.floor(high / stride) + 1)]

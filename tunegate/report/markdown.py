@@ -9,9 +9,9 @@ from tunegate.wording import capitalised, counted, escaped, excerpt, table
 _CASES, _WRONG_ROWS = 2, 5
 
 
-def as_markdown(content: ReportContent, run_url: str | None) -> str:
-    run = f"[the run in MLflow]({run_url})" if run_url else f"the MLflow run {content.outcome.mlflow_run_id}"
-    return "\n\n".join([*_blocks(content), f"The full report is report.html in {run}."]) + "\n"
+def as_markdown(content: ReportContent, report_url: str | None) -> str:
+    elsewhere = f"The full report is report.html in the MLflow run {content.outcome.mlflow_run_id}."
+    return "\n\n".join([*_blocks(content), f"[The full report]({report_url})" if report_url else elsewhere]) + "\n"
 
 
 def _blocks(content: ReportContent) -> Iterator[str]:

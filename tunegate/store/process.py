@@ -15,7 +15,7 @@ from tunegate.errors import InputError
 from tunegate.store.files import Stored, digest
 from tunegate.store.home import Home
 
-LOOPBACK, PREFECT_PORT, MLFLOW_PORT, ENDPOINT_PORT = "127.0.0.1", 4200, 5000, 8000
+LOOPBACK, OVERVIEW_PORT, PREFECT_PORT, MLFLOW_PORT, ENDPOINT_PORT = "127.0.0.1", 4100, 4200, 5000, 8000
 
 
 def listen(port: int = 0, flag: str = "", host: str = LOOPBACK) -> socket.socket:
@@ -80,6 +80,7 @@ class Addresses(Stored):
     prefect: str = f"http://{LOOPBACK}:{PREFECT_PORT}"
     mlflow: str = f"http://{LOOPBACK}:{MLFLOW_PORT}"
     endpoint: str | None = None
+    overview: str | None = None
     process: Process | None = None
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -53,24 +54,39 @@ class Progress(BaseModel):
         )
 
 
+class LastRun(BaseModel):
+    progress: Progress
+    at: datetime
+    error: str | None
+    url: str | None
+    """Its page in Prefect."""
+
+
 class _Posted(Stored):
     progress: Progress
     process: Process
+    error: str | None = None
+    url: str | None = None
 
 
-def post(home: Home, status: Status, **figures: Any) -> Progress:
+def post(home: Home, status: Status, *, error: str | None = None, url: str | None = None, **figures: Any) -> Progress:
     progress = Progress(status=status, **figures)
     with suppress(OSError):  # a full disk must not end the run here
-        _Posted(progress=progress, process=Process.this()).write(home.progress)
+        _Posted(progress=progress, process=Process.this(), error=error, url=url).write(home.progress)
     return progress
 
 
-def current(home: Home, *, only_own: bool = False) -> Progress:
+def last_run(home: Home, *, only_own: bool = False) -> LastRun | None:
+    """The run that is going on here, or else the last one."""
     if not home.progress.exists():
-        return Progress()
-    posted = _Posted.read(home.progress)
+        return None
+    posted, at = _Posted.read(home.progress), datetime.fromtimestamp(home.progress.stat().st_mtime, UTC)
     if only_own and posted.process.pid != os.getpid():
-        return Progress()
+        return None
     if posted.progress.is_active and posted.process.has_ended():
-        return posted.progress.model_copy(update={"status": "interrupted"})
-    return posted.progress
+        posted.progress.status = "interrupted"
+    return LastRun(progress=posted.progress, at=at, error=posted.error, url=posted.url)
+
+
+def current(home: Home, *, only_own: bool = False) -> Progress:
+    return found.progress if (found := last_run(home, only_own=only_own)) else Progress()

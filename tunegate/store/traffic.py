@@ -71,6 +71,16 @@ class Exchange(BaseModel):
         return [self.id, self.user, self.chat, self.answer, self.correction]
 
 
+class Usage(BaseModel):
+    """The requests of a span of time."""
+
+    requests: int
+    confidence: float | None
+    corrected: int
+    scored: int
+    score: float | None
+
+
 class Traffic:
     """One pipeline's part of the log. A write is on the disk when its call returns."""
 
@@ -131,6 +141,19 @@ class Traffic:
     def scored(self) -> Iterator[Exchange]:
         """The requests that have a score and no correction."""
         return self._select(sa.select(_REQUESTS).where(_COLUMN.scored_at.is_not(None), _COLUMN.corrected_at.is_(None)))
+
+    def usage(self, start: float, end: float) -> Usage:
+        count, mean = sa.func.count, sa.func.avg
+        figures = (
+            count(),
+            mean(_COLUMN.confidence),
+            count(_COLUMN.corrected_at),
+            count(_COLUMN.score),
+            mean(_COLUMN.score),
+        )
+        with self._engine.connect() as connection:
+            row = connection.execute(sa.select(*figures).where(self._own, _COLUMN.at >= start, _COLUMN.at < end)).one()
+        return Usage(**dict(zip(Usage.model_fields, row, strict=True)))
 
     def least_confident(self) -> Iterator[Exchange]:
         """The requests that have no correction."""

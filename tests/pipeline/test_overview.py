@@ -1,0 +1,120 @@
+"""One page for all pipelines."""
+
+import html
+import os
+import re
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import tiny
+from versions import add_versions, roll_back
+
+import tunegate
+from tunegate.config.loading import Config
+from tunegate.config.unattended import Schedule
+from tunegate.report.overview.page import as_html
+from tunegate.report.overview.quality import Quality
+from tunegate.report.overview.standing import Reader
+from tunegate.store import progress
+from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.process import Process
+from tunegate.store.traffic import Exchange, Traffic
+
+
+def text_of(project, days_later=0, reader=None):
+    page = as_html((reader or Reader()).read(Config(project.config)), datetime.now(UTC) + timedelta(days_later, 1))
+    return " ".join(html.unescape(re.sub(r"(?s)<style.*?</style>|<[^>]+>", " ", page)).split())
+
+
+def test_a_new_project_has_a_page_and_gets_no_registry_for_it(project):
+    assert project.invoke("overview").exit_code == 0
+    assert (
+        "tunegate run topics" in (project.home.root / "overview.html").read_text(),
+        project.home.mlflow.exists(),
+    ) == (True, False)
+    assert project.invoke("overview", "--out", str(project.config)).exit_code == 2
+
+
+def test_a_gain_is_drawn_against_the_champion_on_the_same_rows_with_its_interval(promoted):
+    assert re.search(
+        r"Nothing needs a person.*Champion Version 1.*Its accuracy when it was judged \d+%", text_of(promoted)
+    )
+    worse = promoted.run(train__max_steps=1)
+    [standing] = Reader().read(Config(promoted.config))
+    quality, scores = Quality.of(standing.registered, "loss"), worse.metrics
+    [mark] = quality.marks  # the first version had no champion
+    gain = mark.judged.gain
+    assert gain.value == pytest.approx(scores["candidate"]["accuracy"] - scores["champion"]["accuracy"])
+    assert (gain.low < gain.value < gain.high < 0, quality.zero < mark.top < mark.y < mark.bottom) == (True, True)
+    assert f"for version 1 on {gain.rows} rows" in text_of(promoted)
+
+
+def test_what_needs_a_person_is_named_and_a_reader_follows_each_change(promoted):
+    reader = Reader()
+    assert "Nothing needs" in text_of(promoted, reader=reader)
+    add_versions(promoted, "promoted")
+    roll_back(promoted)
+    add_versions(promoted, "passed undecided rejected rejected rejected")
+    progress.post(promoted.home, "failed", error="<script>alert(1)</script> is no column", url="javascript:alert(1)")
+    status = EndpointStatus(url="http://here/v1", process=Process.this(), version=2, canary=None, problems=["No log."])
+    status.write(promoted.home.endpoint)
+    others = "  next: {start_from: topics, data: {source: data}}\n  slip: {model: a, data: {sorce: b}}\n"
+    promoted.write("pipelines.yaml", promoted.config.read_text() + others)
+    text = text_of(promoted, reader=reader)
+    expected = [
+        "2 pipelines need a person",
+        "The last run failed. <script>alert(1)</script> is no column",
+        "Version 3 has passed, and awaits approval. tunegate promote topics 3",
+        "The last 3 versions were rejected",
+        "The endpoint serves version 2, and the champion is version 1",
+        "The endpoint: No log.",
+        "Undecided Version 4",
+        "rolled back",
+        'unknown key "data.sorce"',
+    ]
+    assert [part for part in expected if part not in text] == []
+    assert not re.search("<script|javascript:", as_html(reader.read(Config(promoted.config))))
+
+
+def test_a_schedule_that_does_not_run_and_data_that_does_not_grow_are_noticed(promoted):
+    promoted.set(schedule="{interval: 1w}")
+    assert "Nothing needs a person" in text_of(promoted, 6)
+    assert "has not run for 15 days. tunegate up" in text_of(promoted, 15)
+    for days, is_noticed in ((14, False), (28, True)):
+        progress.post(promoted.home, "skipped")
+        os.utime(promoted.home.progress, (time.time() + days * 86400,) * 2)
+        assert ("stopped growing" in text_of(promoted, days)) == is_noticed
+
+
+@pytest.mark.slow
+def test_a_stale_chain_is_noticed(promoted):
+    own = "  next: {start_from: topics, data: {source: more.jsonl}, gate: {min_improvement: -9}}\n"
+    promoted.write("pipelines.yaml", promoted.config.read_text() + own)
+    promoted.write("more.jsonl", tiny.pairs(260)[160:])
+    assert tunegate.run("next", config=promoted.config).outcome == "promoted"
+    assert "stale" not in text_of(promoted)
+    add_versions(promoted, "promoted")
+    assert "stale: it was not trained from version 2 of topics. tunegate run next" in text_of(promoted)
+
+
+def test_traffic_is_counted_by_week(project):
+    project.set(endpoint="{log: true}")
+    traffic = Traffic.of(project.pipeline())
+    for number, (days, confidence) in enumerate([(1, 0.9), (2, 0.7), (9, 0.5)]):
+        at = time.time() - days * 86400
+        traffic.record(Exchange(id=str(number), at=at, version=1, chat={"a": 1}, answer={}, confidence=confidence))
+    traffic.add_feedback({"0": ("fruit", None), "1": (None, 0.25)})
+    assert "Last 7 days 2 80% 1 0.25 of 1 The 7 before 1 50% 0 none" in text_of(project)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "due"),
+    [
+        ({"interval": "1w"}, "2026-04-05T23:00"),
+        ({"cron": "0 3 * * 1", "timezone": "Europe/Lisbon"}, "2026-04-06T02:00"),
+    ],
+)
+def test_the_next_run_is_when_prefect_would_start_it(schedule, due):
+    own = Schedule(**{"timezone": "Europe/Lisbon"} | schedule)
+    assert own.after(datetime(2026, 4, 1, tzinfo=UTC)) == datetime.fromisoformat(f"{due}Z")

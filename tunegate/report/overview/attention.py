@@ -1,0 +1,76 @@
+"""What about a pipeline needs a person."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from itertools import pairwise, takewhile
+from statistics import median
+from typing import NamedTuple
+
+from tunegate.report.overview.standing import Standing
+from tunegate.wording import excerpt, span
+
+_MISSED_RUNS, _QUIET_PERIODS, _REJECTIONS = 2, 3, 3
+_GRACE = timedelta(hours=1)
+
+
+class Concern(NamedTuple):
+    text: str
+    command: str | None = None
+    url: str | None = None
+
+
+def concerns(own: Standing, others: Mapping[str, Standing], now: datetime) -> list[Concern]:
+    return [*map(Concern, own.errors), *_of_runs(own, now), *_of_versions(own, others), *_of_the_endpoint(own)]
+
+
+def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
+    if not (last := own.last_run):
+        return
+    if last.progress.status in ("failed", "interrupted"):
+        ending = "failed" if last.progress.status == "failed" else "was interrupted"
+        yield Concern(f"The last run {ending}. {excerpt(last.error or '', 400)}".strip(), url=last.url)
+    if not (own.pipeline and (schedule := own.pipeline.schedule) and own.runs_here) or last.progress.is_active:
+        return
+    due = last.at
+    for _ in range(_MISSED_RUNS):
+        before, due = due, schedule.after(due)
+    created = [each.created for each in own.registered.versions.values() if each.created][-10:]
+    if now > due + _GRACE:
+        yield Concern(f"It is scheduled, and has not run for {span(now - last.at)}.", "tunegate up")
+    elif last.progress.status == "skipped" and created:
+        # A schedule may well look for new data more often than that comes.
+        usual = median([(later - earlier).total_seconds() for earlier, later in pairwise(created)] or [7 * 86400])
+        if (now - created[-1]).total_seconds() > _QUIET_PERIODS * max(usual, (due - before).total_seconds()):
+            quiet = span(now - created[-1])
+            yield Concern(f"The data has stopped growing: nothing is new for {quiet}.", f"tunegate check {own.name}")
+
+
+def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Concern]:
+    registered, name = own.registered, own.name
+    if number := registered.challenger:
+        yield Concern(
+            f"Version {number} has passed, and awaits approval.", f"tunegate promote {name} {number} --reason TEXT"
+        )
+    lost = list(takewhile(lambda version: version.verdict == "rejected", reversed(registered.versions.values())))
+    if len(lost) >= _REJECTIONS or (lost and not registered.champion):
+        text = f"The last {len(lost)} versions were rejected." if lost[1:] else "Its last version was rejected."
+        yield Concern(text + " There is no champion." * (not registered.champion), url=registered.report_url(lost[0]))
+    if not (champion := registered.champion):
+        return
+    if champion.knows_erased_rows:
+        yield Concern("The champion may have been trained on rows that have been erased.", f"tunegate status {name}")
+    upstream = own.pipeline and own.pipeline.upstream and others.get(own.pipeline.upstream.name)
+    if (
+        upstream
+        and (now := upstream.registered.champion)
+        and champion.origin != f"models:/{upstream.name}/{now.number}"
+    ):
+        text = f"The champion is stale: it was not trained from version {now.number} of {upstream.name}."
+        yield Concern(text, f"tunegate run {name}")
+
+
+def _of_the_endpoint(own: Standing) -> Iterator[Concern]:
+    endpoint, champion = own.endpoint, own.registered.champion
+    if endpoint and champion and endpoint.version != champion.number:
+        yield Concern(f"The endpoint {endpoint.standing()}, and the champion is version {champion.number}.")
+    yield from (Concern(f"The endpoint: {problem}") for problem in (endpoint.problems if endpoint else []))

@@ -1,0 +1,115 @@
+"""Reads where each pipeline stands. Nothing is changed, and no version's files are opened."""
+
+import time
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tunegate.config.loading import Config
+from tunegate.config.schema import Pipeline
+from tunegate.errors import InputError, explained
+from tunegate.registry.connection import Pages
+from tunegate.registry.history import History
+from tunegate.registry.registry import CHALLENGER, CHAMPION, Registry
+from tunegate.registry.run import Run
+from tunegate.registry.uris import server_uri
+from tunegate.registry.version import Version
+from tunegate.store import progress
+from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.home import Home
+from tunegate.store.progress import LastRun
+from tunegate.store.traffic import Traffic, Usage
+
+_WEEK = 7 * 86400
+_FRESH_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Registered:
+    """What MLflow has of a pipeline."""
+
+    versions: dict[int, Version] = field(default_factory=dict)
+    aliases: dict[str, int] = field(default_factory=dict)
+    history: History = field(default_factory=lambda: History([]))
+    pages: Pages = field(default_factory=lambda: Pages(None, "", None))
+
+    @property
+    def champion(self) -> Version | None:
+        return self.versions.get(self.aliases.get(CHAMPION, 0))
+
+    @property
+    def challenger(self) -> int | None:
+        return self.aliases.get(CHALLENGER)
+
+    @property
+    def undecided(self) -> list[Version]:
+        return [self.versions[number] for number in reversed(self.history.undecided) if number in self.versions]
+
+    @property
+    def champion_since(self) -> datetime | None:
+        """None if the alias was moved in MLflow, and no command has noticed yet."""
+        last = next((each for each in reversed(self.history.decisions) if each.sets_champion), None)
+        return last.at if last and last.version == self.aliases.get(CHAMPION) else None
+
+    def report_url(self, version: Version) -> str | None:
+        """A version that later rows have proven has its report in the run that did so."""
+        has_passed = version.gate_result and version.verdict in ("promoted", "passed", "rolled_back")
+        return self.pages.report(version.gate_result.run_id if version.gate_result and has_passed else version.run_id)
+
+
+@dataclass
+class Standing:
+    name: str
+    pipeline: Pipeline | None = None
+    registered: Registered = field(default_factory=Registered)
+    last_run: LastRun | None = None
+    runs_here: bool = False
+    """Whether runs leave their trace in this state folder. Only then is a skipped one known."""
+    endpoint: EndpointStatus | None = None
+    traffic: dict[str, Usage] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+
+class Reader:
+    """Reading hundreds of versions is slow, so they are kept until something shows that they may have changed."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[object, float, dict[int, Version]]] = {}
+
+    def read(self, config: Config) -> list[Standing]:
+        return [self._standing(config, name) for name in config.names]
+
+    def _standing(self, config: Config, name: str) -> Standing:
+        """A fault is shown with its pipeline, and hides no other."""
+        found = Standing(name)
+        try:
+            try:
+                pipeline = config.pipeline(name)
+            except InputError as error:
+                found.errors.append(f"Runs fail until pipelines.yaml is mended. {error}")
+                pipeline = config.for_use(name)
+            found.pipeline, home = pipeline, Home(pipeline.home, name)
+            found.last_run, found.endpoint = progress.last_run(home), EndpointStatus.of(home)
+            found.runs_here = found.last_run is not None
+            if server_uri() or home.mlflow.exists():
+                tracked = Run.latest(home)
+                found.registered = self._registered(home, tracked)
+                found.last_run = max(filter(None, [found.last_run, tracked]), key=lambda run: run.at, default=None)
+            if pipeline.endpoint.log:
+                traffic, now = Traffic.of(pipeline), time.time()
+                found.traffic["Last 7 days"] = traffic.usage(now - _WEEK, now)
+                if pipeline.endpoint.log.retention >= 2 * _WEEK:
+                    found.traffic["The 7 before"] = traffic.usage(now - 2 * _WEEK, now - _WEEK)
+        except Exception as error:
+            if found.pipeline or not found.errors:
+                found.errors.append(f"This could not be read in full. {explained(error)}")
+        return found
+
+    def _registered(self, home: Home, tracked: LastRun | None) -> Registered:
+        registry = Registry(home)
+        aliases, journal = registry.aliases(), registry.journal.read()
+        state, read_at, versions = self._kept.get(home.name, (None, 0.0, {}))
+        now = (aliases, len(journal.decisions), journal.is_carried_out, tracked)
+        if state != now or time.time() - read_at > _FRESH_SECONDS:
+            versions = {version.number: version for version in registry.versions()}
+            self._kept[home.name] = now, time.time(), versions
+        return Registered(versions, aliases, History(journal.decisions), registry.pages())
