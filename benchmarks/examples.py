@@ -96,7 +96,8 @@ def kto(folder: Path, data: Path) -> None:
         workloads.write_pairs(folder / "examples/thumbs.csv", marked)
         outcome, _ = run(folder, "thumbs", "split.validation=0.4", "train.epochs=2")
         if outcome["outcome"] == "promoted":
-            print_accuracy(folder, "first", "thumbs")
+            scores = workloads.call(folder, "evaluate", "thumbs", "--data", "test.csv", "--metric", "accuracy")
+            print({model: own["accuracy"] for model, own in scores["metrics"].items()})
 
 
 def grpo(folder: Path, data: Path) -> None:

@@ -10,7 +10,7 @@ import workloads
 from tunegate.config.data import Data
 from tunegate.config.models import Model
 from tunegate.config.schema import Pipeline
-from tunegate.config.training import Lora, Train
+from tunegate.config.training import Train
 from tunegate.methods import sft
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreRequest
 from tunegate.models.base import pin
@@ -22,7 +22,7 @@ from tunegate.training.loop import train
 from tunegate.training.schedule import auto_learning_rate
 
 
-def trial(workload: workloads.Workload, model: str, multiples: list[float], folder: Path, *, all_weights: bool) -> None:
+def trial(workload: workloads.Workload, model: str, multiples: list[float], folder: Path) -> None:
     data = Data(
         source=[workloads.write_pairs(folder / "rows.csv", workload.rows)],
         validation_source=[workloads.write_pairs(folder / "unseen.csv", workload.unseen)],
@@ -37,7 +37,7 @@ def trial(workload: workloads.Workload, model: str, multiples: list[float], fold
     for multiple in multiples:
         adapter = folder / f"adapter-{multiple}"
         job = TrainJob.of(pipeline, base, rendering, splits, folder / f"checkpoints-{multiple}", adapter)
-        job.settings = Train(epochs=1, learning_rate=auto * multiple, lora=None if all_weights else Lora())
+        job.settings = Train(epochs=1, learning_rate=auto * multiple)
         train(job, sft.make_recipe, lambda step: None)
         spec, results = ModelSpec(base=base, rendering=rendering, weights=adapter), adapter / "results"
         request = ScoreRequest(spec=spec, kind="loss", records=splits.validation, output=results)
@@ -53,16 +53,9 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", default=workloads.SMALL_MODEL)
     parser.add_argument("--multiples", type=float, nargs="+", default=[0.125, 0.5, 1, 2])
-    parser.add_argument("--all-weights", action="store_true", help="the multiples stay those of an adapter's rate")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        trial(
-            getattr(workloads, options.workload)(options.file),
-            options.model,
-            options.multiples,
-            Path(folder),
-            all_weights=options.all_weights,
-        )
+        trial(getattr(workloads, options.workload)(options.file), options.model, options.multiples, Path(folder))
 
 
 if __name__ == "__main__":

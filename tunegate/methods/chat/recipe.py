@@ -34,7 +34,7 @@ from tunegate.training.recipe import Passes, Recipe, Reference
 from tunegate.training.weights import AllWeights, LoraWeights, Weights
 
 logger = logging.getLogger(__name__)
-_ALL_WEIGHTS_RATE_FACTOR = 0.1  # docs/training.md has the trial behind this
+_ALL_WEIGHTS_RATE_FACTOR = 0.1
 
 
 class Serving(Stored):
