@@ -200,11 +200,11 @@ def test_the_overview_fits_a_phone_follows_dark_mode_and_works_by_keyboard(proje
         page.on("request", lambda request: asked.append(request.url))
         page.set_viewport_size({"width": 360, "height": 700})
         asked, backgrounds = [], []
-        page.goto((project.home.root / "overview.html").as_uri())
+        page.set_content((project.home.root / "overview.html").read_text())
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             backgrounds.append(int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0]))
-        assert (backgrounds[0] > 200, backgrounds[1] < 50, len(asked)) == (True, True, 1)
+        assert (backgrounds[0] > 200, backgrounds[1] < 50, asked) == (True, True, [])
         for _ in range(10):
             if page.evaluate("document.activeElement.tagName") != "SUMMARY":
                 page.keyboard.press("Tab")
