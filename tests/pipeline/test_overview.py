@@ -1,10 +1,13 @@
 """One page for all pipelines."""
 
 import html
+import itertools
 import os
 import re
+import threading
 import time
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -15,6 +18,7 @@ from tunegate.config.loading import Config
 from tunegate.config.unattended import Schedule
 from tunegate.report.overview.page import as_html
 from tunegate.report.overview.quality import Quality
+from tunegate.report.overview.server import CurrentPage
 from tunegate.report.overview.standing import Reader
 from tunegate.store import progress
 from tunegate.store.endpoint import EndpointStatus
@@ -47,7 +51,9 @@ def test_a_gain_is_drawn_against_the_champion_on_the_same_rows_with_its_interval
     gain = mark.judged.gain
     assert gain.value == pytest.approx(scores["candidate"]["accuracy"] - scores["champion"]["accuracy"])
     assert (gain.low < gain.value < gain.high < 0, quality.zero < mark.top < mark.y < mark.bottom) == (True, True)
-    assert f"for version 1 on {gain.rows} rows" in text_of(promoted)
+    assert re.search(f"Last run Rejected.*decides by the loss.*for version 1 on {gain.rows} rows", text_of(promoted))
+    add_versions(promoted, "undecided")
+    assert "Last run Undecided" in text_of(promoted)
 
 
 def test_what_needs_a_person_is_named_and_a_reader_follows_each_change(promoted):
@@ -118,3 +124,17 @@ def test_traffic_is_counted_by_week(project):
 def test_the_next_run_is_when_prefect_would_start_it(schedule, due):
     own = Schedule(**{"timezone": "Europe/Lisbon"} | schedule)
     assert own.after(datetime(2026, 4, 1, tzinfo=UTC)) == datetime.fromisoformat(f"{due}Z")
+
+
+def test_a_visit_gets_a_fresh_page_or_if_that_is_slow_the_previous_one():
+    numbers, is_quick = itertools.count(1), threading.Event()
+    is_quick.set()
+    page = CurrentPage(lambda: is_quick.wait() and next(numbers))
+    with patch("tunegate.report.overview.server._PATIENCE_SECONDS", 60):
+        first = page.get()
+        assert page.get() == first + 1
+    is_quick.clear()
+    try:
+        assert page.get() == first + 1
+    finally:
+        is_quick.set()

@@ -121,7 +121,7 @@ class Quality:
                 if (made := mark.judged.version.created) and made.replace(microsecond=0) <= decision.at
             ]:
                 rollbacks[round(earlier[-1] + width / 2, 2)] = decision.sentence()
-        gains = {down(tick): signed(tick, metric) if tick else "0" for tick in even_ticks(low, high, 4)}
+        gains = {down(tick): signed(tick, metric) if tick else "0" for tick in even_ticks(low, high, 6)}
         numbers = {mark.x: mark.judged.version.number for mark in marks[:: -(len(marks) // 8 + 1)]}
         return cls(metric, versions, marks, down(0), gains, numbers, rollbacks)
 

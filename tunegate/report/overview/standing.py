@@ -68,6 +68,12 @@ class Standing:
     traffic: dict[str, Usage] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
+    @property
+    def last_outcome(self) -> str | None:
+        """The last run's status. A rejection that later rows may overturn is called undecided."""
+        status, newest = self.last_run and self.last_run.progress.status, max(self.registered.versions, default=0)
+        return "undecided" if status == "rejected" and newest in self.registered.history.undecided else status
+
 
 class Reader:
     """Reading hundreds of versions is slow, so they are kept until something shows that they may have changed."""
