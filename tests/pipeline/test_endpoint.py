@@ -14,6 +14,7 @@ from versions import add_version, rambling, roll_back
 from tunegate.data.examples import examples_of
 from tunegate.fastpath.batching import Batcher
 from tunegate.registry.registry import CHAMPION, Registry
+from tunegate.serving import follower
 from tunegate.serving.engines import builtin
 from tunegate.store import tables
 
@@ -268,6 +269,25 @@ def test_versions_on_one_base_share_its_weights_and_are_unloaded(promoted):
         assert len(builtin._running) == 1
         wait_for(lambda: users() == before + 3, 60)  # the champion, and the last two that were asked for
     assert users() == before
+
+
+def test_a_loaded_version_is_refused_by_number_once_its_rows_are_erased(promoted, monkeypatch):
+    monkeypatch.setattr(follower, "_UPKEEP_SECONDS", 0.2)
+    add_version(promoted, "rejected")
+    with endpoint(promoted) as served:
+
+        def status(number):
+            body = {"model": f"{NAME}@{number}", "messages": MESSAGES}
+            return served.http.post("/v1/chat/completions", json=body).status_code
+
+        assert status(2) == 200
+        registry = Registry(promoted.home)
+        for version in registry.versions():
+            registry.note_erasure(version, was_trained="yes")
+        wait_for(lambda: status(2) == 404, 15)
+        assert status(1) == 200  # the champion goes on serving until it is replaced
+        add_version(promoted, "promoted")
+        wait_for(lambda: status(1) == 404, 15)
 
 
 def test_the_report_shows_what_can_be_handled_automatically(first_run):

@@ -41,6 +41,7 @@ class Follower:
         self.has_started, self.requests = asyncio.Event(), 0
         self._home, self._versions = Home.of(self.pipeline), LoadedVersions(self.pipeline)
         self._undecided: int | None = None
+        self._trained_on_erased: set[int] = set()
         self._has_asked = False
         self._problems: dict[str, str] = {}
         self._failures: dict[object, tuple[float, str]] = {}
@@ -90,7 +91,10 @@ class Follower:
         self._problems = {own: text for own, text in (self._problems | {subject: problem}).items() if text}
 
     async def _pinned(self, number: int) -> Loaded:
+        is_champion = self.champion and self.champion.version.number == number
         try:
+            if number in self._trained_on_erased and not is_champion:  # it may be loaded, and would not be fetched
+                raise _erased_error(number)
             loaded = await self._versions.get(number, partial(self._fetch, number))
         except InputError as error:
             raise ApiError(404, str(error), "model_not_found", "model") from None
@@ -103,7 +107,7 @@ class Follower:
     def _fetch(self, number: int) -> VersionFolder:
         mirror = Mirror(self.pipeline)
         if (version := mirror.registry.version(number)).knows_erased_rows:
-            raise InputError(f"Version {number} was trained on erased rows, and is served only as the champion.")
+            raise _erased_error(number)
         return mirror.folder(version, repair=True)
 
     async def _repeat(self, subject: str, step: Callable[[], Awaitable[None]], pause: float) -> None:
@@ -181,7 +185,12 @@ class Follower:
         if log := self.pipeline.endpoint.log:
             await in_thread(lambda: self.traffic.expire(log.retention, keeps_scored=self.pipeline.keeps_scores))
         with suppress(Exception):  # the registry's loop tells of an outage
-            await in_thread(lambda: Mirror(self.pipeline).renew_purged())
+            await in_thread(self._follow_erasures)
+
+    def _follow_erasures(self) -> None:
+        mirror = Mirror(self.pipeline)
+        self._trained_on_erased = {each.number for each in mirror.registry.versions() if each.knows_erased_rows}
+        mirror.renew_purged()
 
     async def _attempt(self, subject: object, work: Callable[[], Awaitable[Any]], failure: str) -> Any:
         """Work that has failed is not tried again for a while."""
@@ -204,3 +213,7 @@ class Follower:
                 self._say(f"{self.pipeline.name}: the endpoint {status.standing()}")
             status.write(self._home.endpoint)
             self._posted = status
+
+
+def _erased_error(number: int) -> InputError:
+    return InputError(f"Version {number} was trained on erased rows, and is served only as the champion.")
