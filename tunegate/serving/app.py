@@ -55,10 +55,7 @@ class Endpoint:
     def _guarded(self, handle: Callable[[Request], Awaitable[Any]]) -> Callable[[Request], Awaitable[Any]]:
         async def guarded(request: Request) -> Any:
             if self._api_key:
-                scheme, _, given = request.headers.get("authorization", "").partition(" ")
-                if scheme.lower() != "bearer" or not hmac.compare_digest(
-                    given.encode("latin-1"), self._api_key.encode()
-                ):
+                if not _has_key(request, self._api_key):
                     raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
             elif not is_loopback(request.url.hostname or ""):  # or a web page could reach it under a name of its own
                 raise ApiError(403, f"Call the endpoint as 127.0.0.1 or localhost, or start it with {API_KEY} set.")
@@ -82,8 +79,9 @@ class Endpoint:
                     f'No logged request has the id "{excerpt(given.id)}". It may have passed endpoint.log.retention.'
                 )
                 raise ApiError(404, problem, "request_not_found", "id")
-            version, reply = follower.champion and follower.champion.version, {"id": given.id, "recorded": True}
-            if version and given.answer:
+            reply: Json = {"id": given.id, "recorded": True}
+            if follower.champion and given.answer:
+                version = follower.champion.version
                 version.refuse_control_tokens(given.answer, "answer")
                 if version.labels and given.answer.strip() not in version.labels.answers:
                     reply["warning"] = f"{version.name} has no such label, so it will be trained as a new one."
@@ -128,15 +126,19 @@ class Endpoint:
         return self._followers[found[1]], int(found[2]) if found[2] else None
 
 
+def _has_key(request: Request, key: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())
+
+
 async def _body(request: Request) -> bytes:
-    body, too_large = (
-        bytearray(),
-        ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit."),
-    )
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
+    body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > MAX_BODY_BYTES:
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     return bytes(body)
 

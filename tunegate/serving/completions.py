@@ -45,10 +45,8 @@ class Reply:
             if follower.requests >= limit:
                 raise ApiError(429, f"{limit} requests are in progress, which is the limit.", "rate_limit_exceeded")
             follower.requests += 1
-            answering, hang_up = (
-                asyncio.create_task(self._respond(scope, receive, send)),
-                asyncio.ensure_future(receive()),
-            )
+            answering = asyncio.create_task(self._respond(scope, receive, send))
+            hang_up = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -58,7 +56,8 @@ class Reply:
             if not was_cut_off:
                 answering.result()
         except Exception as error:
-            self._status = (refusal := as_api_error(error)).status
+            refusal = as_api_error(error)
+            self._status = refusal.status
             if not self._has_begun:
                 raise refusal from error
             await send({"type": "http.response.body", "body": as_event(refusal.body())})
@@ -81,11 +80,13 @@ class Reply:
             else:
                 await answer.complete()
         await self._log(chat, answer, draw)  # first, since feedback may follow the reply at once
-        self._status, sure = 200, {} if answer.confidence is None else {"confidence": answer.confidence}
+        self._status = 200
+        confidence = {} if answer.confidence is None else {"confidence": answer.confidence}
         choice = {"index": 0, "logprobs": None, "finish_reason": answer.finish_reason}
         if asked.stream:
-            last = [head | sure | {"choices": [choice | {"delta": {}}]}]
-            last += [head | {"choices": [], "usage": answer.usage()}] * bool(asked.stream_options.include_usage)
+            last = [head | confidence | {"choices": [choice | {"delta": {}}]}]
+            if asked.stream_options.include_usage:
+                last.append(head | {"choices": [], "usage": answer.usage()})
             await self._send_events(send, last)
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         else:
@@ -93,7 +94,7 @@ class Reply:
                 "message": answer.message(),
                 "logprobs": answer.logprobs(answer.tokens) if asked.logprobs else None,
             }
-            whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | sure
+            whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | confidence
             await JSONResponse(whole)(scope, receive, send)
 
     def _begin(self, version: ServedVersion) -> tuple[Chat, Answer]:
@@ -119,7 +120,7 @@ class Reply:
         await send({"type": "http.response.body", "body": b"".join(map(as_event, events)), "more_body": True})
 
     async def _log(self, chat: Chat, answer: Answer, draw: Json) -> None:
-        """A log that is down costs no answer."""
+        """Record the request in the traffic log. If that fails, the client still gets its answer."""
         if not self._follower.pipeline.endpoint.log:
             return
         exchange = Exchange(

@@ -42,7 +42,7 @@ class Follower:
         self._home, self._versions = Home.of(self.pipeline), LoadedVersions(self.pipeline)
         self._undecided: int | None = None
         self._trained_on_erased: set[int] = set()
-        self._has_asked = False
+        self._has_tried_registry = False
         self._problems: dict[str, str] = {}
         self._failures: dict[object, tuple[float, str]] = {}
         self._posted: EndpointStatus | None = None
@@ -53,9 +53,13 @@ class Follower:
 
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
-        loops = [("champion", self._follow_pointer, 0.2), ("registry", self._follow_registry, 1)]
-        loops += [("upkeep", self._upkeep, _UPKEEP_SECONDS)]
-        loops += [("canary", self._try_canary, 0.25)] * bool(self.pipeline.endpoint.canary)
+        loops = [
+            ("champion", self._follow_pointer, 0.2),
+            ("registry", self._follow_registry, 1),
+            ("upkeep", self._upkeep, _UPKEEP_SECONDS),
+        ]
+        if self.pipeline.endpoint.canary:
+            loops.append(("canary", self._try_canary, 0.25))
         tasks = [asyncio.create_task(self._repeat(*loop)) for loop in loops]
         try:
             yield
@@ -86,9 +90,11 @@ class Follower:
 
     def note(self, subject: str, problem: str | None) -> None:
         """Show a problem in `status` and in the log, until the same subject has none."""
-        if problem and problem != self._problems.get(subject):
+        if not problem:
+            self._problems.pop(subject, None)
+        elif problem != self._problems.get(subject):
             self._say(f"{self.pipeline.name}: {problem}")
-        self._problems = {own: text for own, text in (self._problems | {subject: problem}).items() if text}
+            self._problems[subject] = problem
 
     async def _pinned(self, number: int) -> Loaded:
         is_champion = self.champion and self.champion.version.number == number
@@ -122,10 +128,10 @@ class Follower:
             await asyncio.sleep(pause)
 
     async def _follow_pointer(self) -> None:
-        has_asked = self._has_asked
+        is_known = self._has_tried_registry  # until then, a missing pointer does not mean that there is no champion
         try:
             if pointer := read_pointer(self._home):
-                has_asked, folder = True, VersionFolder(self._home.models / pointer.adapter_path)
+                is_known, folder = True, VersionFolder(self._home.models / pointer.adapter_path)
                 load = partial(self._versions.get, pointer.version, lambda: folder, pointer.files)
                 stays = f", so version {self.champion.version.number} stays" if self.champion else ""
                 failure = f"Version {pointer.version} does not load{stays}."
@@ -134,7 +140,7 @@ class Follower:
             else:
                 self.champion = None
         finally:
-            if has_asked:
+            if is_known:
                 self.has_started.set()
             await self._versions.unload_all_but([self.champion, self.canary])
 
@@ -147,11 +153,11 @@ class Follower:
                     f"MLflow cannot be read, so a new champion may be missed. {explained(error)}"
                 ) from error
             is_served = alias == (self.champion and self.champion.version.number) and "champion" not in self._problems
-            if not (is_served and self._has_asked):
+            if not (is_served and self._has_tried_registry):
                 mirror = partial(in_thread, lambda: current_champion(Mirror(self.pipeline), repair=True))
                 await self._attempt(("alias", alias), mirror, f"The champion, version {alias}, cannot be fetched.")
         finally:
-            self._has_asked = True
+            self._has_tried_registry = True
 
     @cached_property
     def _registry(self) -> Registry:
@@ -193,7 +199,7 @@ class Follower:
         mirror.renew_purged()
 
     async def _attempt(self, subject: object, work: Callable[[], Awaitable[Any]], failure: str) -> Any:
-        """Work that has failed is not tried again for a while."""
+        """The result of `work`. After a failure, the same subject fails at once for the next `_RETRY_SECONDS`."""
         self._failures = {own: each for own, each in self._failures.items() if each[0] > time.monotonic()}
         if subject not in self._failures:
             try:
@@ -203,6 +209,7 @@ class Follower:
         raise TunegateError(f"{failure} {self._failures[subject][1]}")
 
     def _post(self) -> None:
+        """Write the file that `status` reads, and say so if other versions are served than before."""
         version, canary = (each and each.version.number for each in (self.champion, self.canary))
         process, before = self._posted.process if self._posted else Process.this(), self._posted
         status = EndpointStatus(

@@ -1,4 +1,4 @@
-"""The requests that the model was least sure of, as a spreadsheet for a person to correct, and its way back."""
+"""Writes the requests that the model was least sure of as a spreadsheet, and reads a person's corrections back."""
 
 import json
 from itertools import islice
@@ -65,7 +65,8 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
             if not ((id_ := find("id", cells)) and (column := find("correction", cells))):
                 raise InputError(f"{source}: it needs the columns id and correction, as `--out` has written them.")
             if text := as_typed(as_text(cells[column])).strip():
-                corrections[request := as_text(cells[id_]).strip()], places[request] = text, place
+                request = as_text(cells[id_]).strip()
+                corrections[request], places[request] = text, place
         except RowError as error:
             raise InputError(f"{place}: {error}. Nothing was recorded.") from None
     if not corrections:

@@ -23,7 +23,7 @@ _LINGER_SECONDS = 1  # so that a version is not unloaded between its loading and
 
 
 async def in_thread(function: Callable[..., T], *arguments: object) -> T:
-    """A call that hangs, as to a server that is down, does not hold up the end of the process."""
+    """Call a blocking function in a thread. A cancelled call is abandoned, so a hung server delays no shutdown."""
     return await to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
 
 

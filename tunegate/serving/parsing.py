@@ -83,7 +83,7 @@ class AnswerParser:
     def feed(self, text: str) -> Parts:
         if self._parser:
             try:
-                return self._sorted(self._parser.feed(text))
+                return self._parts_of(self._parser.feed(text))
             except (ValueError, TypeError):  # a malformed call, which the client gets as text
                 self._parser = None
         text, self._unparsed = self._unparsed + text, ""
@@ -92,7 +92,7 @@ class AnswerParser:
     def finish(self) -> Parts:
         parts = Parts()
         with suppress(ValueError, TypeError):  # a call that is cut short
-            parts = self._sorted(self._parser.finalize()[1] if self._parser else [])
+            parts = self._parts_of(self._parser.finalize()[1] if self._parser else [])
         found = map(json.loads, calls_in(self._unparsed).elements())
         if calls := [_call(name, arguments) for name, arguments in found if name in self._names]:
             parts.calls += calls
@@ -101,7 +101,7 @@ class AnswerParser:
         parts += Parts(self._content.finish(), self._reasoning.finish())
         return parts
 
-    def _sorted(self, events: list[Json]) -> Parts:
+    def _parts_of(self, events: list[Json]) -> Parts:
         parts = Parts()
         for event in events:
             match event:

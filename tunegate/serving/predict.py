@@ -31,7 +31,7 @@ from tunegate.wording import counted
 
 logger = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 64
-_SELDOM = ("reasoning", "tool_calls", "error")
+_OPTIONAL_COLUMNS = ("reasoning", "tool_calls", "error")
 """Columns that the output has only if some row needs them."""
 
 
@@ -58,10 +58,14 @@ class _Predictor:
 
     def columns(self, found: Iterable[str]) -> list[str]:
         """The columns to add, given the keys of all the results."""
-        return ["answer", *["confidence"] * bool(self.folder.labels()), *(name for name in _SELDOM if name in found)]
+        usual = ["answer", "confidence"] if self.folder.labels() else ["answer"]
+        return usual + [name for name in _OPTIONAL_COLUMNS if name in found]
 
     def results(self, chats: Iterable[Chat | RowError]) -> Generator[Cells]:
-        """In order. The event loop has a thread of its own, since the caller may have one running, as Jupyter does."""
+        """Each chat's added cells, in order.
+
+        The event loop has a thread of its own, since the caller may have one running, as Jupyter does.
+        """
         from tunegate.serving.protocol import ApiError, Sampling
         from tunegate.serving.version import ServedVersion  # slow to import
 
@@ -71,13 +75,14 @@ class _Predictor:
             if isinstance(chat, RowError):
                 return {"error": f"The row cannot be read: {chat}."}
             try:
-                await (answer := served.answer(chat, Sampling())).complete()
+                answer = served.answer(chat, Sampling())
+                await answer.complete()
             except ApiError as error:
                 return {"error": str(error)}
             cut = "The answer is cut short, by endpoint.max_tokens or the context." * (answer.finish_reason == "length")
-            seldom = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
+            optional = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
             usual = {"answer": answer.parts.content, "confidence": answer.confidence}
-            return usual | {name: value for name, value in seldom.items() if value}
+            return usual | {name: value for name, value in optional.items() if value}
 
         with start_blocking_portal() as portal:
             waiting = deque[Future[Cells]]()
@@ -112,7 +117,7 @@ def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:
     if failed := sum("error" in each for each in results):
         logger.warning("%s have no whole answer. The column error says why.", counted(failed, "row"))
     columns = {name: [each.get(name, math.nan if name == "confidence" else None) for each in results] for name in added}
-    return frame.rename(columns=_made_way(list(frame.columns), added)).assign(**columns)
+    return frame.rename(columns=_renamed_clashes(list(frame.columns), added)).assign(**columns)
 
 
 def predict_file(
@@ -141,7 +146,7 @@ def predict_file(
             yield from map(json.loads, lines)
 
     with home.alone(f"predict-{key}", f"Another process is answering {source}."):
-        resumed = _whole_lines(kept)
+        resumed = _complete_lines(kept)
         if resumed < count:
             on_progress(resumed, count)
             chats = islice(_chats(pipeline, str(source), rows()), resumed, None)
@@ -153,7 +158,7 @@ def predict_file(
             remove(kept)
             raise InputError(f"{source} has changed while it was being answered. Start again.")
         added = predictor.columns({name for each in results() for name in each})
-        renamed, failed = _made_way(columns, added), sum("error" in each for each in results())
+        renamed, failed = _renamed_clashes(columns, added), sum("error" in each for each in results())
 
         def answered() -> Iterator[Cells]:
             for cells, result in zip(rows(), results(), strict=True):
@@ -181,7 +186,7 @@ def _survey(pipeline: Pipeline, source: Path, rows: Iterable[Cells | RowError]) 
 
 
 def _chats(pipeline: Pipeline, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
-    """Raises at the end if no row had a column for its prompt."""
+    """Each row's conversation, or what is wrong with it. Raises at the end if no row had a column for its prompt."""
     read, problem, has_prompts = QuestionReader(pipeline.data), None, False
     for cells in rows:
         try:
@@ -196,7 +201,7 @@ def _chats(pipeline: Pipeline, name: str, rows: Iterable[Cells | RowError]) -> I
         raise InputError(f"{name}: {problem}")
 
 
-def _made_way(columns: list[Any], added: list[str]) -> dict[str, str]:
+def _renamed_clashes(columns: list[Any], added: list[str]) -> dict[str, str]:
     """New names for the input's columns that are called like an added one."""
     renamed = {name: name for name in added if name in columns}
     for name in renamed:
@@ -205,7 +210,7 @@ def _made_way(columns: list[Any], added: list[str]) -> dict[str, str]:
     return renamed
 
 
-def _whole_lines(path: Path) -> int:
+def _complete_lines(path: Path) -> int:
     """The number of lines, once a last one that a crash has cut short is removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()

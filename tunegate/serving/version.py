@@ -43,7 +43,7 @@ class ServedVersion:
         self._max_tokens = pipeline.endpoint.max_tokens
 
     async def try_out(self) -> None:
-        """Raises if the engine cannot answer. It has read the system prompt afterwards."""
+        """Answer with one token, which shows that the engine works and puts the system prompt in its cache."""
         answer = self.answer({"messages": [Message(role="user", content="a")]}, Sampling(max_tokens=1, logprobs=True))
         await answer.complete()
 
@@ -121,7 +121,9 @@ class Answer:
     @property
     def finish_reason(self) -> str:
         is_cut = len(self.tokens) >= self._request.limit and self.tokens[-1].id not in self._request.stops
-        return "length" if is_cut and not self._parser.is_stopped else "tool_calls" if self.parts.calls else "stop"
+        if is_cut and not self._parser.is_stopped:
+            return "length"
+        return "tool_calls" if self.parts.calls else "stop"
 
     @property
     def confidence(self) -> float | None:

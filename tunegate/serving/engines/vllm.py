@@ -39,7 +39,7 @@ class VllmEngine(RemoteEngine):
             "seed": request.seed,
             "stop_token_ids": list(request.stops),
             "allowed_token_ids": allowed,
-            "logprobs": request.alternatives or 0 if allowed else request.alternatives,
+            "logprobs": (request.alternatives or 0) if allowed else request.alternatives,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
