@@ -60,9 +60,11 @@ def _coverage(confidences: Values, right: Mask, precision: float) -> Coverage:
     order = np.argsort(-confidences)
     descending, hits, counts = confidences[order], right[order].cumsum(), np.arange(1, len(order) + 1)
     is_cut = np.append(descending[1:] < descending[:-1], True)  # no threshold parts equal confidences
-    for at in np.flatnonzero(is_cut & (hits >= precision * counts - 1e-9))[-1:]:
-        bound = betaincinv(hits[at], counts[at] - hits[at] + 1, 0.05)
-        return Coverage(
-            precision=precision, share=counts[at] / len(order), threshold=descending[at], proven_precision=bound
-        )
-    return Coverage(precision=precision, share=0, threshold=None, proven_precision=None)
+    precise = np.flatnonzero(is_cut & (hits >= precision * counts - 1e-9))
+    if not len(precise):
+        return Coverage(precision=precision, share=0, threshold=None, proven_precision=None)
+    at = precise[-1]
+    bound = betaincinv(hits[at], counts[at] - hits[at] + 1, 0.05)
+    return Coverage(
+        precision=precision, share=counts[at] / len(order), threshold=descending[at], proven_precision=bound
+    )

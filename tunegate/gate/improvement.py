@@ -71,9 +71,13 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
         reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {LOSS_CAP:g}"
     is_proven = found.at_least > limit + ROUNDING
     finding = Finding(name=title + how, passed=is_proven, reason=reason, estimate=found, limit=limit)
-    if evidence.replaces_erased and not is_proven:
-        margin = (policy.refresh or Refresh()).margin
-        finding.name, finding.limit = f"replaces {name}{how}", min(limit, -margin * scores.per_token)
+    if is_proven:
+        return Improvement(finding, looks)
+
+    margin = (policy.refresh or Refresh()).margin
+    not_worse = -margin * scores.per_token
+    if evidence.replaces_erased:
+        finding.name, finding.limit = f"replaces {name}{how}", min(limit, not_worse)
         finding.passed, is_open = found.at_least > finding.limit, found.at_most > finding.limit
         proof = "is provably not" if finding.passed else "may be" if is_open else "is"
         finding.reason += (
@@ -83,19 +87,17 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
     if evidence.is_undecided and looks and found.value <= limit + ROUNDING < found.at_most:
         finding.reason += ", too few to rule out a gain"
         return Improvement(finding, looks, is_unproven=True)
-    if is_proven or found.value <= limit + ROUNDING or not confidence:
-        if not is_proven and found.value > ROUNDING:
+    if found.value <= limit + ROUNDING or not confidence:
+        if found.value > ROUNDING:
             finding.reason += f", which is less than gate.min_improvement ({policy.min_improvement:g})"
         return Improvement(finding, looks)
 
-    refresh = policy.refresh
-    has_grown = refresh and evidence.champion and evidence.growth >= refresh.growth - ROUNDING
+    has_grown = policy.refresh and evidence.champion and evidence.growth >= policy.refresh.growth - ROUNDING
     is_no_tie = found.value > max(ROUNDING, _TIE * found.standard_error)
-    if refresh and has_grown and is_no_tie and found.at_least > -refresh.margin * scores.per_token:
+    if has_grown and is_no_tie and found.at_least > not_worse:
         reason += f". This is a refresh and no proven gain: the data has grown by {evidence.growth:.0%}"
-        reason += f", and it is provably not worse by more than {refresh.margin:g}"
-        limit = -refresh.margin * scores.per_token
-        finding = Finding(name=f"refreshes {name}{how}", passed=True, reason=reason, estimate=found, limit=limit)
+        reason += f", and it is provably not worse by more than {margin:g}"
+        finding = Finding(name=f"refreshes {name}{how}", passed=True, reason=reason, estimate=found, limit=not_worse)
         return Improvement(finding, looks, is_refresh=True)
     needed_rows = float(f"{found.rows_needed(limit + ROUNDING, confidence):.2g}")
     finding.reason += f", too few to tell that from chance: about {needed_rows:,.0f} would be needed"

@@ -88,7 +88,7 @@ class Judge(BaseModel):
         return cls(settings=settings, rubric=rubric, system_prompt=pipeline.data.system_prompt, replies=replies)
 
     def digest(self) -> str:
-        """Of what decides its verdicts."""
+        """The digest of the settings that decide the verdicts."""
         return digest([self.settings.model_dump(include={"url", "model", "temperature"}), self.rubric])
 
     def server(self) -> ChatServer:
@@ -97,8 +97,12 @@ class Judge(BaseModel):
     def compare(self, pairs: Sequence[Pair], server: ChatServer) -> list[JudgedPair]:
         """Raises if many requests fail, so that an outage does not pass for a verdict."""
         unequal = [pair for pair in pairs if pair.ours != pair.theirs]
-        orders = [(pair.conversation, *order) for pair in unequal for order in (pair[1:], pair[:0:-1])]
-        replies = server.ask([self._request(*order) for order in orders])
+        requests = [
+            self._request(conversation, first, second)
+            for conversation, ours, theirs in unequal
+            for first, second in ((ours, theirs), (theirs, ours))
+        ]
+        replies = server.ask(requests)
         unanswered = [reply for reply in replies if reply.problem in ("failed", "rejected")]
         if len(unanswered) > _MOST_FAILED * len(replies):
             if unanswered[-1].problem == "failed":
@@ -134,9 +138,7 @@ def _vote(reply: Reply, ours: str) -> tuple[float | None, str]:
         verdict = _Verdict.model_validate_json(_FENCE.sub("", reply.text))
     except ValidationError:
         return None, f"no verdict. {reply.detail or reply.text[:200]}".strip()
-    vote, result = (
-        (1.0, "won") if verdict.winner == ours else (0.5, "tied") if verdict.winner == "tie" else (0.0, "lost")
-    )
+    vote, result = {ours: (1.0, "won"), "tie": (0.5, "tied")}.get(verdict.winner, (0.0, "lost"))
     return vote, f"{result}. {verdict.reason[:600]}".strip()
 
 
@@ -175,7 +177,8 @@ class JudgeSummary(BaseModel):
         leads = [(len(each.pair.ours) - len(each.pair.theirs), each) for each in voted]
         decided = [lead * (each.share - 0.5) for lead, each in leads if None not in each.votes]
         shorter = [each.share for lead, each in leads if lead <= 0]
-        ours, theirs = (fmean([len(each.pair[side]) for each in judged] or [0]) for side in (1, 2))
+        ours = fmean([len(each.pair.ours) for each in judged] or [0])
+        theirs = fmean([len(each.pair.theirs) for each in judged] or [0])
         return cls(
             pairs=len(judged),
             identical=len(judged) - len(voted),

@@ -57,9 +57,8 @@ def diagnose(old: Rows, held_out: AnsweredRows, new: AnsweredRows) -> str | None
     is_alike = _separation(vectors, len(old.prompts)) < _ALIKE_AUC
     [(commonest, count)] = Counter(new.expected).most_common(1)
     is_one_answer = count >= _DEFAULT_SHARE * len(new.expected)
-    all_the_same = (
-        f'{"all" if count == len(new.expected) else f"{count:,}"} of them have the answer "{excerpt(commonest, 60)}"'
-    )
+    how_many = "all" if count == len(new.expected) else f"{count:,}"
+    all_the_same = f'{how_many} of them have the answer "{excerpt(commonest, 60)}"'
     if new.answers is None:
         is_usual = (old.expected == commonest).mean() > 1 - _DEFAULT_SHARE
         if is_alike and is_one_answer and not is_usual:
@@ -77,11 +76,8 @@ def diagnose(old: Rows, held_out: AnsweredRows, new: AnsweredRows) -> str | None
     if pair := _swapped(expected, answers, usual_right):
         return f'the labels "{excerpt(pair[0], 60)}" and "{excerpt(pair[1], 60)}" seem to be swapped'
     if _is_near_chance(expected, answers, usual_right):
-        return (
-            all_the_same
-            if is_one_answer
-            else "their labels do not fit their prompts, as if shuffled or shifted by a row"
-        )
+        shuffled = "their labels do not fit their prompts, as if shuffled or shifted by a row"
+        return all_the_same if is_one_answer else shuffled
     return None
 
 

@@ -98,9 +98,8 @@ def chance_of_agreeing(expected: Texts, answers: Texts, groups: Keys) -> float:
     _, codes = np.unique([expected[rows], answers[rows]], return_inverse=True)
     wanted, given = codes.reshape(2, -1)
     draw, right = np.random.default_rng(0), (wanted == given).sum()
-    return (1 + sum(int((draw.permutation(wanted) == given).sum() >= right) for _ in range(_RESAMPLES))) / (
-        _RESAMPLES + 1
-    )
+    as_often = sum(int((draw.permutation(wanted) == given).sum() >= right) for _ in range(_RESAMPLES))
+    return (1 + as_often) / (_RESAMPLES + 1)
 
 
 def _estimate(

@@ -59,10 +59,8 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     if gain.is_unproven and not verdict.undecided:
         gain.finding.reason += ". Add rows, or promote it yourself"
     if (judge := evidence.judge) and judge.missing_votes and policy.metric == JUDGE:
-        gain.finding.reason += (
-            f". The judge gave no readable verdict in {judge.missing_votes:,} of {judge.votes:,} tries"
-        )
-        gain.finding.reason += ", which count as losses"
+        tries = f"{judge.missing_votes:,} of {judge.votes:,} tries"
+        gain.finding.reason += f". The judge gave no readable verdict in {tries}, which count as losses"
     verdict.findings += [gain.finding, *others]
     return verdict
 
@@ -78,11 +76,9 @@ def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> 
         yield from (_stays_likely(policy, policy.likelihood_drop, today, *baseline) for baseline in baselines.items())
     if evidence.retained and policy.retention is not None:
         # Preference methods also face their reference: a champion that had another reference is easy to beat.
-        scored_baselines = (
-            baseline for baseline in baselines.items() if (LOSS, baseline[0]) in evidence.retained.row_scores
-        )
-        for baseline in scored_baselines:
-            yield _retention(policy, policy.retention, evidence.retained, *baseline, has_improved=has_improved)
+        for baseline, name in baselines.items():
+            if (LOSS, baseline) in evidence.retained.row_scores:
+                yield _retention(policy, policy.retention, evidence.retained, baseline, name, has_improved=has_improved)
     for place, check in enumerate(policy.checks):
         yield from apply_check(check, evidence.check_sets[place] if check.data else today, baselines, policy.confidence)
 
@@ -114,10 +110,8 @@ def _beats_base(policy: Gate, scored: ScoredSet, name: str) -> Finding:
 
 def _stays_likely(policy: Gate, allowance: float, scored: ScoredSet, baseline: str, name: str) -> Finding:
     """A preference loss also falls when both answers become unlikely, and the model then writes neither."""
-    scores, title = (
-        scored.scores(CHOSEN_LOSS, CANDIDATE, baseline),
-        f"the chosen answers stay as likely as under {name}",
-    )
+    scores = scored.scores(CHOSEN_LOSS, CANDIDATE, baseline)
+    title = f"the chosen answers stay as likely as under {name}"
     if problem := unscored(title, scores, scored.title):
         return problem
     found = compare(scores, baseline, policy.confidence)
