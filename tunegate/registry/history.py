@@ -116,14 +116,11 @@ class History:
             self.champion, self.champions, self.rolled_back = None, self.champions[:-1], self.rolled_back | {version}
         elif decision.action == "restored" and version in self.champions:
             end = self.champions.index(version) + 1
-            self.champions, self.rolled_back = (
-                self.champions[:end],
-                self.rolled_back.union(self.champions[end:]) - {version},
-            )
+            self.rolled_back = self.rolled_back.union(self.champions[end:]) - {version}
+            self.champions = self.champions[:end]
         elif decision.sets_champion:
-            self.rolled_back = self.rolled_back.union(number for number in self.champions if number > version) - {
-                version
-            }
+            newer = {number for number in self.champions if number > version}
+            self.rolled_back = (self.rolled_back | newer) - {version}
             self.champions = [*(number for number in self.champions if number != version), version]
 
 

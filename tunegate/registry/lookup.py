@@ -3,7 +3,7 @@
 import logging
 
 from tunegate.config.schema import Pipeline
-from tunegate.errors import InputError, TunegateError, brief
+from tunegate.errors import InputError, brief
 from tunegate.models.base import locate
 from tunegate.registry.mirror import Mirror, is_base
 from tunegate.registry.pointer import read_pointer
@@ -34,12 +34,7 @@ def resolve_folder(pipeline: Pipeline, number: int | None = None, expected_base:
 
 def current_champion(mirror: Mirror, *, repair: bool = False) -> Version | None:
     """The champion, mirrored. If the alias has been moved, that enters the history before anything is served."""
-    try:
-        pointer = read_pointer(mirror.home)
-    except TunegateError:
-        if not repair:
-            raise
-        pointer = None
+    pointer = read_pointer(mirror.home, ignore_damaged=repair)
     if (pointer and pointer.version) != mirror.registry.aliases().get(CHAMPION):
         try:
             with Promoter.open(mirror):

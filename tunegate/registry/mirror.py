@@ -45,16 +45,9 @@ class Mirror:
                     remove(pointer_path(self.home))
                 return None
             folder = self.folder(version, repair=repair)
-            try:
-                previous = read_pointer(self.home)
-            except TunegateError:
-                if not repair:
-                    raise
-                previous = None
-            is_same = previous and previous.version == version.number
-            pointer = self._pointer(
-                version, folder, previous.activated_at if previous and is_same else int(time.time())
-            )
+            previous = read_pointer(self.home, ignore_damaged=repair)
+            since = previous.activated_at if previous and previous.version == version.number else int(time.time())
+            pointer = self._pointer(version, folder, since)
             if pointer != previous:
                 pointer.write(pointer_path(self.home))
             return version

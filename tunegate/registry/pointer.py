@@ -29,12 +29,17 @@ def pointer_path(home: Home) -> Path:
     return home.models / "active_adapter.json"
 
 
-def read_pointer(home: Home) -> Pointer | None:
+def read_pointer(home: Home, *, ignore_damaged: bool = False) -> Pointer | None:
     path = pointer_path(home)
     if not path.exists():
         return None
-    pointer = Pointer.read(path)
-    require_inside(home, home.models / pointer.adapter_path, culprit=path)
+    try:
+        pointer = Pointer.read(path)
+        require_inside(home, home.models / pointer.adapter_path, culprit=path)
+    except TunegateError:
+        if ignore_damaged:
+            return None
+        raise
     return pointer
 
 

@@ -30,8 +30,7 @@ _MLFLOW_FILES = ("MLmodel", "code", "conda.yaml", "python_env.yaml", "requiremen
 
 class Registry:
     def __init__(self, home: Home) -> None:
-        self._client, self._name, self._temporary = connect(home), home.name, home.tables
-        self._home = home
+        self._client, self._home, self._name = connect(home), home, home.name
         self.journal = Journal(self._client, self._name)
 
     def has_model(self) -> bool:
@@ -80,7 +79,7 @@ class Registry:
         if not self.has_model():
             self._create()
         report = folder.report()
-        with scratch(self._temporary) as staging:
+        with scratch(self._home.tables) as staging:
             _write_mlflow_model(staging / _MODEL, report)
             for path in filter(Path.is_file, folder.path.rglob("*")):
                 name = path.relative_to(folder.path)

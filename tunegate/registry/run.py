@@ -66,7 +66,7 @@ class Run:
 
     @classmethod
     def all(cls, home: Home) -> Iterator[Self]:
-        """Also those that were deleted, which keep their artifacts."""
+        """The pipeline's runs, with those that were deleted, since they keep their artifacts."""
         client, token = connect(home), None
         experiment = client.get_experiment_by_name(home.name)
         while experiment:
@@ -93,16 +93,14 @@ class Run:
         """The last run that got as far as MLflow, on any machine. One that was skipped did not."""
         client = connect(home)
         experiment = client.get_experiment_by_name(home.name)
-        for run in (
-            client.search_runs([experiment.experiment_id], f"tags.`{_OWNER}` != ''", max_results=1)
-            if experiment
-            else []
-        ):
-            tags, at = run.data.tags, datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
-            status = {"RUNNING": "training", "FAILED": "failed", "KILLED": "interrupted"}.get(run.info.status)
-            progress = Progress(status=status or tags.get("verdict", "idle"))
-            return LastRun(progress=progress, at=at, error=tags.get("error"), url=tags.get(FLOW_RUN_URL))
-        return None
+        runs = experiment and client.search_runs([experiment.experiment_id], f"tags.`{_OWNER}` != ''", max_results=1)
+        if not runs:
+            return None
+        info, tags = runs[0].info, runs[0].data.tags
+        at = datetime.fromtimestamp((info.end_time or info.start_time) / 1000, UTC)
+        status = {"RUNNING": "training", "FAILED": "failed", "KILLED": "interrupted"}.get(info.status)
+        progress = Progress(status=status or tags.get("verdict", "idle"))
+        return LastRun(progress=progress, at=at, error=tags.get("error"), url=tags.get(FLOW_RUN_URL))
 
     def pages(self) -> Pages:
         return Pages(ui_url(self._home), self._home.name, self._client.get_run(self.id).info.experiment_id)
@@ -129,7 +127,7 @@ class Run:
         self._client.log_batch(self.id, metrics=_metrics(values, 0))
 
     @contextmanager
-    def curves(self) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+    def curves(self) -> Iterator[Log]:
         """A function that logs a step's values. They are sent on the side, so an outage never holds training up."""
         unsent, done = list[Metric](), Event()
 

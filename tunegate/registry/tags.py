@@ -68,19 +68,16 @@ def description(report: Report, report_url: str | None, flow_run_url: str | None
     links = [f"[The report]({report_url})" if report_url else "The source run has the report, as report.html."]
     links += [f"[The run in Prefect]({flow_run_url})"] * bool(flow_run_url)
     training, base = report.training, escaped(report.base.id)
-    is_on_base = not report.is_full_model and (report.continues or report.origin != report.foundation)
-    start = (
-        f"the adapter of {escaped(report.start or '')}, on {base}"
-        if is_on_base
-        else escaped(report.start or "") or base
-    )
+    start = escaped(report.start or "") or base
+    if not report.is_full_model and (report.continues or report.origin != report.foundation):
+        start = f"the adapter of {escaped(report.start or '')}, on {base}"
+    teacher = f"{escaped(str(report.teacher))} " if report.teacher else ""
     kept = f", of which step {training.best_step:,} was kept" if training.best_step else ""
     return (
         "Not judged yet.\n\n"
         f"Trained from {start} on {report.trained_on}, with {report.split['validation']:,} held "
         f"out. That took {counted(training.steps, 'step')} in {duration(training.seconds)}{kept}. "
-        f"{f'{escaped(str(report.teacher))} ' if report.teacher else ''}"
-        f"\n\n{' · '.join(links)}"
+        f"{teacher}\n\n{' · '.join(links)}"
     )
 
 
