@@ -9,7 +9,7 @@ from tunegate.config.methods import JUDGE
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import as_label
 from tunegate.evaluation.highlights import Case, Highlights
-from tunegate.gate.calibration import Calibration
+from tunegate.gate.calibration import Calibration, Coverage
 from tunegate.gate.findings import PERCENTAGES, Finding, shown, spoken
 from tunegate.gate.judge import JudgeSummary
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
@@ -132,17 +132,7 @@ class ReportContent:
     def coverage(self) -> list[list[str]]:
         """A table, with its header, of the share of messages that can be handled automatically."""
         header = ["For a precision of", "Share of messages", "With a confidence from", "Precision that the rows prove"]
-        rows = [
-            [f"{each.precision:.0%}", f"{each.share:.0%}", "", ""]
-            if each.threshold is None
-            else [
-                f"{each.precision:.0%}",
-                f"{each.share:.0%}",
-                f"{math.floor(each.threshold * 1e4) / 1e4:g}",
-                f"{math.floor((each.proven_precision or 0) * 1e3) / 1e3:.1%}",
-            ]
-            for each in (self.calibration.coverage if self.calibration else [])
-        ]
+        rows = [_coverage_row(each) for each in self.calibration.coverage] if self.calibration else []
         return [header, *rows] if rows else []
 
     def about_coverage(self) -> str:
@@ -165,7 +155,7 @@ class ReportContent:
         )
 
     def about_rollouts(self) -> str | None:
-        """The first tenth of the steps against the last."""
+        """A sentence on how GRPO's rollouts changed from the first tenth of the steps to the last."""
         if "reward" not in (measures := self.curves.measures):
             return None
         count = max(1, len(measures["reward"]) // 10)
@@ -227,6 +217,16 @@ class ReportContent:
                 f"share one error rate, and this is look {len(looks.taken)}."
             )
         return meaning
+
+
+def _coverage_row(coverage: Coverage) -> list[str]:
+    """The threshold and the proven precision are rounded down, so that both still hold."""
+    cells = [f"{coverage.precision:.0%}", f"{coverage.share:.0%}"]
+    if coverage.threshold is None:
+        return [*cells, "", ""]
+    threshold = math.floor(coverage.threshold * 1e4) / 1e4
+    proven = math.floor((coverage.proven_precision or 0) * 1e3) / 1e3
+    return [*cells, f"{threshold:g}", f"{proven:.1%}"]
 
 
 def _texts(cases: list[Case]) -> set[tuple[str, str]]:

@@ -67,7 +67,7 @@ class Exchange(BaseModel):
     score: float | None = None
 
     def texts(self) -> list[Any]:
-        """All by which it may be recognised."""
+        """The values in which `data.exclude` is searched for."""
         return [self.id, self.user, self.chat, self.answer, self.correction]
 
 
@@ -132,7 +132,7 @@ class Traffic:
         return unknown
 
     def corrected(self) -> list[Exchange]:
-        """Of several requests with the same conversation, only the one that was corrected last."""
+        """The requests that have a correction. Of several with the same conversation, only the last corrected."""
         found = self._select(
             sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_not(None)).order_by(_COLUMN.corrected_at)
         )
@@ -156,12 +156,12 @@ class Traffic:
         return Usage(**dict(zip(Usage.model_fields, row, strict=True)))
 
     def least_confident(self) -> Iterator[Exchange]:
-        """The requests that have no correction."""
+        """The requests that have no correction, least confident first."""
         query = sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_(None))
         return self._select(query.order_by(_COLUMN.confidence.nulls_last(), _COLUMN.at.desc()))
 
     def canary_scores(self, champion: int, canary: int) -> list[tuple[bool, float, float]]:
-        """In their order: whether the canary answered, the chance of that, and the score.
+        """For each score, oldest first: whether the canary answered, the chance of that, and the score.
 
         All requests of one user go to one version, so they are not independent, and only the first score counts.
         """
@@ -175,8 +175,9 @@ class Traffic:
         return list(firsts.values())
 
     def expire(self, seconds: float, *, keeps_scored: bool = False) -> None:
-        """Corrections stay, since they are training data, as scored answers are for some methods.
+        """Delete the requests that are older than `seconds`.
 
+        Corrections stay, since they are training data, as scored answers are for some methods.
         So do a canary's scores, without their text: a test that forgot its past would start afresh again and again.
         """
         old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
