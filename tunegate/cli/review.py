@@ -102,11 +102,10 @@ def _print_diff(found: "Diff") -> None:
     changes, names = found.rows, [f"version {number}" for number in found.versions]
     out.print(Text(f"From {names[0]} to {names[1]}", "bold"), changes.sentence(), sep="\n")
     for kind, samples in changes.samples.items():
-        if samples := samples[:_CHANGED_ROWS]:
-            _heading(
-                f"{kind.capitalize()} rows" + f", {len(samples)} of them" * (len(samples) < getattr(changes, kind))
-            )
-        for row in samples:
+        if shown := samples[:_CHANGED_ROWS]:
+            some = f", {len(shown)} of them" if len(shown) < getattr(changes, kind) else ""
+            _heading(f"{kind.capitalize()} rows{some}")
+        for row in shown:
             was = f"{excerpt(row.earlier_answer)} → " if row.earlier_answer else ""
             _print_row(row.place, row.prompt, [was + excerpt(row.answer, 200)])
     _heading("Settings" if changes.settings else "The settings are the same.")

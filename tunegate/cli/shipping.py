@@ -78,9 +78,8 @@ def push(
     with working(as_json):
         pipeline = Config(config).for_use(name)
         configured = (pipeline.publish and pipeline.publish.hub) or Hub()
-        configured = (
-            configured if repo in (None, configured.repo) else Hub()
-        )  # `private: false` holds only for the configured repository
+        if repo not in (None, configured.repo):  # `private: false` holds only for the configured repository
+            configured = Hub()
         settings = _validated(Hub, repo=repo or configured.repo, private=configured.private and not public)
         from tunegate.export.publish import push_version
         from tunegate.registry.lookup import find_version

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, out, print_json, working
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, NameOrAll, out, print_json, working
 from tunegate.config.loading import Config, home_of
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, TunegateError
@@ -24,7 +24,7 @@ Part = tuple[dict[str, Any], list[str]]
 
 
 def status(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")] = None,
+    name: NameOrAll = None,
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:

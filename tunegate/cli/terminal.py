@@ -23,6 +23,7 @@ from tunegate.quiet import MLFLOW_OUTPUT_OFF, debugging
 from tunegate.wording import printable
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A pipeline in pipelines.yaml.")]
+NameOrAll = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")]
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The file that defines the pipelines.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Overrides = Annotated[

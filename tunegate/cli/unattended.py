@@ -134,13 +134,18 @@ def deploy(
 
 @contextmanager
 def _until_stopped(config: Path | None) -> Iterator[Callable[[str], None]]:
-    """Mistakes in the file are refused now, while someone is looking. Yields a way to standard output."""
+    """Run the block until Ctrl-C or SIGTERM. Yields a function that prints a line to standard output.
+
+    Mistakes in `config` are refused first, while someone is looking.
+    """
     stdout = sys.stdout
     for stop in (signal.SIGINT, signal.SIGTERM):  # a shell has a command in the background ignore the first
         signal.signal(stop, signal.default_int_handler)
     with working(), suppress(KeyboardInterrupt):
-        for name in (file := Config(config)).names if config else []:
-            notify.check(file.pipeline(name).notify)
+        if config:
+            file = Config(config)
+            for name in file.names:
+                notify.check(file.pipeline(name).notify)
         yield lambda line: print(printable(line), file=stdout, flush=True)
     out.print("Stopped.")
 

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from tunegate import notify
-from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, out, print_json, working
+from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, NameOrAll, out, print_json, working
 from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.wording import capitalised, printable, versions_listed
@@ -119,7 +119,7 @@ def _as_json(decision: "Decision") -> dict[str, object]:
 
 
 def gc(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A pipeline. Default: all of them.")] = None,
+    name: NameOrAll = None,
     keep: Annotated[int | None, typer.Option(min=0, metavar="N", help="Instead of gc.keep.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,
