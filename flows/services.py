@@ -127,27 +127,26 @@ def mlflow_server(home: Home, listener: socket.socket) -> Service:
 
 
 def overview_server(home: Home, config: Path, listener: socket.socket) -> Service:
-    env = {deployed.FILE: str(config.absolute()), "TUNEGATE_HOME": str(home.root), "MLFLOW_TRACKING_URI": ""}
+    env = _project_env(home, config) | {"MLFLOW_TRACKING_URI": ""}
     return Service("The overview", "tunegate.report.overview.server", home.service_log("overview"), env, listener)
 
 
 def endpoint_server(home: Home, config: Path, listener: socket.socket, say: Say) -> Service:
-    env = {
-        deployed.FILE: str(config.absolute()),
-        "TUNEGATE_HOME": str(home.root),
-        "TUNEGATE_ENDPOINT_URL": f"{url_of(listener)}/v1",
-        "MLFLOW_TRACKING_URI": "",
-    }
+    env = _project_env(home, config) | {"TUNEGATE_ENDPOINT_URL": f"{url_of(listener)}/v1", "MLFLOW_TRACKING_URI": ""}
     return Service("The endpoint", "tunegate.serving.server", home.service_log("endpoint"), env, listener, say)
 
 
-def runner_service(home: Home, config: Path, project: str, env: dict[str, str], say: Callable[[str], None]) -> Service:
-    env = env | {
-        deployed.FILE: str(config.absolute()),
-        "TUNEGATE_HOME": str(home.root),
+def runner_service(home: Home, config: Path, project: str, env: dict[str, str], say: Say) -> Service:
+    env = {
+        **env,
+        **_project_env(home, config),
         "TUNEGATE_PROJECT": project,
         "PYTHONSAFEPATH": "1",  # Prefect starts each run with -m, and the user's files must not shadow a library
         "PYTHONIOENCODING": "utf-8",
         "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
     }
     return Service("The runner", "tunegate.flows.runner", home.service_log("runner"), env, on_line=say)
+
+
+def _project_env(home: Home, config: Path) -> dict[str, str]:
+    return {deployed.FILE: str(config.absolute()), "TUNEGATE_HOME": str(home.root)}

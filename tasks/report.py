@@ -30,7 +30,8 @@ def report(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outco
     finally:
         run.finish()
     pages = run.pages()
-    publish(pipeline, "verdict", as_markdown(content, pages.report(run.id)))
-    if (report_url := pages.report(run.id)) and (version_url := pages.version(outcome.version)):
+    report_url, version_url = pages.report(run.id), pages.version(outcome.version)
+    publish(pipeline, "verdict", as_markdown(content, report_url))
+    if report_url and version_url:
         publish_link(pipeline, "report", report_url, "The report")
         publish_link(pipeline, "version", version_url, f"Version {outcome.version} in MLflow")

@@ -42,8 +42,9 @@ def train(
             def report(done: Step) -> None:
                 bar.show(progress.post(home, "training", **done.model_dump()))
                 curves = done.model_dump(include=_CURVES, exclude_none=True) | done.measures
-                for log in () if pipeline.train.candidates else (log_step, log_to_tensorboard):  # their steps would mix
-                    log(done.step, {f"train/{name}": value for name, value in curves.items()})
+                if not pipeline.train.candidates:  # their steps would mix
+                    for log in (log_step, log_to_tensorboard):
+                        log(done.step, {f"train/{name}": value for name, value in curves.items()})
                 if done.picture:
                     run.log_picture(done.picture)
 
