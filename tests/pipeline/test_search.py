@@ -1,11 +1,18 @@
 """The choice among `train.candidates`."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 from tunegate import InputError
+from tunegate.errors import OutOfMemoryError
+from tunegate.pipeline import search
 from tunegate.pipeline.search import pauses, survivors
+from tunegate.pipeline.trainer import Trainer
+from tunegate.training.job import MAX_OOM_RETRIES, TrainJob
+from tunegate.worker import parent
 
 
 @pytest.mark.parametrize(("count", "runs"), [(2, 1.5), (3, 1.75), (4, 2), (8, 2.5), (16, 3.5)])
@@ -21,6 +28,27 @@ def test_a_close_runner_up_trains_to_the_end_and_a_failure_never_goes_on():
     assert survivors({1: 1.05, 2: 1.0}, 0.5) == [2, 1]
     assert survivors({1: -0.75, 2: -0.8}, 0.5) == [2, 1]
     assert survivors({1: math.inf, 2: 1.0, 3: math.nan}, 0.25) == [2]
+
+
+def test_a_helper_that_runs_out_of_memory_keeps_the_device_with_its_job(project, tmp_path, monkeypatch):
+    """Or the run could take the device and wait for the job, while the helper waits for the device."""
+    pipeline, start, was_free = project.pipeline(), parent.Worker.start, []
+
+    def watched_start(*arguments, **options):
+        with ThreadPoolExecutor(1) as run:
+            was_free.append(run.submit(parent.are_devices_free, project.home, pipeline.train).result())
+        return start(*arguments, **options)
+
+    def run_out_of_memory(*arguments):
+        raise OutOfMemoryError("It was killed.")
+
+    monkeypatch.setattr(parent, "child", lambda *arguments, **options: nullcontext())
+    monkeypatch.setattr(parent.Worker, "start", watched_start)
+    monkeypatch.setattr(parent.Worker, "train", run_out_of_memory)
+    job = TrainJob.model_construct(output=tmp_path / "1" / "model", pause_at=0.5)
+    with Trainer(pipeline) as trainer:
+        assert search._train_unclaimed(trainer, [job], print, is_helper=True) == 0
+    assert was_free[1:] == [False] * MAX_OOM_RETRIES
 
 
 def test_a_candidate_is_merged_with_the_settings_whatever_its_spelling(project):

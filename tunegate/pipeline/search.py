@@ -23,7 +23,7 @@ from tunegate.registry.version import Search, Trial
 from tunegate.store.files import Stored, remove
 from tunegate.store.home import Home
 from tunegate.training.job import CURVES, Curves, Training, TrainJob
-from tunegate.worker.parent import are_devices_free
+from tunegate.worker.parent import are_devices_free, devices_of, holding_devices
 
 logger = logging.getLogger(__name__)
 _ROUND = "round.json"
@@ -42,6 +42,10 @@ class _Result(Stored):
     curves: Curves = Curves()
     error: str | None = None
     is_bad_input: bool = False
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.training and self.training.is_paused)
 
     @property
     def loss(self) -> float:
@@ -70,7 +74,7 @@ def search(
     jobs = {number: _job_of(candidate, job, folder / str(number)) for number, candidate in candidates}
     results, alive = dict[int, _Result](), list(jobs)
     for share in pauses(len(jobs)):
-        going = (n for n in alive if n not in results or ((done := results[n].training) and done.is_paused))
+        going = (number for number in alive if number not in results or results[number].is_paused)
         due = {number: jobs[number].model_copy(update={"pause_at": share}) for number in going}
         _Round(method=pipeline.method, jobs=[*due.values()]).write(folder / _ROUND)
         _train_round(trainer, [job for job in due.values() if not _result_path(job).exists()], on_step, call_helpers)
@@ -96,7 +100,7 @@ def help_with_search(pipeline: Pipeline) -> int:
         found = _Round.read(path)
         if found.jobs and are_devices_free(home, settings := found.jobs[0].settings):
             with Trainer(pipeline.model_copy(update={"method": found.method, "train": settings})) as trainer:
-                count += _take_turns(trainer, found.jobs, lambda step: None, is_helper=True)
+                count += _train_unclaimed(trainer, found.jobs, lambda step: None, is_helper=True)
     return count
 
 
@@ -113,27 +117,29 @@ def _train_round(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, call_h
     pipeline = trainer.pipeline
     if len(jobs) > 1 and pipeline.train.launcher == "ray":
         count = min(len(jobs), trainer.worker().jobs_at_once())
-        with (
-            ThreadPoolExecutor(count) as threads,
-            ExitStack() as stack,
-        ):  # the workers end first, which frees the threads
+        # The stack closes first: ending the workers frees the threads.
+        with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
             trainers = [stack.enter_context(Trainer(pipeline, count)) for _ in range(count)]
-            for running in [threads.submit(copy_context().run, _take_turns, each, jobs, on_step) for each in trainers]:
-                running.result()
+            futures = [threads.submit(copy_context().run, _train_unclaimed, each, jobs, on_step) for each in trainers]
+            for future in futures:
+                future.result()
     elif len(jobs) > 1:
         call_helpers(len(jobs) - 1)
-    _take_turns(trainer, jobs, on_step)
-    _take_turns(trainer, jobs, on_step, patience=-1)  # waits for the helpers, and takes over from any that has died
+    _train_unclaimed(trainer, jobs, on_step)
+    _train_unclaimed(trainer, jobs, on_step, wait=True)  # for the helpers, and takes over from any that has died
 
 
-def _take_turns(
-    trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, patience: float = 0, *, is_helper: bool = False
+def _train_unclaimed(
+    trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, *, wait: bool = False, is_helper: bool = False
 ) -> int:
-    """A helper leaves a job that fails to the others, since the fault may be its machine's."""
-    count = 0
+    """Claim and train each job that has no result, and return how many those were.
+
+    A helper leaves a job that fails to the others, since the fault may be its machine's.
+    """
+    home, gpus, count = Home.of(trainer.pipeline), devices_of(trainer.pipeline.train), 0
     for job in (job for job in jobs if not _result_path(job).exists()):
-        trainer.worker()  # the device before the claim, or two processes could each wait for the other
-        with suppress(Timeout), FileLock(job.output.with_name("lock"), timeout=patience):
+        # The devices are held for all of a claim, even while a worker restarts, or two processes could deadlock.
+        with holding_devices(home, gpus), suppress(Timeout), FileLock(job.output.with_name("lock"), blocking=wait):
             if _result_path(job).exists():
                 continue
             result = _attempt(trainer, job, on_step)

@@ -51,13 +51,9 @@ class Worker:
             require_ray()
         elif parallel and parallel.workers == 1:
             parallel = None
-        gpus = [] if cpu_only else _devices(parallel)
+        gpus = [] if cpu_only else devices_of(parallel)
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # each of several workers picks its own from these
-        with ExitStack() as stack:
-            for gpu in sorted(gpus):
-                waiting = "Another run has the device. This one waits for it."
-                stack.enter_context(home.in_turn(_device_lock(gpu), waiting))
-            process = stack.enter_context(child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE))
+        with holding_devices(home, gpus), child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE) as process:
             yield cls(method, process, home, parallel, _kills_for_memory(), jobs)
 
     def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
@@ -141,11 +137,20 @@ class Worker:
         raise TransientError(f"The process that was to {verb} {ending}.\nDetails: {self.home.log}")
 
 
+@contextmanager
+def holding_devices(home: Home, gpus: list[str]) -> Iterator[None]:
+    """Wait for these devices, and keep them for the block. The same thread may start workers on them meanwhile."""
+    with ExitStack() as stack:
+        for gpu in sorted(gpus):
+            stack.enter_context(home.in_turn(_device_lock(gpu), "Another run has the device. This one waits for it."))
+        yield
+
+
 def are_devices_free(home: Home, parallel: Train) -> bool:
-    return not any(home.is_locked(_device_lock(gpu)) for gpu in _devices(parallel))
+    return not any(home.is_locked(_device_lock(gpu)) for gpu in devices_of(parallel))
 
 
-def _devices(parallel: Train | None) -> list[str]:
+def devices_of(parallel: Train | None) -> list[str]:
     """The devices of this machine that a worker takes. Without a GPU, they stand for the CPU."""
     count = 1 if parallel is None else 0 if parallel.launcher == "ray" else parallel.workers
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
