@@ -12,6 +12,11 @@ Reads = Literal["chats", "pairs", "marks", "prompts", "documents", "pictures"]
 _FREE_ANSWER_TOKENS = 256
 
 
+def needs_generation(metrics: Iterable[str]) -> bool:
+    """Whether a model must write answers to be scored on these metrics."""
+    return any(metric not in LIKELIHOODS for metric in metrics)
+
+
 def needs_expected_answer(metric: str) -> bool:
     """A scorer may do without one."""
     return ":" not in metric and metric not in OF_THE_ANSWER_ALONE

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunegate.config.gate import Check, Gate
-from tunegate.config.methods import JUDGE, LIKELIHOODS
+from tunegate.config.methods import JUDGE, needs_generation
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import is_unanswered
 from tunegate.data.ingest import Records
@@ -209,7 +209,7 @@ def scoring_dry_run(
             metrics.append((champion.held_out, []))
 
     def kind(names: list[str]) -> ScoreKind:
-        return "answers" if set(names) - set(LIKELIHOODS) else "loss"
+        return "answers" if needs_generation(names) else "loss"
 
     requests = [
         ScoreRequest(spec=model, kind=kind(names), records=records, output=Home.of(pipeline).results)

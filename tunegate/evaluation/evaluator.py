@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.methods import JUDGE, LIKELIHOODS
+from tunegate.config.methods import JUDGE, LIKELIHOODS, needs_generation
 from tunegate.config.schema import Pipeline
 from tunegate.data.answers import as_label
 from tunegate.data.chat_server import ChatServer
@@ -171,7 +171,7 @@ class Evaluator:
         for eval_set in eval_sets:
             for model, metrics in eval_set.wanted.items():
                 wanted[model, "loss"] += eval_set.rows
-                if set(metrics) - set(LIKELIHOODS):
+                if needs_generation(metrics):
                     wanted[model, "answers"] += eval_set.rows
         results = self.results(wanted)
         return [self._stored_scores(eval_set, results) for eval_set in eval_sets]
@@ -230,7 +230,7 @@ class Evaluator:
         predictions = (
             {"model": model, "id": row["id"], "expected": as_label(last["expected"]), "answer": as_label(last["text"])}
             for model, metrics in eval_set.wanted.items()
-            if set(metrics) - set(LIKELIHOODS)
+            if needs_generation(metrics)
             for row in eval_set.rows
             for last in (results[model, "answers"][row["id"]] or [])[-1:]
         )

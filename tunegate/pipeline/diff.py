@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.methods import LIKELIHOODS
+from tunegate.config.methods import needs_generation
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import place
 from tunegate.data.answers import as_label
@@ -75,7 +75,7 @@ def diff_versions(pipeline: Pipeline, first: int, second: int) -> Diff:
         found.scored_rows = len(rows)
         found.scores = {metric: (means[CHAMPION][metric], mean) for metric, mean in means[CANDIDATE].items()}
         if pipeline.traits.is_chat:
-            rows = rows if set(metrics) - set(LIKELIHOODS) else rows[:_ANSWERED_TEXTS]  # free text is slow to write
+            rows = rows if needs_generation(metrics) else rows[:_ANSWERED_TEXTS]  # free text is slow to write
             found.answered_rows, found.answers = len(rows), list(_disagreements(pipeline, evaluator, rows))
     return found
 
