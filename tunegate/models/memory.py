@@ -87,6 +87,13 @@ def _adapter_of_a_mixture(model: PreTrainedModel) -> tuple[int, bool]:
     return tuned.get_nb_trainable_parameters()[0], bool(tuned.active_peft_config.target_parameters)
 
 
+def optimizer_bytes(settings: Train) -> int:
+    """The bytes of one weight's gradient and its two Adam moments, when all weights are trained."""
+    gradient = 2 if settings.gradients == "bf16" else 4
+    moments = 2 if settings.optimizer == "adamw_8bit" else 8
+    return gradient + moments
+
+
 @dataclass(frozen=True)
 class Plan:
     row_tokens: int
@@ -117,9 +124,8 @@ class Budget:
         """A plain budget is for scoring."""
         if settings.lora:
             return replace(self, rank=settings.lora.rank)
-        gradient, moments = 2 if settings.gradients == "bf16" else 4, 2 if settings.optimizer == "adamw_8bit" else 8
         copies = 2 + 4 * has_reference + 4 * bool(settings.early_stopping)  # the first is autocast's
-        return replace(self, weight_bytes=4 + gradient + moments + copies, nf4=False, may_quantize=False)
+        return replace(self, weight_bytes=4 + optimizer_bytes(settings) + copies, nf4=False, may_quantize=False)
 
     @property
     def _trains(self) -> bool:
@@ -170,10 +176,11 @@ class Budget:
         kept = size.linear_features * item * _FUSED_SHARE + max(recurrences, default=0) if fused else stock
         # peft adds the update to a copy of a layer's experts, which the backward pass needs again.
         copies = size.expert_parameters * item * size.adapts_experts
-        choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]
-        for recompute, fixed, each in (
-            choices if self._trains else [(False, 0, stock / size.layers + self.cache_bytes())]
-        ):
+        if self._trains:
+            choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]
+        else:
+            choices = [(False, 0, stock / size.layers + self.cache_bytes())]
+        for recompute, fixed, each in choices:
             yield recompute, self._fixed_bytes() + fixed, (each + self._logit_bytes(fused)) * _ALLOCATOR_SLACK
 
     def _logit_bytes(self, fused: bool) -> int:

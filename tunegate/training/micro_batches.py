@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunegate.errors import InputError
 from tunegate.models.hardware import WORKSPACE_BYTES, Device
+from tunegate.models.memory import optimizer_bytes
 from tunegate.training.distributed import ProcessGroup
 from tunegate.training.job import MAX_OOM_RETRIES, TrainJob
 from tunegate.training.recipe import Objective, Passes
@@ -64,8 +65,7 @@ class MeanLoss(Objective[TensorBatch]):
         """Size the micro-batches, and switch activation checkpointing on if one example needs it."""
         settings, retries, free = self._job.settings, self._job.oom_retries, self._group.free_bytes(self._device)
         parameters = sum(weight.numel() for weight in self._model.parameters())
-        gradients, moments = 2 if settings.gradients == "bf16" else 4, 2 if settings.optimizer == "adamw_8bit" else 8
-        fixed = parameters * (gradients + moments + 2) + WORKSPACE_BYTES  # and autocast's copy of the weights
+        fixed = parameters * (optimizer_bytes(settings) + 2) + WORKSPACE_BYTES  # and autocast's copy of the weights
         each = self._kept_bytes(heaviest) * _SLACK
         recomputes = settings.activation_checkpointing
         if recomputes is None:
