@@ -141,9 +141,8 @@ def _eval_sets(
     policy, records, champion = pipeline.gate, eval_plan.records, folders.get(CHAMPION)
     ledgers = [folder.ledger() for folder in folders.values()]
     wanted = dict.fromkeys(folders, policy.metrics() + reported_metrics(records)) | {BASE: _asked_of_base(policy)}
-    title, rows = (
-        ("held-out and later rows", later_rows) if later_rows else ("held-out rows", folders[CANDIDATE].held_out)
-    )
+    title = "held-out and later rows" if later_rows else "held-out rows"
+    rows = later_rows or folders[CANDIDATE].held_out
     if (teacher := folders[CANDIDATE].report().teacher) and teacher.held_out:
         title = f"model-labelled {title}"
     eval_sets = {"today": EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)}
@@ -169,10 +168,8 @@ def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base:
     If data.validation_source moves on, the candidate trains on these rows and scores too well on them. They are used
     all the same, since retention can only reject, and they still catch a broken export.
     """
-    title, wanted = (
-        "rows that the champion was judged on",
-        {m: list[str]() for m in [CANDIDATE, CHAMPION, *[BASE] * with_base]},
-    )
+    title = "rows that the champion was judged on"
+    wanted = {model: list[str]() for model in [CANDIDATE, CHAMPION, *[BASE] * with_base]}
     unseen = EvalSet.of(title, champion.held_out, wanted, unseen_by=ledgers)
     if len(unseen.rows) >= _MIN_RETENTION_ROWS:
         return unseen

@@ -247,8 +247,9 @@ class Evaluator:
 
     def _judging(self, eval_set: EvalSet, results: Results) -> Judging | None:
         answers = {model: results[model, "answers"] for model, metrics in eval_set.wanted.items() if JUDGE in metrics}
-        records = {row["id"]: record_of(row) for row in eval_set.rows} if answers else {}
-        return Judging.of(*self._judge, records, answers) if answers else None
+        if not answers:
+            return None
+        return Judging.of(*self._judge, {row["id"]: record_of(row) for row in eval_set.rows}, answers)
 
     @cached_property
     def _judge(self) -> tuple[Judge, ChatServer]:

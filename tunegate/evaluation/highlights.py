@@ -21,7 +21,7 @@ class Case(AnswerPair):
     baseline_score: float
     candidate_score: float
     reason: str | None = None
-    """The judge's."""
+    """The judge's reason, if the judge is the metric."""
     is_bad: bool = False
     """Whether `expected` is in fact an answer that is marked as bad."""
 

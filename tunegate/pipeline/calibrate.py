@@ -28,10 +28,8 @@ def calibrate(pipeline: Pipeline, start: StartingPoint, adapter: Path, splits: S
     is_trained = np.isin(tables.keys(records, "id"), tables.keys(tables.read(splits.train), "id"))
     if not (answers := closed_labels(records_of(records, is_trained))):
         return None
-    folder, sample = (
-        Home.of(pipeline).tables,
-        sample_of(tables.keys(held_out, "id"), np.ones(len(held_out), bool), _MOST_ROWS),
-    )
+    folder = Home.of(pipeline).tables
+    sample = sample_of(tables.keys(held_out, "id"), np.ones(len(held_out), bool), _MOST_ROWS)
     rows = tables.store(folder, RECORDS, tables.select(held_out, sample))
     candidate = ModelSpec(base=start.base, rendering=start.rendering, weights=adapter)
     with scratch(folder) as output:

@@ -114,14 +114,16 @@ class _ErasedRows:
         return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept))
 
     def were_trained_in(self, folder: VersionFolder) -> str:
-        """A row that has changed or left the data since cannot be searched, and may have been the person's."""
+        """Whether a version has trained on erased rows: yes, no or maybe.
+
+        A row that has changed or left the data since cannot be searched, and may have been the person's.
+        """
         had = folder.inventory()
         held_out = np.isin(had.ids, tables.keys(tables.read(folder.held_out), "id"))
         gone = np.isin(had.ids, folder.ledger().trained) & ~held_out & ~np.isin(had.ids, self.kept_ids)
         own_prompts = np.setdiff1d(self.prompts, self.kept_prompts)
-        is_theirs = np.isin(had.ids, self.ids) | np.isin(
-            had.groups if had.prompts is None else had.prompts, own_prompts
-        )
+        had_prompts = had.groups if had.prompts is None else had.prompts
+        is_theirs = np.isin(had.ids, self.ids) | np.isin(had_prompts, own_prompts)
         return "yes" if (gone & is_theirs).any() else "maybe" if gone.any() else "no"
 
     def held_out_in(self, folder: VersionFolder) -> dict[int, Record]:
@@ -182,7 +184,10 @@ def _purge_held_out(mirror: Mirror, version: Version, ids: list[int]) -> Version
 
 
 def _finder_of_quotes(exclusion: Exclusion, records: list[Record], characters: int) -> IsErased:
-    """A report may show only how a row begins, or a row that is listed by a column that the report does not show."""
+    """A test of whether a text has an entry of the list, or the first `characters` of one of these records' prompts.
+
+    A report may show only how a row begins, or a row that is listed by a column that the report does not show.
+    """
 
     def openings() -> Iterator[str]:
         for record in records:

@@ -37,9 +37,8 @@ def split_examples(
 
     A newer group stays where the latest version had it, unless the settings of the split have changed since.
     """
-    latest = (
-        latest if latest and _split_settings(latest.report().settings) == _split_settings(pipeline.settings()) else None
-    )
+    if latest and _split_settings(latest.report().settings) != _split_settings(pipeline.settings()):
+        latest = None
     past, of_origin, of_latest = (folder.ledger() if folder else None for folder in (champion, origin, latest))
     return split(examples, past or Ledger(), pipeline, of_origin, of_latest)
 

@@ -103,12 +103,10 @@ def _gate_result(pipeline: Pipeline, plan: RunPlan, judgement: Judgement, run_id
 
 
 def _gains(policy: Gate, judgement: Judgement) -> Iterator[tuple[str, Gain]]:
-    """With bounds at the confidence of the verdict's look."""
+    """The candidate's gains over its baseline, with bounds at the confidence of the verdict's look."""
     scored, looks = judgement.comparison.today.scored(), judgement.verdict.looks
-    baseline, confidence = (
-        CHAMPION if judgement.verdict.baseline else BASE,
-        1 - looks.level if looks else policy.confidence,
-    )
+    baseline = CHAMPION if judgement.verdict.baseline else BASE
+    confidence = 1 - looks.level if looks else policy.confidence
     for metric in dict.fromkeys(each for each in (policy.metric, ACCURACY) if (each, baseline) in scored.row_scores):
         scores = scored.scores(metric, CANDIDATE, baseline)
         if not unscored(metric, scores, scored.title):

@@ -14,7 +14,7 @@ from tunegate.store.home import Home
 from tunegate.training.schedule import planned_steps
 from tunegate.wording import counted
 
-_LOOKS = 11  # at the watched rows: after each tenth of a run, and at its end
+_WATCHED_EVALUATIONS = 11  # after each tenth of a run, and at its end
 
 
 def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> int:
@@ -24,7 +24,7 @@ def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: boo
         count += 2 * splits.validation_rows * (2 if has_champion else 1)
     for own in map(train.with_changes, train.candidates or [{}]) if train.reward == JUDGE else ():
         prompts = planned_steps(own, math.ceil(splits.train_rows / own.batch_size)) * own.batch_size
-        count += 2 * (prompts * own.rollouts + _LOOKS * splits.watched_rows)
+        count += 2 * (prompts * own.rollouts + _WATCHED_EVALUATIONS * splits.watched_rows)
     return count
 
 
@@ -36,7 +36,7 @@ def require_judge(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> 
 
 
 def add_requests(summary: Summary, prepared: Prepared) -> None:
-    """For `check`."""
+    """Add to the summary that `check` shows how many requests a run would make, and whether a key is missing."""
     pipeline, requests = prepared.pipeline, prepared.examples.records.teacher_requests
     if pipeline.data.teacher:
         summary.teacher_requests = requests

@@ -81,7 +81,7 @@ def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -
 def find_broken_rows(
     pipeline: Pipeline, examples: Examples, new: Keys, champion: VersionFolder, worker: Worker
 ) -> BrokenRows | None:
-    """Look at these rows as a whole, file by file, and at those that were refused before."""
+    """The first batch of the new rows that looks broken: those refused before, those of one file, or all."""
     if not _can_screen(pipeline, champion, examples):
         return None
     home, records = Home.of(pipeline), tables.read(examples.records.table)
@@ -158,9 +158,9 @@ def _examples(rows: list[Row], answered: AnsweredRows) -> Iterator[str]:
     for at in sorted(worst, key=lambda at: (rows[at]["source"], rows[at]["line"])):
         line = f'{place(rows[at]["source"], rows[at]["line"])}: "{excerpt(answered.prompts[at], 70)}"'
         line += f' has "{excerpt(answered.expected[at], 60)}"'
-        yield (
-            line if answered.answers is None else f'{line}, and the champion says "{excerpt(answered.answers[at], 60)}"'
-        )
+        if answered.answers is not None:
+            line += f', and the champion says "{excerpt(answered.answers[at], 60)}"'
+        yield line
 
 
 def _list_refused(home: Home, examples: Examples, ids: Keys) -> None:

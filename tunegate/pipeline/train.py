@@ -53,9 +53,10 @@ def train_candidate(
     home = Home.of(pipeline)
     require_judge(pipeline, splits, has_champion=parent is not None)
     origin, champion = plan.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
-    earlier = None if parent and parent.knows_erased_rows else champion
     if origin:  # an origin that is the base model has nothing more to continue
         earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
+    else:
+        earlier = None if parent and parent.knows_erased_rows else champion
     start = weights_to_continue(pipeline, plan.base, earlier)
     if replay := plan_replay(pipeline, plan.rendering, splits, earlier):
         logger.warning("%s", replay)
@@ -86,6 +87,7 @@ def train_candidate(
             if labels := calibrate(pipeline, plan, partial, splits, trainer.worker()):
                 labels.write(partial / LABELS)
         make_portable(partial)
+        context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
         Report(
             pipeline=pipeline.name,
             method=pipeline.method,
@@ -95,9 +97,7 @@ def train_candidate(
             foundation=plan.foundation,
             is_full_model=pipeline.is_full_model,
             base=plan.base,
-            context_length=context_length(plan.rendering.tokenizer)
-            if pipeline.traits.is_chat
-            else plan.rendering.max_length,
+            context_length=context,
             system_prompt=plan.rendering.system_prompt,
             rendering=plan.rendering.digest(),
             own=plan.rendering.own,

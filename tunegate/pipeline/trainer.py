@@ -15,7 +15,7 @@ OnStep = Callable[[Step], None]
 
 
 class Trainer(ExitStack):
-    """Its worker starts when it is first needed, and ends with the block."""
+    """A context manager whose worker starts when first needed, restarts after a lack of memory, and ends with it."""
 
     def __init__(self, pipeline: Pipeline, jobs: int = 1) -> None:
         """`jobs` is the number of trainers that share a Ray cluster."""
