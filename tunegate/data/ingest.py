@@ -108,20 +108,20 @@ def ingest_check_data(
 
 def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, unanswered: Unanswered) -> Records:
     pipeline, data, folder = reader.pipeline, reading.data, reader.home.tables
-    with scratch(folder) as first, scratch(folder) as second, scratch(folder) as third:
+    with scratch(folder) as validation, scratch(folder) as training, scratch(folder) as feedback:
         with collecting(reader.home.attachments) as attachments:
 
             def read(sources: Iterable[Source], how: Reading) -> Iterator[pa.RecordBatch]:
                 return (each for source in sources for each in reader.records(source, how, attachments))
 
             usual = read((source for source in data.source if source != FEEDBACK), reading)
-            tables.write(first, RECORDS, read(data.validation_source or [], reading.for_scoring()))
-            tables.write(second, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
-            tables.write(third, RECORDS, read([FEEDBACK] * (FEEDBACK in data.source), reading))
-        found = tables.read(first, second, third)
+            tables.write(validation, RECORDS, read(data.validation_source or [], reading.for_scoring()))
+            tables.write(training, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
+            tables.write(feedback, RECORDS, read([FEEDBACK] * (FEEDBACK in data.source), reading))
+        found = tables.read(validation, training, feedback)
         ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
-        given = np.arange(len(ids)) < len(tables.read(first))
-        corrected = ~given & np.isin(ids, tables.keys(tables.read(third), "id"))
+        given = np.arange(len(ids)) < len(tables.read(validation))
+        corrected = ~given & np.isin(ids, tables.keys(tables.read(feedback), "id"))
         _require_narrow_exclusion(reader.drops, len(found))
 
         overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
@@ -148,9 +148,8 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
         account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
-        meaning = np.stack([ids, groups, given + 2 * corrected + 4 * taught.answered], axis=1)[keep][
-            ids[keep].argsort()
-        ]
+        origins = given + 2 * corrected + 4 * taught.answered
+        meaning = np.stack([ids, groups, origins], axis=1)[keep][ids[keep].argsort()]
         inspected, are_marked = sample_of(ids, keep, _INSPECTED_ROWS), pipeline.traits.marks
         gives_these_answers = not (reading.kind is PAIRS or are_marked or pipeline.learns_without_answers)
         return Records(
@@ -175,10 +174,10 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         )
 
 
-def _sample(ids: tables.Keys, first: tables.Mask, second: tables.Mask, size: int) -> tables.Mask:
-    """People's answers are scarce, so the teacher's only fill up what they leave."""
-    chosen = sample_of(ids, first, size)
-    return chosen | sample_of(ids, second, left) if (left := size - int(chosen.sum())) > 0 else chosen
+def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size: int) -> tables.Mask:
+    """At most `size` rows. People's answers are scarce, so rows that await the teacher only fill what they leave."""
+    chosen = sample_of(ids, answered, size)
+    return chosen | sample_of(ids, awaiting, left) if (left := size - int(chosen.sum())) > 0 else chosen
 
 
 def _require_narrow_exclusion(drops: list[dict[str, Any]], kept: int) -> None:
@@ -213,7 +212,5 @@ def _drops(found: pa.Table, which: tables.Mask, reason: str, detail: str) -> Ite
 
 
 def _drop(found: pa.Table, at: int, error: RowError) -> dict[str, Any]:
-    return {name: found[name][at].as_py() for name in ("source", "line")} | {
-        "reason": error.reason,
-        "detail": error.detail,
-    }
+    where = {name: found[name][at].as_py() for name in ("source", "line")}
+    return where | {"reason": error.reason, "detail": error.detail}

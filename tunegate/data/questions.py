@@ -63,7 +63,7 @@ class QuestionReader:
         self._shapes: dict[tuple[str, ...], Shape] = {}
 
     def __call__(self, cells: Cells) -> Chat:
-        """Raises RowError."""
+        """The row's conversation, less its last answer. Raises RowError or NoPromptError."""
         if (shape := self._shapes.get(tuple(cells))) is None:
             ignored = ignored_columns(self._ignored, cells)
             heeded = {name: cell for name, cell in cells.items() if name not in ignored}

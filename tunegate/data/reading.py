@@ -100,8 +100,8 @@ class SourceReader:
             is_training=reading.is_training,
             has_enough=(lambda: len(distinct) >= sample) if sample else None,
         ):
-            is_test = not sheet.is_prose and split_in_name(Path(sheet.name).name)[0] == "test"
-            is_test |= SPLITS(Path(sheet.name).parent.name) == "test" and not sheet.is_prose
+            path = Path(sheet.name)
+            is_test = not sheet.is_prose and "test" in (split_in_name(path.name)[0], SPLITS(path.parent.name))
             if is_test and reading.is_training and not reading.data.validation_source:
                 self._notes.append(
                     f"{sheet.name} is trained on, despite its name. To judge on it, make it data.validation_source."

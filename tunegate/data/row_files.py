@@ -66,11 +66,13 @@ def _after_header(columns: list[str], rows: Rows) -> Iterator[Cells]:
 
 
 def _flat(value: Any) -> Cell:
-    """A spreadsheet would round a long number, which may be an id."""
+    """A value as a spreadsheet's cell. A long number may be an id, so it becomes text, which is not rounded."""
     if isinstance(value, dict | list | tuple):
         return _json(value)
+    if value != value:  # NaN
+        return ""
     is_exact = not isinstance(value, int) or abs(value) < 10**15
-    return value if isinstance(value, Cell) and is_exact and value == value else str(value) * (value == value)
+    return value if isinstance(value, Cell) and is_exact else str(value)
 
 
 def _json(value: Any) -> str:

@@ -213,11 +213,9 @@ def _assign(rows: UsableRows, past: Ledger, latest: Ledger | None, pipeline: Pip
         eligible=rows.eligible([past, latest] if latest else [past])[used],
     )
     seen = ledger.saw(rows.ids, rows.groups)
-    return (
-        held & (seen | ~whole_clusters(rows.clusters, seen)),
-        used & ~held & np.isin(rows.ids, ledger.trained),
-        ledger,
-    )
+    scored = held & (seen | ~whole_clusters(rows.clusters, seen))
+    trained = used & ~held & np.isin(rows.ids, ledger.trained)
+    return scored, trained, ledger
 
 
 def store_for_scoring(examples: Examples, ids: Keys) -> Path:

@@ -86,7 +86,7 @@ def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: i
         split=splits.counts(),
         sources=records.sheets,
         faults=list(examples.account.faults(_LISTED)),
-        notes=records.notes + remarks + data_warnings(records, splits, labels),
+        notes=records.notes + remarks + data_warnings(splits, labels),
         labels=labels,
         unit=records.unit,
         lengths=_histogram(tables.keys(examples.table(), "longest")[examples.usable()]),

@@ -52,7 +52,8 @@ def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion,
     """Beyond the cap, the rows with the lowest ids go first, and the others wait for the next run."""
     settings, home = pipeline.data.teacher, Home.of(pipeline)
     assert settings
-    server, (questions, drops) = ChatServer(settings, "data.teacher", home.replies), _questions(table, rows)
+    server = ChatServer(settings, "data.teacher", home.replies)
+    questions, drops = _questions(table, rows)
     requests = {at: _request(chat, pipeline) for at, chat in questions.items()}
     replies = dict(zip(requests, server.cached([*requests.values()]), strict=True))
     due = [at for at, reply in replies.items() if reply is None][: server.allowance()]
@@ -108,7 +109,7 @@ def _request(chat: Chat, pipeline: Pipeline) -> Request:
 
 
 def _answered(chat: Chat, reply: Reply | None, forbid: list[str]) -> Chat:
-    """Raises RowError."""
+    """The conversation with the teacher's answer. Raises RowError if there is no usable one."""
     if reply is None:
         raise RowError(NOT_ASKED, "awaits the teacher's answer, which a later run asks for")
     if _STOCK_REFUSAL.fullmatch(reply.text.replace("’", "'")):

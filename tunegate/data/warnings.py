@@ -25,7 +25,8 @@ class LabelCount(BaseModel):
     held_out: int
 
 
-def data_warnings(records: Records, splits: Splits, labels: list[LabelCount]) -> list[str]:
+def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
+    records = splits.records
     found = [*list(_stray_spellings(records))[:_LISTED], *_invalid_json(records), *_model_labelled(splits)]
     if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL]:
         names = ", ".join(f'"{excerpt(each.label, 60)}" ({counted(each.rows, "row")})' for each in rare[:_LISTED])
@@ -34,7 +35,7 @@ def data_warnings(records: Records, splits: Splits, labels: list[LabelCount]) ->
             + f" and {len(rare) - _LISTED:,} more" * (len(rare) > _LISTED)
             + ". The gate cannot tell how well such a label is learnt. Add rows of it."
         )
-    if (held := splits.counts()["validation"]) < _FEW_HELD_OUT:
+    if (held := splits.validation_rows) < _FEW_HELD_OUT:
         remedy = "raise split.validation early: a row that a champion has trained on is never held out"
         found.append(
             f"With {counted(held, 'held-out row')}, the gate can prove only a large improvement. "

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -39,6 +40,7 @@ _NO_TEXT_TO_LEARN = re.compile(
     r"|name|start|end|hash|reason|cost|ms)|is_.*|num_.*"
 )
 _TOKENIZED = {"input_ids", "attention_mask"}
+_YAML_KEYWORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 _TRIED_ROWS, _DEEPEST, _MOST_COLUMNS = 100, 3, 100
 _USABLE_SHARE = 0.8
 Reader = Callable[[Shape, Cells], Record]
@@ -159,9 +161,8 @@ def _alternates(cell: Any) -> bool:
 
 def _columns(sample: Sequence[Cells]) -> Iterator[_Column]:
     """The places that most rows have a value in, less those that are about the row or the same in all."""
-    for place, name in list(_leaves({name: parsed(cell) for name, cell in sample[0].items()}, "", "", 0))[
-        :_MOST_COLUMNS
-    ]:
+    first_row = {name: parsed(cell) for name, cell in sample[0].items()}
+    for place, name in islice(_leaves(first_row, "", "", 0), _MOST_COLUMNS):
         if is_about_the_row(name) or _NO_TEXT_TO_LEARN.fullmatch(plain(name)) or MARKS(name) not in (None, "label"):
             continue
         try:
@@ -226,13 +227,5 @@ def _tried(shape: Shape, sample: Sequence[Cells], read: Reader) -> str | None:
 
 
 def _yaml(name: str) -> str:
-    is_word = re.fullmatch(r"[A-Za-z_]\w*", name) and name.lower() not in (
-        "null",
-        "true",
-        "false",
-        "yes",
-        "no",
-        "on",
-        "off",
-    )
+    is_word = re.fullmatch(r"[A-Za-z_]\w*", name) and name.lower() not in _YAML_KEYWORDS
     return name if is_word else json.dumps(name, ensure_ascii=False)

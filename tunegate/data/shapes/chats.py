@@ -187,11 +187,9 @@ def cell_text(cell: Any, what: str, remark: Remark) -> str:
         return as_text(cell)
     parts = parsed(cell)
     is_content = isinstance(parts, dict) and parts.keys() == {"parts"} and has_parts(parts)
-    return (
-        text_of_content(parts, what, remark)
-        if is_content or is_typed_parts(parts)
-        else said_as_json(cell, what, remark)
-    )
+    if is_content or is_typed_parts(parts):
+        return text_of_content(parts, what, remark)
+    return said_as_json(cell, what, remark)
 
 
 def _system_text(cell: Any, remark: Remark) -> str:

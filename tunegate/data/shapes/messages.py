@@ -188,9 +188,11 @@ class _Conversation:
         """A result answers the call with its id, or else the first open call to its tool."""
         for result in results:
             given, name = result.get("id"), result.get("name")
-            by_id = [open_ for open_ in self._unanswered if given and open_[0] == given]
+            by_id = [(id_, call) for id_, call in self._unanswered if given and id_ == given]
             others = [
-                o for o in self._unanswered if not (given and o[0]) and name in (None, "", o[1]["function"]["name"])
+                (id_, call)
+                for id_, call in self._unanswered
+                if not (given and id_) and name in (None, "", call["function"]["name"])
             ]
             if not (matches := by_id or others):
                 raise malformed("a tool result answers no tool call")
@@ -208,9 +210,7 @@ class _Conversation:
         parts = result if isinstance(result, list) and all(isinstance(part, dict) for part in result) else [{}]
         if parts and all(part.keys() == {"json"} for part in parts):
             return "".join(as_text(part["json"]) for part in parts)
-        is_parts = all(kind_of_part(part) in ("text", "media") for part in parts) and any(
-            kind_of_part(p) == "text" for p in parts
-        )
+        is_parts = set(map(kind_of_part, parts)) in ({"text"}, {"text", "media"})
         return text_of_content(result, "a tool result", self._remark) if is_parts or not parts else as_text(result)
 
 

@@ -42,10 +42,9 @@ def options_in(cell: Any) -> dict[str, Any] | None:
 
 def listed_options(parts: Mapping[str, Any], prompt: str) -> str:
     """A row's options, one on each line. Empty if it has none, or if the prompt gives all that the answer needs."""
-    found: dict[str, Any] | None = {
-        part.removeprefix(OPTION_PART): parts[part] for part in parts if part.startswith(OPTION_PART)
-    }
-    if (found := options_in(parts["options"]) if parts.get("options") else found) is None:
+    from_columns = {part.removeprefix(OPTION_PART): parts[part] for part in parts if part.startswith(OPTION_PART)}
+    found = options_in(parts["options"]) if parts.get("options") else from_columns
+    if found is None:
         raise malformed("its options are not a list of at most 26 texts")
     options = {letter: text for letter, cell in found.items() if (text := as_text(cell).strip())}
     answer = as_text(parts.get("completion")).strip() if options else ""

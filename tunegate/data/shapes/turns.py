@@ -192,11 +192,9 @@ def sure_turns_in(cell: Any) -> list[Turn] | None:
         return None
     is_wrapped = turns[0] is not (value[0] if isinstance(value, list) else value) or unnested(turns[0]) is not turns[0]
     is_usual = bool({"role", "from", "call_id"} & turns[0].keys()) or role_of(turns[0]) == "reasoning"
-    return (
-        turns
-        if is_wrapped or is_usual or (isinstance(value, list) and role_of(turns[-1]) == "user" and len(turns) % 2)
-        else None
-    )
+    if is_wrapped or is_usual:
+        return turns
+    return turns if isinstance(value, list) and role_of(turns[-1]) == "user" and len(turns) % 2 else None
 
 
 def _exchange(item: Any, what: str) -> list[Any]:

@@ -58,9 +58,8 @@ def fetch(
         beside = [] if matches else glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))
         hint = did_you_mean(path.name, map(os.path.basename, beside))
         raise InputError(f'data.source: "{source}" {problem}.{hint} Relative paths start at {root}.')
-    yield from (
-        (shown(file), Path(file)) for file in (_without_test_files(found, note, shown) if is_training else found)
-    )
+    for file in _without_test_files(found, note, shown) if is_training else found:
+        yield shown(file), Path(file)
 
 
 def _without_test_files(files: list[str], note: Callable[[str], None], shown: Callable[[str], str]) -> list[str]:
@@ -133,22 +132,18 @@ def _data_files(
     found = []
     for match in matches:
         if not system.isdir(match):
-            candidates = [match]
             if named:
-                return candidates
+                return [match]
+            if is_data_file(PurePosixPath(match).name, readers):
+                found.append(match)
+            else:
+                note(f"{shown(match)} was skipped: it is not a data file.")
         elif saved := _saved_dataset(system, match):
             found += saved
-            continue
         else:
             inside = (PurePosixPath(entry) for entry in sorted(system.ls(match, detail=False)))
             visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not is_hidden(entry.name)]
             found += _data_files(system, visible, named=False, readers=readers, note=note, shown=shown)
-            continue
-        for file in candidates:
-            if is_data_file(PurePosixPath(file).name, readers):
-                found.append(file)
-            else:
-                note(f"{shown(file)} was skipped: it is not a data file.")
     return list(dict.fromkeys(found))
 
 

@@ -32,6 +32,7 @@ STOPPED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 _MOST_SPECIAL_TOKENS = 1024
+_NOWHERE = re.compile("(?!)")
 
 
 class RejectedError(Exception):
@@ -118,25 +119,24 @@ def _is_plain(message: dict[str, Any]) -> bool:
 
 def _piece_start(tokenizer: Any) -> re.Pattern[str]:
     """Matches before each special token that is found as it is written, whatever stands around it."""
-    added = (
-        list(tokenizer.added_tokens_decoder.values())
-        if tokenizer.is_fast and not tokenizer.split_special_tokens
-        else []
-    )
+    if not tokenizer.is_fast or tokenizer.split_special_tokens:
+        return _NOWHERE
+    added = tokenizer.added_tokens_decoder.values()
     names = {token.content for token in added}
-    sure = [
+    literal = [
         token.content
         for token in added
         if token.special and not (token.lstrip or token.single_word or token.normalized)
     ]
     # A token that starts with "<" cannot begin inside another, unless that has a "<" further on.
-    is_safe = not any("<" in name[1:] for name in names) and len(sure) <= _MOST_SPECIAL_TOKENS
-    sure = [
-        name
-        for name in sure
-        if is_safe and name.startswith("<") and not any(other != name and other.startswith(name) for other in names)
+    if any("<" in name[1:] for name in names) or len(literal) > _MOST_SPECIAL_TOKENS:
+        return _NOWHERE
+    starts = [
+        re.escape(name)
+        for name in literal
+        if name.startswith("<") and not any(other != name and other.startswith(name) for other in names)
     ]
-    return re.compile(f"(?=<)(?={'|'.join(map(re.escape, sure))})" if sure else "(?!)")
+    return re.compile(f"(?=<)(?={'|'.join(starts)})") if starts else _NOWHERE
 
 
 def require_embeddings(tokenizer: Any, folder: Path) -> None:
