@@ -100,9 +100,8 @@ FEEDBACK = FeedbackSource(feedback=True)
 def _source(value: Any) -> Any:
     """Validate a long form by its own model, so that an error names one key and not every alternative."""
     if isinstance(value, dict):
-        return (SqlSource if "sql" in value else FeedbackSource if "feedback" in value else HubSource).model_validate(
-            value
-        )
+        form = SqlSource if "sql" in value else FeedbackSource if "feedback" in value else HubSource
+        return form.model_validate(value)
     return str(value) if isinstance(value, Path) else value
 
 

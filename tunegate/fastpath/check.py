@@ -31,11 +31,12 @@ _REFERENCE = Plain("it is the reference")
 
 
 def measured_obstacle(model: Model, losses: Losses, longest: int) -> str | None:
+    """Why this path cannot be used: it fails, or its loss or gradient is not the stock model's."""
     # FlexAttention compiles one kernel for the first length of row that it meets, and another for all others.
     extras = (0, _LONGER_ROW) if isinstance(losses, Fused) and losses.attention is Flex else (0,)
 
     def difference() -> str | None:
-        with _stirred_adapter(model) as adapter:
+        with _randomised_adapter(model) as adapter:
             return next(filter(None, (_difference(model, losses, longest, extra, adapter) for extra in extras)), None)
 
     try:
@@ -76,10 +77,8 @@ def _widen(model: Model, undo: ExitStack) -> bool:
     narrow = {
         weight for part in parts for weight in part.parameters() if weight.dtype in (torch.bfloat16, torch.float16)
     }
-    if (
-        not narrow
-        or 2 * sum(weight.nbytes for weight in narrow) > Device(model.device.type, torch.float32).free_bytes() / 2
-    ):
+    needed = 2 * sum(weight.nbytes for weight in narrow)
+    if not narrow or needed > Device(model.device.type, torch.float32).free_bytes() / 2:
         return False
     for weight in narrow:
         _replace(weight, "data", weight.data.float(), undo)
@@ -91,7 +90,7 @@ def _widen(model: Model, undo: ExitStack) -> bool:
 
 
 @contextmanager
-def _stirred_adapter(model: Model) -> Iterator[list[Tensor]]:
+def _randomised_adapter(model: Model) -> Iterator[list[Tensor]]:
     """Randomise the adapter's zero weights for the block, since zeros would hide most of its arithmetic."""
     adapter = [weight for name, weight in model.named_parameters() if "lora_" in name and weight.requires_grad]
     zeros, generator = [weight.data for weight in adapter if not weight.any()], torch.Generator().manual_seed(0)
@@ -164,7 +163,7 @@ def _probe(longest: int, row_tokens: int, vocabulary: int) -> list[Example]:
 
 
 def decoding_difference(model: Model, decoder: Decoder) -> float:
-    """Two branches of one prefix, which read several tokens and then one."""
+    """How far a decoder's log-probabilities are from the stock model's, on two branches of one prefix."""
     generator, prefix = random.Random(0), State()
 
     def draw(count: int) -> list[int]:

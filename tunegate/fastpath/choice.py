@@ -66,8 +66,10 @@ def choose_decoder(model: Model) -> Decoder:
     """The fastest decoder that predicts what the stock model does from a whole sequence."""
     config = model.config.get_text_config()
     may_batch = not (_mixing_layers(model) or _known_obstacle(model, getattr(config, "max_position_embeddings", 0)))
-    decoders: list[Decoder] = [Ragged(), OneByOne(math.inf), OneByOne(1)]
-    for decoder in decoders[not may_batch :]:
+    decoders: list[Decoder] = [OneByOne(math.inf), OneByOne(1)]
+    if may_batch:
+        decoders.insert(0, Ragged())
+    for decoder in decoders:
         try:
             if decoding_difference(model, decoder) <= TOLERANCE[model.get_input_embeddings().weight.dtype]:
                 return decoder
@@ -98,8 +100,7 @@ def _known_obstacle(model: Model, longest: int) -> str | None:
     if missing := [argument for argument in ("logits_to_keep", "position_ids") if not takes(model, argument)]:
         return f"the model takes no {' or '.join(missing)}"
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope") and longest > rope.get(
-        "original_max_position_embeddings", config.max_position_embeddings
-    ):
+    is_rescaled = rope.get("rope_type") in ("dynamic", "longrope")
+    if is_rescaled and longest > rope.get("original_max_position_embeddings", config.max_position_embeddings):
         return "the model's position encoding depends on the longest example in a row"
     return None

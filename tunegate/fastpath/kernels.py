@@ -186,7 +186,7 @@ class _Loss(torch.autograd.Function):
         if wants_slope:
             right_TD = weight_VD[targets_T] * (1 - (right_T1 / cap).square() if cap else 1)
             ctx.save_for_backward(against_T1.sigmoid() * (pull_TD / mass_T1 - right_TD))
-        return torch.nn.functional.softplus(against_T1[:, 0])
+        return functional.softplus(against_T1[:, 0])
 
     @staticmethod
     def backward(ctx: Any, gradient_T: Tensor) -> tuple[Tensor, None, None, None]:

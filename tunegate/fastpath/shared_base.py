@@ -96,9 +96,7 @@ def _packed(layer: Any) -> Callable[[Tensor], Tensor] | None:
         return None
     if not (weight - weight.half()).abs().max() <= _SMALLEST_HALF:
         return None
-    packed, multiply = (
-        torch.ops.quantized.linear_prepack_fp16(weight, layer.bias),
-        torch.ops.quantized.linear_dynamic_fp16,
-    )
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, layer.bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16
     del layer.weight
     return lambda x: multiply.default(x, packed)

@@ -28,8 +28,8 @@ def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Reci
     answers = tables.read(*filter(None, [job.examples, job.watched]))["trained"]
     limit = answer_limit(job.settings.max_new_tokens, max(sum(each.as_py()[0]) for each in answers))
     longest = min(job.longest + limit, job.rendering.max_length)
-    roomy = job.model_copy(update={"longest": longest})
-    return chat_recipe(roomy, device, group, objective=Grpo, reference=Reference, reward=Reward(job))
+    with_rollouts = job.model_copy(update={"longest": longest})
+    return chat_recipe(with_rollouts, device, group, objective=Grpo, reference=Reference, reward=Reward(job))
 
 
 def row_scores(loss: Loss, base: Loss | None, settings: Train) -> dict[str, RowScore]:

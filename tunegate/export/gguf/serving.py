@@ -20,8 +20,8 @@ from tunegate.store.files import atomic
 def write_base(target: Path, base: Base) -> int:
     """Write the model in f16, unless the file is there. Returns the length of its context in llama.cpp."""
     config = load_config(base)
-    problem = f"its architecture is {config.model_type}" if config.model_type not in writer.FAMILIES else None
-    if problem := problem or writer.architecture_obstacle(config):
+    is_known = config.model_type in writer.FAMILIES
+    if problem := writer.architecture_obstacle(config) if is_known else f"its architecture is {config.model_type}":
         raise InputError(f"endpoint.engine: llama.cpp cannot be given this model, since {problem}. Choose builtin.")
     if not target.exists():
         model: Model = load_base(base, CPU)

@@ -143,12 +143,8 @@ def architecture_obstacle(config: Any) -> str | None:
     kind = rope["rope_type"]
     if kind not in _ROPE_KEYS or (kind == "llama3" and family != MODEL_ARCH.LLAMA):
         return f"its position encoding is of the type {kind}"
-    if unknown := {key for key in rope if rope[key] is not None} - {
-        "rope_type",
-        "type",
-        "rope_theta",
-        *_ROPE_KEYS[kind],
-    }:
+    known = {"rope_type", "type", "rope_theta", *_ROPE_KEYS[kind]}
+    if unknown := {key for key in rope if rope[key] is not None} - known:
         return f"its position encoding sets {', '.join(sorted(unknown))}"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"

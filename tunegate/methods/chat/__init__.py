@@ -64,12 +64,11 @@ SCRIPT = Script(Path(__file__).parents[2] / "registry" / "tunegate_chat.py", ("p
 def describe(pipeline: Pipeline) -> Rendering:
     description, wanted = base.describe(pipeline.model, pipeline.root), pipeline.data.max_length
     require_trainable(pipeline, description)
-    template = pipeline.model.chat_template
+    path = pipeline.model.chat_template
+    template = _read_template(pipeline.root / path.expanduser()) if path else base.overlooked_template(description)
     return Rendering(
         tokenizer=description,
-        template=_read_template(pipeline.root / template.expanduser())
-        if template
-        else base.overlooked_template(description),
+        template=template,
         system_prompt=pipeline.data.system_prompt,
         max_length=min(wanted, base.context_length(description) or wanted),
         trust_remote_code=pipeline.model.trust_remote_code,

@@ -143,7 +143,7 @@ def _load(
     may_fuse = lora is not None and not has_dropout and not group.sharded and can_fuse(load_config(job.base))
     plan = _reduced(budget.plan(fused=may_fuse), job.oom_retries)
     model = weights.load_language_model(job.base, job.start, device, group.shards).train()
-    _apply(plan, model)
+    _set_recomputation(model, plan)
     path: Any = (
         plain("examples that share a prefix would share its dropout")
         if has_dropout
@@ -159,7 +159,7 @@ def _load(
     if not isinstance(path, Fused):
         plan = _reduced(budget.plan(fused=False), job.oom_retries)
         path = replace(path, row_tokens=min(path.row_tokens, plan.row_tokens))
-        _apply(plan, model)
+        _set_recomputation(model, plan)
         if settings.compile:
             logger.warning("train.compile has no effect, since the model does not take the fused path.")
     return model, path, plan
@@ -171,7 +171,7 @@ def _reduced(plan: Plan, oom_retries: int) -> Plan:
     return replace(plan, row_tokens=row_tokens, recompute=plan.recompute or oom_retries > 1)
 
 
-def _apply(plan: Plan, model: Model) -> None:
+def _set_recomputation(model: Model, plan: Plan) -> None:
     if plan.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
 

@@ -170,10 +170,8 @@ class _RenderedRequest:
             for each in prompts.values()
         )
         for id_, done in zip(prompts, batcher.complete(requests), strict=True):
-            yield (
-                id_,
-                [self._renderer.chat.visible(self._renderer.decode(done.ids)), choices.log_probability(done.tokens)],
-            )
+            label = self._renderer.chat.visible(self._renderer.decode(done.ids))
+            yield id_, [label, choices.log_probability(done.tokens)]
 
     def _chosen_examples(self, id_: int) -> list[Example]:
         """A record's examples, less the rejected one of a pair."""
