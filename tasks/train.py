@@ -52,6 +52,8 @@ def train(
             if search := folder.search():
                 run.log_search(search)
                 run.log_curves(folder.curves())
+                for number, loss in enumerate(folder.curves().losses, 1):
+                    log_to_tensorboard(number, {"train/loss": loss})
                 [chosen] = (trial for trial in search.trials if trial.number == search.chosen)
                 logger.warning("Of %d candidates, the search chose %s.", len(search.trials), chosen.name)
         training = folder.report().training

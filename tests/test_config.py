@@ -274,3 +274,9 @@ def test_scores_are_kept_for_a_kto_pipeline_that_starts_from_the_served_one(proj
         "pipelines.yaml", project.config.read_text() + "  slip: 1\n  thumbs: {method: kto, start_from: topics}\n"
     )
     assert project.pipeline().keeps_scores
+
+
+def test_a_rank_for_a_pipeline_that_trains_all_weights_is_remarked_on(project, caplog):
+    project.set(train="{lora: false}")
+    assert not project.pipeline(train__lora__rank=4).is_full_model
+    assert "train.lora.rank makes this run train an adapter" in caplog.text

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny
 from stand_ins import ChatModel
 
 from tunegate import InputError
@@ -114,3 +115,12 @@ def test_the_summary_shows_a_judge_that_goes_by_order_or_by_length(project, judg
     summary = JudgeSummary.of(compare(project, judge, *[("good", "rather poor"), ("very good", "bad")] * 6))
     assert (summary.changed_by_order, summary.may_prefer_length) == (changed, by_length)
     assert (summary.won, summary.lost) == ((0, 0) if changed else (6, 6) if by_length else (12, 0))
+
+
+def test_check_counts_the_rows_of_a_judges_check_and_names_a_judge_that_nothing_uses(project, judge):
+    project.write("own.jsonl", tiny.pairs(30, seed=5))
+    check = {"metric": "judge", "min": 0.4, "data": "own.jsonl"}
+    project.set(gate=json.dumps({"judge": judge.settings, "checks": [check]}))
+    assert "up to 60 requests of the judge" in " ".join(project.json("check")["notes"])
+    project.set(gate=json.dumps({"judge": judge.settings}))
+    assert "gate.judge has no effect" in " ".join(project.json("check")["notes"])

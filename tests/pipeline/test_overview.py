@@ -4,6 +4,8 @@ import html
 import itertools
 import os
 import re
+import subprocess
+import sys
 import threading
 import time
 from datetime import UTC, datetime, timedelta
@@ -53,6 +55,7 @@ def test_a_gain_is_drawn_against_the_champion_on_the_same_rows_with_its_interval
     assert (gain.low < gain.value < gain.high < 0, quality.zero < mark.top < mark.y < mark.bottom) == (True, True)
     assert re.search(f"Last run Rejected.*decides by the loss.*for version 1 on {gain.rows} rows", text_of(promoted))
     add_versions(promoted, "undecided")
+    progress.post(promoted.home, "rejected")
     assert "Last run Undecided" in text_of(promoted)
 
 
@@ -93,12 +96,28 @@ def test_a_schedule_that_does_not_run_and_data_that_does_not_grow_are_noticed(pr
         assert ("stopped growing" in text_of(promoted, days)) == is_noticed
 
 
+def test_a_schedule_that_never_ran_and_a_killed_endpoint_are_noticed(project):
+    project.set(schedule="{interval: 1w}")
+    assert ("never run" in text_of(project, 6), "never run" in text_of(project, 15)) == (False, True)
+    ended = subprocess.run(
+        [sys.executable, "-c", "from tunegate.store.process import Process as P; print(P.this().model_dump_json())"],
+        capture_output=True,
+        check=True,
+    )
+    status = EndpointStatus(
+        url="", process=Process.model_validate_json(ended.stdout), version=1, canary=None, problems=[]
+    )
+    status.write(project.home.endpoint)
+    assert "The endpoint has ended without being stopped. tunegate endpoint topics" in text_of(project)
+
+
 @pytest.mark.slow
 def test_a_stale_chain_is_noticed(promoted):
-    own = "  next: {start_from: topics, data: {source: more.jsonl}, gate: {min_improvement: -9}}\n"
+    own = "  next: {start_from: topics, data: {source: more.jsonl}, gate: {confidence: null}}\n"
     promoted.write("pipelines.yaml", promoted.config.read_text() + own)
-    promoted.write("more.jsonl", tiny.pairs(260)[160:])
-    assert tunegate.run("next", config=promoted.config).outcome == "promoted"
+    promoted.write("more.jsonl", [row | {"completion": "old"} for row in tiny.pairs(260)[160:]])
+    outcome = tunegate.run("next", config=promoted.config)
+    assert outcome.outcome == "promoted", outcome.reasons
     assert "stale" not in text_of(promoted)
     add_versions(promoted, "promoted")
     assert "stale: it was not trained from version 2 of topics. tunegate run next" in text_of(promoted)

@@ -40,7 +40,7 @@ def audit(
     """List the rows whose answers are probably wrong, likeliest first."""
     with working(as_json):
         pipeline = pipeline_with(config, name, overrides)
-        if target:
+        if target := target and target.expanduser():
             require_new_spreadsheet(target)
         from tunegate.pipeline import audit
 

@@ -84,7 +84,7 @@ class SqlSource(Section):
 
 
 class FeedbackSource(Section):
-    feedback: bool = Field(description="`true`: the corrections that the endpoint has collected.")
+    feedback: bool = Field(description="`true`: the endpoint's corrections, and for `kto` its scores.")
 
     @field_validator("feedback")
     @classmethod

@@ -22,9 +22,10 @@ from tunegate.wording import did_you_mean
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_SECTIONS = {("model",), ("data",), ("split",), ("train",), ("train", "lora"), ("gate",), ("endpoint",), ("gc",)}
+_LORA = ("train", "lora")
+_SECTIONS = {("model",), ("data",), ("split",), ("train",), _LORA, ("gate",), ("endpoint",), ("gc",)}
 _OF_TRAINING = ("data", "split", "train", "gate", "gc", "schedule")
-_INHERITED = (("model",), ("train", "lora"), ("data", "system_prompt"))
+_INHERITED = (("model",), _LORA, ("data", "system_prompt"))
 
 
 class Config:
@@ -64,6 +65,8 @@ class Config:
         values = self.written(name)
         overridden = {tuple(dotted.split(".")): value for dotted, value in (overrides or {}).items()}
         for key, value in overridden.items():
+            if key[:2] == _LORA and key[2:] and _trains_all_weights(values):
+                logger.warning("%s makes this run train an adapter, where the file has all weights.", ".".join(key))
             values = _override(values, key, value)
 
         def where(key: Key) -> str:
@@ -111,7 +114,7 @@ class Config:
             for key in _INHERITED if is_chat else ():
                 if (value := _find(self._own(other), key)) is not None:
                     values = _override(values, key, value)
-            if not is_chat or str(_find(values, ("train", "lora"))).lower() == "false":  # its champion is the model
+            if not is_chat or _trains_all_weights(values):  # its champion is the model
                 values.pop("model", None)
         return _merge(values, self._own(name))
 
@@ -175,6 +178,10 @@ def parse_override(text: str) -> tuple[str, Any]:
 def _without_training(own: Any) -> Any:
     """The settings without the training sections. An unknown key stays, since it may be a misspelt `publish`."""
     return {key: value for key, value in own.items() if key not in _OF_TRAINING} if isinstance(own, dict) else own
+
+
+def _trains_all_weights(values: dict[str, Any]) -> bool:
+    return str(_find(values, _LORA)).lower() == "false"
 
 
 def _find(values: Any, key: tuple[str, ...]) -> Any:

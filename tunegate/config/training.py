@@ -55,7 +55,9 @@ class Train(Section):
         None, ge=0, le=1000, description="Continue the champion on its new rows, and this many old rows for each."
     )
     batch_size: Count = Field(8, description="Rows per optimizer step.")
-    learning_rate: Positive | Literal["auto"] = Field("auto", description="`auto` follows from the model's width.")
+    learning_rate: Positive | Literal["auto"] = Field(
+        "auto", description="`auto` follows from the method and the width."
+    )
     warm_up: Share = Field(0.1, description="Share of the run in which the rate rises to its peak.")
     final_rate: Number = Field(0.0, ge=0, le=1, description="Share of the peak that the rate falls to.")
     weight_decay: Number = Field(0.0, ge=0, description="AdamW's, on the weight matrices.")
@@ -81,7 +83,7 @@ class Train(Section):
         Samples(), description="A grid of pictures goes to MLflow at intervals. `false` draws none."
     )
     early_stopping: Annotated[EarlyStopping | None, BeforeValidator(switch)] = Field(
-        None, description="Keep the step with the lowest loss on rows set aside, and stop when that no longer falls."
+        None, description="Keep the step that does best on rows set aside, and stop when that no longer improves."
     )
     checkpoint_steps: Count | None = Field(None, description="Steps between checkpoints. Default: every 5 minutes.")
     checkpoints_kept: Count = Field(2, description="How many of the latest checkpoints stay while the run lasts.")

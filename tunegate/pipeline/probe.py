@@ -6,6 +6,7 @@ import statistics
 
 from pydantic import BaseModel
 
+from tunegate.config.methods import JUDGE
 from tunegate.methods import method
 from tunegate.pipeline.prepare import Prepared
 from tunegate.pipeline.replay import ReplayPlan
@@ -82,6 +83,8 @@ def probe(prepared: Prepared, timed_steps: int) -> Probe:
         logger.warning("This is one training under the pipeline's own settings. The search takes about two, or more.")
     if prepared.examples.records.teacher_requests:
         logger.warning("The teacher has yet to answer some rows, so a run's examples will be longer than these.")
+    if pipeline.train.reward == JUDGE:
+        logger.warning("The timed steps ask the judge, as those of a run do.")
     heaviest, _ = train(_HEAVIEST_STEPS, heaviest=True)
     found = heaviest.model_dump(include=set(Probe.model_fields) - {"steps"}) | {"longest_tokens": heaviest.longest}
     if isinstance(replay, ReplayPlan):

@@ -1,38 +1,59 @@
 """What a run would ask of its teacher and its judge."""
 
+import logging
 import math
 
 from tunegate.config.methods import JUDGE
 from tunegate.config.schema import Pipeline
+from tunegate.config.training import Train
 from tunegate.data.chat_server import ChatServer
+from tunegate.data.ingest import ingest_check_data
 from tunegate.data.split import Splits
 from tunegate.data.summary import Summary
 from tunegate.errors import InputError
 from tunegate.gate.judge import Judge
 from tunegate.pipeline.prepare import Prepared
+from tunegate.store import tables
 from tunegate.store.home import Home
-from tunegate.training.schedule import planned_steps
+from tunegate.training.schedule import planned_steps, watching_interval
 from tunegate.wording import counted
 
-_WATCHED_EVALUATIONS = 11  # after each tenth of a run, and at its end
+logger = logging.getLogger(__name__)
+_UNUSED = "gate.judge has no effect, since no metric and no reward is judge. Set gate.metric: judge."
 
 
 def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> int:
-    """Two for each held-out row and baseline, and for each rollout. Earlier versions that are judged again add more."""
-    train, count = pipeline.train, 0
-    if JUDGE in pipeline.gate.metrics():
-        count += 2 * splits.validation_rows * (2 if has_champion else 1)
-    for own in map(train.with_changes, train.candidates or [{}]) if train.reward == JUDGE else ():
-        prompts = planned_steps(own, math.ceil(splits.train_rows / own.batch_size)) * own.batch_size
-        count += 2 * (prompts * own.rollouts + _WATCHED_EVALUATIONS * splits.watched_rows)
-    return count
+    """Two for each judged row and baseline, and for each rollout. Earlier versions that are judged again add more."""
+    train, gate = pipeline.train, pipeline.gate
+    rows = splits.validation_rows if JUDGE in gate.metrics() else 0
+    for check in gate.checks:
+        if check.metric == JUDGE and check.data:
+            rows += len(tables.read(ingest_check_data(pipeline, check.data, check.columns, []).table))
+    comparisons = rows * (2 if has_champion else 1)
+    if train.reward == JUDGE:
+        comparisons += sum(_rewarded(train.with_changes(changes), splits) for changes in train.candidates or [{}])
+    return 2 * comparisons
+
+
+def _rewarded(train: Train, splits: Splits) -> int:
+    """The answers that one training has rewarded: its rollouts, and its answers to the watched rows."""
+    epoch_steps = math.ceil(splits.train_rows / train.batch_size)
+    steps = planned_steps(train, epoch_steps)
+    every = (train.early_stopping and train.early_stopping.every_steps) or watching_interval(steps, epoch_steps)
+    return steps * train.batch_size * train.rollouts + (steps // every + 1) * splits.watched_rows
+
+
+def _uses_judge(pipeline: Pipeline) -> bool:
+    return JUDGE in (pipeline.train.reward, *pipeline.gate.all_metrics())
 
 
 def require_judge(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> None:
     """Refuse, before any training, a judge that has no key or too low a cap."""
-    if JUDGE in (pipeline.train.reward, *pipeline.gate.all_metrics()):
+    if _uses_judge(pipeline):
         (server := Judge.of(pipeline).server()).api_key()
         server.require_allowance(most_judge_requests(pipeline, splits, has_champion=has_champion), of_whole_cap=True)
+    elif pipeline.gate.judge:
+        logger.warning(_UNUSED)
 
 
 def add_requests(summary: Summary, prepared: Prepared) -> None:
@@ -42,7 +63,9 @@ def add_requests(summary: Summary, prepared: Prepared) -> None:
         summary.teacher_requests = requests
         note = f"A run would make {counted(requests, 'request')} of the teacher."
         summary.notes.append(note + " Until then, those rows are shown without an answer." * bool(requests))
-    if pipeline.gate.judge:
+    if pipeline.gate.judge and not _uses_judge(pipeline):
+        summary.notes.append(_UNUSED)
+    elif pipeline.gate.judge:
         count = most_judge_requests(pipeline, prepared.splits, has_champion=bool(prepared.champion))
         cap = pipeline.gate.judge.max_requests
         summary.notes.append(f"A run would make up to {counted(count, 'request')} of the judge, whose cap is {cap:,}.")

@@ -19,6 +19,11 @@ class EndpointStatus(Stored):
         found = cls.read(home.endpoint) if home.endpoint.exists() else None
         return None if found is None or found.process.has_ended() else found
 
+    @classmethod
+    def has_died(cls, home: Home) -> bool:
+        """An endpoint that is stopped removes the file, and one that is killed leaves it."""
+        return cls.of(home) is None and home.endpoint.exists()
+
     def standing(self) -> str:
         serving = f"serves version {self.version}" if self.version else "serves no version"
         return serving + f", and version {self.canary} as a canary" * bool(self.canary)

@@ -21,7 +21,7 @@ from tunegate.training.early_stopping import EarlyStopper
 from tunegate.training.job import CURVES, Step, Training, TrainJob
 from tunegate.training.optimizer import Optimizer
 from tunegate.training.recipe import Recipe
-from tunegate.training.schedule import Schedule
+from tunegate.training.schedule import Schedule, watching_interval
 from tunegate.training.weights import trainable
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class _Loop:
         self._optimizer = Optimizer([*self._weights.values()], recipe.weights.betas, settings, device, group)
         self._stopper = None
         if stopping := settings.early_stopping:
-            often = max(1, min(schedule.steps // 10, schedule.epoch_steps))
+            often = watching_interval(schedule.steps, schedule.epoch_steps)
             # The watched rows are mostly old, so in a replay they may favour a step before the new ones have come up.
             every = stopping.every_steps or (schedule.epoch_steps if job.replayed else often)
             self._stopper = EarlyStopper(self._weights, every, stopping.patience, self._state.curves.watched)

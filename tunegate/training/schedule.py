@@ -19,6 +19,11 @@ def planned_steps(settings: Train, epoch_steps: int) -> int:
     return max(1, min(steps, settings.max_steps or steps))
 
 
+def watching_interval(steps: int, epoch_steps: int) -> int:
+    """The steps between early stopping's evaluations, unless they are set."""
+    return max(1, min(steps // 10, epoch_steps))
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Warm-up and cosine decay over whichever runs out first: the steps or the seconds."""

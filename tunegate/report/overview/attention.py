@@ -6,10 +6,11 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import NamedTuple
 
+from tunegate.config.unattended import Schedule
 from tunegate.report.overview.standing import Standing
 from tunegate.wording import excerpt, span
 
-_MISSED_RUNS, _QUIET_PERIODS, _REJECTIONS = 2, 3, 3
+_QUIET_PERIODS, _REJECTIONS = 3, 3
 _GRACE = timedelta(hours=1)
 
 
@@ -24,25 +25,31 @@ def concerns(own: Standing, others: Mapping[str, Standing], now: datetime) -> li
 
 
 def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
-    if not (last := own.last_run):
+    last, schedule = own.last_run, own.pipeline and own.pipeline.schedule
+    if not last:
+        if schedule and now > _due_after(schedule, own.configured_at)[-1] + _GRACE:
+            yield Concern("It is scheduled, and has never run.", "tunegate up")
         return
     if last.progress.status in ("failed", "interrupted"):
         ending = "failed" if last.progress.status == "failed" else "was interrupted"
         yield Concern(f"The last run {ending}. {excerpt(last.error or '', 400)}".strip(), url=last.url)
-    if not (own.pipeline and (schedule := own.pipeline.schedule) and own.runs_here) or last.progress.is_active:
+    if not (schedule and own.runs_here) or last.progress.is_active:
         return
-    due = last.at
-    for _ in range(_MISSED_RUNS):
-        before, due = due, schedule.after(due)
+    first, second = _due_after(schedule, last.at)
     created = [each.created for each in own.registered.versions.values() if each.created][-10:]
-    if now > due + _GRACE:
+    if now > second + _GRACE:
         yield Concern(f"It is scheduled, and has not run for {span(now - last.at)}.", "tunegate up")
     elif last.progress.status == "skipped" and created:
         # A schedule may well look for new data more often than that comes.
         usual = median([(later - earlier).total_seconds() for earlier, later in pairwise(created)] or [7 * 86400])
-        if (now - created[-1]).total_seconds() > _QUIET_PERIODS * max(usual, (due - before).total_seconds()):
+        if (now - created[-1]).total_seconds() > _QUIET_PERIODS * max(usual, (second - first).total_seconds()):
             quiet = span(now - created[-1])
             yield Concern(f"The data has stopped growing: nothing is new for {quiet}.", f"tunegate check {own.name}")
+
+
+def _due_after(schedule: Schedule, time: datetime) -> tuple[datetime, datetime]:
+    first = schedule.after(time)
+    return first, schedule.after(first)
 
 
 def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Concern]:
@@ -71,6 +78,8 @@ def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Conc
 
 def _of_the_endpoint(own: Standing) -> Iterator[Concern]:
     endpoint, champion = own.endpoint, own.registered.champion
+    if own.endpoint_has_died:
+        yield Concern("The endpoint has ended without being stopped.", f"tunegate endpoint {own.name}")
     if endpoint and champion and endpoint.version != champion.number:
         yield Concern(f"The endpoint {endpoint.standing()}, and the champion is version {champion.number}.")
     yield from (Concern(f"The endpoint: {problem}") for problem in (endpoint.problems if endpoint else []))

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 
 from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
@@ -59,19 +59,23 @@ class Registered:
 @dataclass
 class Standing:
     name: str
+    configured_at: datetime
+    """When pipelines.yaml was last saved."""
     pipeline: Pipeline | None = None
     registered: Registered = field(default_factory=Registered)
     last_run: LastRun | None = None
     runs_here: bool = False
     """Whether runs leave their trace in this state folder. Only then is a skipped one known."""
     endpoint: EndpointStatus | None = None
+    endpoint_has_died: bool = False
     traffic: dict[str, Usage] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
     @property
     def last_outcome(self) -> str | None:
         """The last run's status. A rejection that later rows may overturn is called undecided."""
-        status, newest = self.last_run and self.last_run.progress.status, max(self.registered.versions, default=0)
+        status = self.last_run.progress.status if self.last_run else None
+        newest = max(self.registered.versions, default=0)
         return "undecided" if status == "rejected" and newest in self.registered.history.undecided else status
 
 
@@ -86,7 +90,7 @@ class Reader:
 
     def _standing(self, config: Config, name: str) -> Standing:
         """A fault is shown with its pipeline, and hides no other."""
-        found = Standing(name)
+        found = Standing(name, datetime.fromtimestamp(config.path.stat().st_mtime, UTC))
         try:
             try:
                 pipeline = config.pipeline(name)
@@ -95,7 +99,7 @@ class Reader:
                 pipeline = config.for_use(name)
             found.pipeline, home = pipeline, Home(pipeline.home, name)
             found.last_run, found.endpoint = progress.last_run(home), EndpointStatus.of(home)
-            found.runs_here = found.last_run is not None
+            found.runs_here, found.endpoint_has_died = found.last_run is not None, EndpointStatus.has_died(home)
             if server_uri() or home.mlflow.exists():
                 tracked = Run.latest(home)
                 found.registered = self._registered(home, tracked)

@@ -31,7 +31,9 @@ class BuiltinEngine:
         adapter = Adapter.read(spec.weights) if spec.weights and not adapts_experts(spec.weights) else None
         self._key = (spec.base.revision, spec.base.quantization) if adapter else object()
         with _SHARING:
-            self._runner = _running[self._key] = _running.get(self._key) or _Runner(spec, is_shared=bool(adapter))
+            shared = _running.get(self._key)
+            self._runner = shared if shared and shared.thread.is_alive() else _Runner(spec, is_shared=bool(adapter))
+            _running[self._key] = self._runner
             self._adapter = self._runner.base.fit(adapter) if self._runner.base and adapter else None
             self._runner.users += 1
         self.context: float = self._runner.room
@@ -66,7 +68,9 @@ class BuiltinEngine:
         with _SHARING:
             self._runner.users -= 1
             if not self._runner.users:
-                _running.pop(self._key).stop()
+                self._runner.stop()
+                if _running.get(self._key) is self._runner:  # a runner whose thread died may have been replaced
+                    del _running[self._key]
 
 
 class _Runner:
