@@ -7,13 +7,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 import workloads
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tunegate.data.examples import Rendering
+from tunegate.data.templates.chat import ChatFormat
+from tunegate.export.gguf import writer
 from tunegate.registry.version import VersionFolder
+
+JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def run(folder: Path, name: str, *settings: str) -> tuple[Any, float]:
@@ -59,17 +67,29 @@ def teacher(folder: Path, data: Path) -> None:
     banking77(folder, data, labelled_each=50)
     prompt = "data.system_prompt=Answer with the intent of the bank's customer."
     run(folder, "teacher", prompt, "train.epochs=2")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "tunegate", "endpoint", "teacher", "--port", str(port)]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as endpoint:
-        try:
-            while endpoint.poll() is None and not _is_up(port):
-                time.sleep(1)
-            run(folder, "student", prompt, "train.epochs=2", f"data.teacher.url=http://127.0.0.1:{port}/v1")
-        finally:
-            endpoint.terminate()
+    port = _free_port()
+    with _serving([sys.executable, "-m", "tunegate", "endpoint", "teacher", "--port", str(port)], folder, port):
+        run(folder, "student", prompt, "train.epochs=2", f"data.teacher.url=http://127.0.0.1:{port}/v1")
     print_accuracy(folder, "teacher", "student")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
+@contextmanager
+def _serving(command: list[str], folder: Path, port: int) -> Iterator[None]:
+    with (
+        (folder / "server.log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+    ):
+        try:
+            while server.poll() is None and not _is_up(port):
+                time.sleep(1)
+            yield
+        finally:
+            server.terminate()
 
 
 def _is_up(port: int) -> bool:
@@ -100,6 +120,18 @@ def kto(folder: Path, data: Path) -> None:
             print({model: own["accuracy"] for model, own in scores["metrics"].items()})
 
 
+def judge(folder: Path, data: Path) -> None:
+    """SmolLM2-1.7B-Instruct is the judge, in 4 bits. It needs llama-server."""
+    exact, file, port = folder / "judge", folder / "judge.gguf", _free_port()
+    AutoModelForCausalLM.from_pretrained(JUDGE, dtype="float16").save_pretrained(exact)
+    AutoTokenizer.from_pretrained(JUDGE).save_pretrained(exact)
+    writer.write(file, exact, "q4_0", name="judge", chat=ChatFormat.load(Rendering(tokenizer=exact, max_length=2048)))
+    options = f"--host 127.0.0.1 --port {port} --offline --no-webui --ctx-size 2048 --parallel 1"
+    with _serving(["llama-server", "--model", str(file), *options.split()], folder, port):
+        run(folder, "replies", f"gate.judge.url=http://127.0.0.1:{port}/v1", "gate.judge.concurrency=1")
+    print("The report, which --keep leaves, says how often the order changed the judge's mind.")
+
+
 def grpo(folder: Path, data: Path) -> None:
     run(folder, "orders")
 
@@ -122,7 +154,7 @@ def search(folder: Path, data: Path) -> None:
 
 
 def main() -> None:
-    trials = {each.__name__.replace("_", "-"): each for each in (teacher, kto, grpo, all_weights, search)}
+    trials = {each.__name__.replace("_", "-"): each for each in (teacher, judge, kto, grpo, all_weights, search)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", choices=trials)
     parser.add_argument(

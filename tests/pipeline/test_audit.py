@@ -42,10 +42,13 @@ def test_clean_labels_have_no_suspect_and_labels_that_words_say_nothing_about_ar
 
 
 @pytest.mark.parametrize("name", ["suspects.xlsx", "suspects.csv"])
-def test_the_spreadsheet_has_every_suspect_keeps_text_as_text_and_is_never_overwritten(project, flipped, name):
+def test_the_spreadsheet_has_every_suspect_keeps_text_as_text_and_is_never_overwritten(
+    project, flipped, name, monkeypatch
+):
     project.write("data/more.jsonl", [{"prompt": FORMULA, "completion": "+1"}])
     target = project.root / name
-    suspects = project.json("audit", "--out", str(target))["suspects"]
+    monkeypatch.setenv("HOME", str(project.root))
+    suspects = project.json("audit", "--out", f"~/{name}")["suspects"]
     if name.endswith("xlsx"):
         cells = list(openpyxl.load_workbook(target).active.rows)
         assert {cell.data_type for row in cells for cell in row} == {"s", "n"}

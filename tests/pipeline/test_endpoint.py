@@ -3,6 +3,7 @@ import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -213,6 +214,16 @@ def test_a_client_that_hangs_up_frees_its_slot(both, slow_passes, stream):
     passes = len(slow_passes)
     time.sleep(0.2)
     assert len(slow_passes) == passes < 40
+
+
+@pytest.mark.parametrize("part", ["next_pass", "run"])
+def test_a_fault_in_a_pass_fails_its_request_and_spares_the_next(both, monkeypatch, part):
+    _, served = both
+    with monkeypatch.context() as patched:
+        patched.setattr(Batcher, part, Mock(side_effect=MemoryError))
+        with pytest.raises(openai.InternalServerError):
+            served.ask(timeout=30)
+    assert served.say() == "fruit"
 
 
 def test_it_follows_the_champion_and_no_answer_mixes_versions(promoted, slow_passes):

@@ -5,7 +5,6 @@ import io
 import json
 import re
 import shutil
-import struct
 
 import mlflow.pyfunc
 import pytest
@@ -14,7 +13,7 @@ import tiny
 import tiny_pictures
 from gguf import GGUFReader
 from PIL import Image
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard_files import scalars
 from transformers import AutoModelForCausalLM
 
 import tunegate
@@ -24,14 +23,6 @@ from tunegate.registry.connection import connect, embedded_uri
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_shared_prefect", "quick_workers")]
 QUESTION = {"role": "user", "content": "apple"}
 TUNED = "  tuned:\n    start_from: topics\n    data: {source: answers.jsonl}\n    train: {epochs: 2}\n"
-
-
-def scalars(folder):
-    for path in folder.glob("events*"):
-        with path.open("rb") as file:
-            while header := file.read(12):
-                event = Event.FromString(file.read(struct.unpack("<Q", header[:8])[0] + 4)[:-4])
-                yield from ((each.tag, event.step, each.simple_value) for each in event.summary.value)
 
 
 def as_mlflow_serves(project):

@@ -14,6 +14,7 @@ import zygote
 from projects import NAME, Project, wait_for
 from servers import Prefect, started
 from stand_ins import Account, ChatModel, serving
+from tensorboard_files import scalars
 from trials import Trial
 
 import tunegate
@@ -249,7 +250,8 @@ def test_all_weights_are_resumed_served_exported_pushed_and_tuned_further(projec
 
 def test_a_search_finds_the_good_rate_on_rows_that_the_gate_never_scores(project):
     rates = [1e-6, 2e-3, 1e30, 1e-5]
-    project.set(train=json.dumps({"epochs": 8, "candidates": [{"learning_rate": rate} for rate in rates]}))
+    candidates = [{"learning_rate": rate} for rate in rates]
+    project.set(train=json.dumps({"epochs": 8, "tensorboard": True, "candidates": candidates}))
     kill_in_step(project, 70)
     outcome = project.run()
     folder, client = VersionFolder(outcome.path), connect(project.home)
@@ -261,6 +263,8 @@ def test_a_search_finds_the_good_rate_on_rows_that_the_gate_never_scores(project
     found = {float(run.data.params["train.learning_rate"]): run.data.tags["outcome"] for run in children}
     assert found == dict(zip(rates, ["stopped", "chosen", "failed", "stopped"], strict=True))
     assert "Training diverged" in project.home.report.read_text()
+    mirrored = scalars(project.home.tensorboard / outcome.mlflow_run_id)
+    assert [value for tag, _, value in mirrored if tag == "train/loss"] == pytest.approx(folder.curves().losses)
 
     splits = project.prepare().splits
     watched, held = (set(tables.keys(tables.read(each), "id")) for each in (splits.watched, folder.held_out))

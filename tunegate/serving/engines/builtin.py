@@ -31,9 +31,7 @@ class BuiltinEngine:
         adapter = Adapter.read(spec.weights) if spec.weights and not adapts_experts(spec.weights) else None
         self._key = (spec.base.revision, spec.base.quantization) if adapter else object()
         with _SHARING:
-            shared = _running.get(self._key)
-            self._runner = shared if shared and shared.thread.is_alive() else _Runner(spec, is_shared=bool(adapter))
-            _running[self._key] = self._runner
+            self._runner = _running[self._key] = _running.get(self._key) or _Runner(spec, is_shared=bool(adapter))
             self._adapter = self._runner.base.fit(adapter) if self._runner.base and adapter else None
             self._runner.users += 1
         self.context: float = self._runner.room
@@ -68,9 +66,7 @@ class BuiltinEngine:
         with _SHARING:
             self._runner.users -= 1
             if not self._runner.users:
-                self._runner.stop()
-                if _running.get(self._key) is self._runner:  # a runner whose thread died may have been replaced
-                    del _running[self._key]
+                _running.pop(self._key).stop()
 
 
 class _Runner:
@@ -121,12 +117,15 @@ class _Runner:
                 self._make_pass()
 
     def _make_pass(self) -> None:
-        chosen, failure = self._batcher.next_pass(), None
+        """A fault fails the jobs that it concerns, and never ends the thread, which every later request needs."""
+        concerned, failure = self._batcher.jobs, None
         try:
+            chosen = self._batcher.next_pass()
+            concerned = list(chosen)
             with _DEVICE, torch.inference_mode():
                 self._batcher.run(chosen)
         except Exception as error:
-            failure = error
-        for job in chosen:
+            self._batcher.jobs, failure = [job for job in self._batcher.jobs if job not in concerned], error
+        for job in concerned:
             with suppress(RuntimeError):  # its event loop is closed
                 self._listeners[job](failure or (len(job.completion.tokens), job.completion.is_done))
