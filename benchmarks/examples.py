@@ -103,8 +103,10 @@ def kto(folder: Path, data: Path) -> None:
     """The thumbs are on a weak model's own answers, and come from the messages' true labels."""
     asked = banking77(folder, data, labelled_each=7)
     run(folder, "first")
+    print_accuracy(folder, "first")
     given = answered(folder, "first", "examples/unlabelled.csv")
-    for right, wrong in (("up", "down"), ("down", "up")):
+    as_dpo = ["train.beta=0.1", "train.learning_rate=0.0002"]
+    for right, wrong, settings in (("up", "down", as_dpo), ("up", "down", []), ("down", "up", [])):
         marked = [
             {
                 "message": row["prompt"],
@@ -114,9 +116,10 @@ def kto(folder: Path, data: Path) -> None:
             for row, own in zip(asked, given, strict=True)
         ]
         workloads.write_pairs(folder / "examples/thumbs.csv", marked)
-        outcome, _ = run(folder, "thumbs", "split.validation=0.4", "train.epochs=2")
-        if outcome["outcome"] == "promoted":
-            scores = workloads.call(folder, "evaluate", "thumbs", "--data", "test.csv", "--metric", "accuracy")
+        outcome, _ = run(folder, "thumbs", "split.validation=0.4", "train.epochs=2", *settings)
+        if right == "up":
+            on_test = ["--version", str(outcome["trained"]), "--data", "test.csv", "--metric", "accuracy"]
+            scores = workloads.call(folder, "evaluate", "thumbs", *on_test)
             print({model: own["accuracy"] for model, own in scores["metrics"].items()})
 
 

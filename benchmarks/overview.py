@@ -21,7 +21,7 @@ from tunegate.registry.history import GATE, Decision
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Gain, GateResult
 from tunegate.store.home import Home
-from tunegate.store.process import url_of
+from tunegate.store.process import Addresses, url_of
 
 
 def make_up(home: Home, versions: int, draw: random.Random) -> None:
@@ -73,6 +73,7 @@ def main() -> None:
         for name in names if not (folder / ".tunegate").exists() else []:
             make_up(Home.at(folder / ".tunegate", name), options.versions, random.Random(name))
         config = workloads.write_pipelines(folder, {name: {"data": {"source": "rows.csv"}} for name in names})
+        Addresses(overview=url_of(listener)).post(Home.at(folder / ".tunegate"))
         with (
             overview_server(Home.at(folder / ".tunegate"), config, listener) as server,
             sync_playwright() as playwright,

@@ -76,6 +76,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         (MINIMAL + "    schedule: {cron: 0 3 * * 1,4}\n", "a value that has a comma, put 'quotes'"),
         (MINIMAL + "   train: {}\n", "yaml:6: .* is indented unlike its neighbours"),
         (MINIMAL + "      columns: {prompt: q}\n", "data.columns: name either prompt and completion"),
+        (MINIMAL + "      columns: {prompt: [a, b], completion: c}\n", "prompt: should be one column.*under input"),
+        (MINIMAL + "      columns: {prompt: q, label: a}\n", "Name the column of the answers under completion"),
         (MINIMAL + "    model: again\n", 'yaml:6: "model" appears twice'),
         (MINIMAL + "\ttrain: {}\n", "yaml:6: not valid YAML"),
         (MINIMAL.replace("x.csv", "!!python/name:os.system"), "yaml:5: tags such as"),

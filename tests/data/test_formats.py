@@ -224,6 +224,12 @@ def test_markdown_is_read_by_section(project):
     assert project.records(project.write("manual.md", "\n\n".join(sections))) == [{"text": text} for text in sections]
 
 
+def test_in_a_single_column_a_comma_is_text(project):
+    texts = ["blocked, again", "dark; cold", 'a "lamp"', "two\nlines, quoted", *(f"room {n}" for n in range(30))]
+    csv.writer(file := io.StringIO(), delimiter=";").writerows([each] for each in ["text", *texts])
+    assert project.records(project.write("one.csv", file.getvalue())) == [{"text": text} for text in texts]
+
+
 def test_broken_rows_are_listed_with_their_lines(project):
     text = as_csv(tiny.pairs(80)).replace("\n", '\n"two\nlines",ok\na,b,c\nalone\nq,\nprompt,completion\n', 1)
     found = project.ingest(project.write("rows.csv", text))

@@ -64,6 +64,18 @@ def test_a_folder_a_glob_and_a_list_may_mix_formats(project):
     ]
 
 
+def test_an_export_that_a_pattern_misses_for_its_suffix_is_named(project):
+    tiny.write_csv(project.root / "weeks/1.csv", ROWS[:40])
+    tiny.write_csv(project.root / "weeks/2.CSV", ROWS[40:60])
+    project.write("weeks/3.jsonl", ROWS[60:])
+    for harmless in ("1.xlsx", "notes.txt", "4.xls"):
+        project.write(f"weeks/{harmless}", "not data")
+    [note] = project.ingest("weeks/*.csv").notes
+    assert note.startswith('"weeks/*.csv" does not match weeks/2.CSV, weeks/3.jsonl. ')
+    assert project.ingest(["weeks/*.csv", "weeks/*.CSV", "weeks/3.jsonl"]).notes == []
+    assert project.ingest("weeks/[34].*").notes[0].endswith("is not read. Save it as .xlsx.")
+
+
 def test_a_name_with_brackets_is_a_file_before_it_is_a_pattern(project):
     assert project.ingest(project.write("export [1].jsonl", ROWS)).account.rows.kept == 100
 

@@ -40,9 +40,10 @@ def test_a_misspelt_file_is_answered_with_its_neighbour(project, log):
 
 def test_labels_that_differ_only_in_case_or_spacing_are_pointed_out(project):
     assert project.json("check")["notes"] == []
-    project.write("data/more.jsonl", [{"prompt": "a", "completion": "fruit "}, {"prompt": "b", "completion": "Animal"}])
+    answers = {"a": "fruit ", "b": "Animal", "c": "stone"}
+    project.write("data/more.jsonl", [{"prompt": prompt, "completion": each} for prompt, each in answers.items()])
     *spellings, rare = project.json("check")["notes"]
-    assert rare.startswith('Too rare to judge, with fewer than 2 held-out rows: "Animal" (1 row). ')
+    assert rare.startswith('Too rare to judge, with fewer than 2 held-out rows: "stone" (1 row). ')
     notes = sorted(note.partition(" is trained apart from ") for note in spellings)
     assert [(odd, usual.split()[0]) for odd, _, usual in notes] == [
         ('The answer "Animal" (1 row, first at data/more.jsonl:2)', '"animal"'),

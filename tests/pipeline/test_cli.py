@@ -28,6 +28,11 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "prefect", "mlflow", "pyarrow", "numpy", "huggingface_hub"}
 
 
+def test_a_command_of_other_tools_is_answered_with_ours(project):
+    refused = project.invoke("train")
+    assert (refused.exit_code, "Did you mean 'run'?" in refused.stderr) == (2, True)
+
+
 def test_importing_tunegate_switches_telemetry_off_unless_the_user_has_chosen():
     code = "import os, tunegate; print(os.environ['DO_NOT_TRACK'], os.environ['HF_HUB_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", code], env={"HF_HUB_DISABLE_TELEMETRY": "0"}) == b"true 0\n"

@@ -57,7 +57,8 @@ def test_only_the_latest_correction_is_trained_and_never_the_models_own_answer(p
         served.ask("never corrected")
         assert served.feedback(served.ask("only scored"), score=1).is_success
         reply = list(served.ask(turns, stream=True))[-1]
-        assert "no such label" in served.feedback(reply, answer="animl").json()["warning"]
+        assert served.feedback(reply, answer="animl").json()["warning"].endswith('a new one. Did you mean "animal"?')
+        assert "The keys are id, answer, score" in served.feedback(reply, correction="animal").text
         assert served.feedback(reply, answer="animal").json() == {"id": reply.id, "recorded": True}
         assert served.feedback(reply, score=0).is_success
         for bad in ({}, {"score": 2}, {"score": True}, {"answer": " "}, {"answer": "<|im_end|>"}, {"label": "a"}):

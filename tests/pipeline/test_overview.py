@@ -13,18 +13,22 @@ from unittest.mock import patch
 
 import pytest
 import tiny
+from starlette.testclient import TestClient
 from versions import add_versions, roll_back
 
 import tunegate
 from tunegate.config.loading import Config
 from tunegate.config.unattended import Schedule
+from tunegate.registry.connection import connect
+from tunegate.registry.registry import Registry
+from tunegate.registry.tags import FLOW_RUN_URL
 from tunegate.report.overview.page import as_html
 from tunegate.report.overview.quality import Quality
-from tunegate.report.overview.server import CurrentPage
+from tunegate.report.overview.server import CurrentPage, app
 from tunegate.report.overview.standing import Reader
 from tunegate.store import progress
 from tunegate.store.endpoint import EndpointStatus
-from tunegate.store.process import Process
+from tunegate.store.process import Addresses, Process
 from tunegate.store.traffic import Exchange, Traffic
 
 
@@ -157,3 +161,24 @@ def test_a_visit_gets_a_fresh_page_or_if_that_is_slow_the_previous_one():
         assert page.get() == first + 1
     finally:
         is_quick.set()
+
+
+def test_under_up_the_links_follow_its_ports_and_a_report_is_served(promoted):
+    registry = Registry(promoted.home)
+    connect(promoted.home).set_model_version_tag(
+        "topics", "1", FLOW_RUN_URL, "http://127.0.0.1:4200/v2/runs/flow-run/a"
+    )
+    Addresses(prefect="http://127.0.0.1:18420", overview="http://localhost").post(promoted.home)
+    client = TestClient(app(str(promoted.config)), "http://localhost")
+    links = {text: url for url, text in re.findall(r'<a href="(.*?)">(\w+)</a>', client.get("/").text)}
+    assert links["Prefect"] == "http://127.0.0.1:18420/v2/runs/flow-run/a"
+    assert "Promoted version 1" in client.get(links["report"]).text
+    for wrong in ("topics/0123", f"other/{registry.version(1).run_id}"):
+        assert client.get(f"/reports/{wrong}").status_code == 404
+
+
+def test_a_champion_that_a_rollback_restored_says_so(promoted):
+    add_versions(promoted, "promoted")
+    assert "Champion Version 2 took over" in text_of(promoted)
+    promoted.json("rollback", "--reason", "It was <rude>.")
+    assert re.search(r"Champion Version 1 restored by a rollback [\w ]+ ago It was <rude>", text_of(promoted))

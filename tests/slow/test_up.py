@@ -88,11 +88,12 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quic
 
         page.goto(stack.overview)
         expect(page.get_by_role("heading", name="Nothing needs a person")).to_be_visible()
-        found = {
-            name: page.get_by_role("link", name=name).first.get_attribute("href") for name in ("report", "Prefect")
-        }
-        assert found == {"report": f"{link}/artifacts/report.html", "Prefect": back}
-        assert (found["report"] in shown["report"]["data"], "versions/1" in shown["version"]["data"]) == (True, True)
+        assert page.get_by_role("link", name="Prefect").first.get_attribute("href") == back
+        assert f"{link}/artifacts/report.html" in shown["report"]["data"]
+        assert "versions/1" in shown["version"]["data"]
+        page.get_by_role("link", name="report").first.click()
+        expect(page.get_by_role("heading", name="Promoted version 1")).to_be_visible()
+        page.go_back()
         page.get_by_role("link", name="MLflow").first.click()
         assert page.get_by_role("link", name="The run in Prefect").get_attribute("href") == back
         assert httpx.get(stack.overview, headers={"Host": "example.invalid"}).status_code == 400

@@ -138,6 +138,7 @@ def test_a_judge_promotes_the_better_model_and_rejects_the_worse(project, monkey
 
 
 def test_a_real_llama_server_teaches_and_judges(project, tmp_path_factory, tiny_model):
+    project.set(model=str(tiny.save_model(project.root / "long", max_position_embeddings=2048)))  # for the rubric
     assert project.run().outcome == "promoted"
     project.json("export", "--format", "gguf", "--quant", "f16", "--out", str(file := project.root / "big.gguf"))
     student, rows = Project.create(tmp_path_factory.mktemp("student"), tiny_model), tiny.pairs(300)[160:]

@@ -46,7 +46,7 @@ def predict(
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and elsewhere a line now and then."""
-    columns, due = (*Progress.get_default_columns(), MofNCompleteColumn()), 0.0
+    columns, due = (*Progress.get_default_columns(), MofNCompleteColumn()), time.monotonic() + _LINE_EVERY_SECONDS
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal, refresh_per_second=2) as bar:
         task = bar.add_task("Answering", total=None)
 

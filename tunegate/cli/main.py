@@ -40,9 +40,15 @@ _GROUPS: dict[str, list[Callable[..., None]]] = {
     "Ship a model": [shipping.export, shipping.push, shipping.hub],
     "Run unattended": [unattended.up, unattended.serve, unattended.deploy, versions.gc, doctor.doctor],
 }
+_USUAL_NAMES = {"train": "run", "finetune": "run", "infer": "predict", "list": "status"}
 
 
 class _ByTask(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if meant := _USUAL_NAMES.get(args[0]):
+            ctx.fail(f"No such command '{args[0]}'. Did you mean '{meant}'?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for title, commands in _GROUPS.items():

@@ -37,6 +37,13 @@ class Columns(Section):
     rejected: Text | None = Field(None, description="The worse answer of a pair.")
     label: Text | None = Field(None, description="False or 0 marks a bad answer. Only kto trains on such rows.")
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _is_one_column(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            raise ValueError("should be one column. Name a second one under input")
+        return value
+
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
         named = set(self.model_dump(exclude_none=True)) - {"label"}

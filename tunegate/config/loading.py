@@ -37,9 +37,8 @@ class Config:
         try:
             self._document = Document.parse(content or self.path.read_bytes(), str(self.path))
         except OSError as error:
-            raise InputError(
-                f"Cannot read {self.path}: {error.strerror}.\nName the file with --config, or start one: tunegate init"
-            ) from None
+            advice = "Go to the project's folder, name the file with --config, or start one: tunegate init"
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.\n{advice}") from None
         top = self._mapping(self._document.value, ())
         for key in top:
             if key not in ("defaults", "pipelines"):

@@ -136,7 +136,10 @@ def _reward_problems(pipeline: Pipeline) -> Iterator[Problem]:
     if JUDGE in (train.reward, *gate.all_metrics()) and not gate.judge:
         yield "gate", "the metric judge needs a server, as in gate.judge: {url: URL, model: NAME, rubric: FILE}"
     if data.columns and data.columns.lacks_answer and not (data.teacher or pipeline.learns_without_answers):
-        yield "data.columns", "data.columns: name either prompt and completion, or messages, or text"
+        problem = "data.columns: name either prompt and completion, or messages, or text"
+        if data.columns.label:
+            problem += ". Name the column of the answers under completion: label marks an answer as good or bad"
+        yield "data.columns", problem
     if pipeline.traits.marks and train.batch_size < 2:
         yield "train.batch_size", "train.batch_size: kto compares the rows of a batch, so it takes 2 or more"
 

@@ -27,8 +27,9 @@ class LabelCount(BaseModel):
 
 def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
     records = splits.records
-    found = [*list(_stray_spellings(records))[:_LISTED], *_invalid_json(records), *_model_labelled(splits)]
-    if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL]:
+    strays = dict(_stray_spellings(records))
+    found = [*list(strays.values())[:_LISTED], *_invalid_json(records), *_model_labelled(splits)]
+    if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL and each.label not in strays]:
         names = ", ".join(f'"{excerpt(each.label, 60)}" ({counted(each.rows, "row")})' for each in rare[:_LISTED])
         found.append(
             f"Too rare to judge, with fewer than {_FEW_OF_A_LABEL} held-out rows: {names}"
@@ -74,8 +75,8 @@ def _invalid_json(records: Records) -> Iterator[str]:
         )
 
 
-def _stray_spellings(records: Records) -> Iterator[str]:
-    """Warnings about labels that differ from a more common label only in case or spacing."""
+def _stray_spellings(records: Records) -> Iterator[tuple[str, str]]:
+    """Each label that differs from a more common one only in case or spacing, and the warning about it."""
     counts, first_at = Counter[str](), dict[str, str]()
     for where, answer in _answers(records):
         if len(counts) > _MOST_LABELS or not (answer or counts):  # free text, or rows that have no answers
@@ -89,6 +90,7 @@ def _stray_spellings(records: Records) -> Iterator[str]:
     for usual, *others in alike.values():
         for other in others:
             yield (
+                other,
                 f'The answer "{other}" ({counted(counts[other], "row")}, first at {first_at[other]}) is trained '
-                f'apart from "{usual}" ({counted(counts[usual], "row")}).'
+                f'apart from "{usual}" ({counted(counts[usual], "row")}). If they mean the same, spell them alike.',
             )

@@ -66,7 +66,10 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
     found = compare(capped or scores, baseline, confidence, always_pad=not looks)
 
     reason = change(means, name, today.title) + _accuracy_beside(policy, today, baseline)
-    how = f", with each row's loss capped at {LOSS_CAP:g}" if capped else ""
+    how = ""
+    if capped:
+        before, after = figures(LOSS, capped.mean(baseline), capped.mean(CANDIDATE))
+        how = f", from {before} to {after} with each row's loss capped at {LOSS_CAP:g}"
     if (found.value > ROUNDING) != (means.value > ROUNDING):
         reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {LOSS_CAP:g}"
     is_proven = found.at_least > limit + ROUNDING

@@ -77,12 +77,9 @@ class Run:
 
     def withdraw(self, is_erased: Callable[[str], bool]) -> None:
         """Replace each report, and the message of a failure, with a notice if it quotes an erased row."""
-        with scratch(self._home.tables) as folder:
-            folder.mkdir()
-            for name in (file.path for file in self._client.list_artifacts(self.id) if not file.is_dir):
-                text = Path(self._client.download_artifacts(self.id, name, str(folder))).read_text("utf-8", "replace")
-                if is_erased(text):
-                    self.log_text(name, json.dumps({"withdrawn": WITHDRAWN}) if ".json" in name else WITHDRAWN)
+        for name in (file.path for file in self._client.list_artifacts(self.id) if not file.is_dir):
+            if is_erased(self.read_text(name)):
+                self.log_text(name, json.dumps({"withdrawn": WITHDRAWN}) if ".json" in name else WITHDRAWN)
         run = self._client.get_run(self.id)
         if run.info.lifecycle_stage == "active" and is_erased(run.data.tags.get("error", "")):
             self.log_tags({"error": WITHDRAWN})
@@ -177,6 +174,11 @@ class Run:
 
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)
+
+    def read_text(self, name: str) -> str:
+        with scratch(self._home.tables) as folder:
+            folder.mkdir()
+            return Path(self._client.download_artifacts(self.id, name, str(folder))).read_text("utf-8", "replace")
 
     def log_picture(self, path: Path) -> None:
         try:

@@ -21,7 +21,7 @@ from tunegate.serving.follower import Follower
 from tunegate.serving.loaded import in_thread
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Feedback, Json, as_api_error, parse
-from tunegate.wording import excerpt
+from tunegate.wording import did_you_mean, excerpt
 
 MAX_BODY_BYTES = 2**20
 _MODEL = re.compile(r"([^@]+)(?:@([0-9]{1,9}))?")
@@ -84,7 +84,8 @@ class Endpoint:
                 version = follower.champion.version
                 version.refuse_control_tokens(given.answer, "answer")
                 if version.labels and given.answer.strip() not in version.labels.answers:
-                    reply["warning"] = f"{version.name} has no such label, so it will be trained as a new one."
+                    hint = did_you_mean(given.answer, version.labels.answers)
+                    reply["warning"] = f"{version.name} has no such label, so it will be trained as a new one.{hint}"
             await in_thread(follower.traffic.add_feedback, {given.id: (given.answer, given.score)})
         except ApiError:
             raise

@@ -126,6 +126,8 @@ def parse(kind: type[_Body], body: bytes) -> _Body:
     except ValidationError as error:
         first = error.errors()[0]
         param, problem = excerpt(".".join(map(str, first["loc"]))), first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+            problem = f"no such key. The keys are {', '.join(kind.model_fields)}"
         raise ApiError(400, f"{param or 'The body'}: {problem}.", param=param or None) from None
 
 

@@ -22,6 +22,7 @@ from tunegate.data.formats.sheet import (
 from tunegate.data.formats.text import Decoded
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.DOTALL)
+_NO_DELIMITER = "\x1f"  # a control character, since the csv module needs some delimiter
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def _find_header(head: list[str], file: File) -> tuple[_Dialect, int]:
         ratings = enumerate(rate_headers(rows, file.data.columns), skipped)
         candidates += [(rating, dialect, at) for at, rating in ratings]
     _, dialect, at = max(candidates, key=itemgetter(0), default=((), _Dialect(","), 0))
+    # Where Excel's delimiter is the semicolon, it quotes no comma, and a single column shows no semicolon.
+    if dialect.delimiter == "," and not hint and "," not in head[at]:
+        return _Dialect(_NO_DELIMITER), at
     return replace(dialect, spaced=f"{dialect.delimiter} " in head[at]), at
 
 

@@ -34,5 +34,9 @@ def open_sheets(
         return
     else:
         found = files.fetch(source, root, readers, temporary, note, is_training=is_training)
+        named = [each for each in (*data.source, *(data.validation_source or ())) if isinstance(each, str)]
+        if source in named and (missed := files.missed_by_suffix(source, named, root, readers)):
+            names = ", ".join(missed[:10]) + ", …" * (len(missed) > 10)
+            note(f'"{source}" does not match {names}. To read every data file in a folder, name the folder.')
     for name, path in found:
         yield from (replace(sheet, file=path) for sheet in read_file(File(name, path, data, note), readers, temporary))

@@ -22,6 +22,8 @@ _ABOUT_THE_DATA = re.compile(
     r"(?i:readme|licen[cs]e|changelog|dataset_infos?)(\..*)?"
     r"|(README|LICEN[CS]E|COPYING|NOTICE|CITATION|CONTRIBUTING)([-_].*)?\.(txt|md|markdown)"
 )
+_PROSE = (".txt", ".md", ".markdown")
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 def is_data_file(name: str, readers: Readers) -> bool:
@@ -49,9 +51,7 @@ def fetch(
     def shown(path: str) -> str:
         return os.path.relpath(path, root) if Path(path).is_relative_to(root) else path
 
-    path = root / Path(source).expanduser()
-    pattern = os.path.join(glob.escape(str(root)), os.path.expanduser(source))
-    matches = [str(path)] if path.exists() else sorted(glob.glob(pattern, recursive=True))
+    path, matches = root / Path(source).expanduser(), _matches(source, root)
     found = _data_files(LocalFileSystem(), matches, named=path.exists(), readers=readers, note=note, shown=shown)
     if not found:
         problem = "holds no data file" if matches else "matches no file" if glob.has_magic(source) else "does not exist"
@@ -60,6 +60,31 @@ def fetch(
         raise InputError(f'data.source: "{source}" {problem}.{hint} Relative paths start at {root}.')
     for file in _without_test_files(found, note, shown) if is_training else found:
         yield shown(file), Path(file)
+
+
+def missed_by_suffix(pattern: str, sources: list[str], root: Path, readers: Readers) -> list[str]:
+    """The files that a pattern such as exports/*.csv misses for their suffix alone, and that no source has.
+
+    Next week's export may be saved as .CSV or .xlsx. Notes, and the many files in the project's own folder, count only
+    if their suffix differs in nothing but its case.
+    """
+    stem, suffix = os.path.splitext(pattern)
+    if "://" in pattern or not glob.has_magic(stem) or not readers.of(pattern):
+        return []
+    taken = {path for source in sources for path in map(Path, _matches(source, root))}
+    stems = {path.with_suffix("") for path in taken}
+    return [
+        os.path.relpath(path, root)
+        for path in map(Path, _matches(f"{stem}.*", root))
+        if is_data_file(path.name, readers) and path.with_suffix("") not in stems and taken.isdisjoint(path.parents)
+        if path.suffix.lower() == suffix.lower() or (path.parent != root and path.suffix.lower() not in _PROSE)
+    ]
+
+
+def _matches(source: str, root: Path) -> list[str]:
+    if (path := root / Path(source).expanduser()).exists():
+        return [str(path)]
+    return sorted(glob.glob(os.path.join(glob.escape(str(root)), os.path.expanduser(source)), recursive=True))
 
 
 def _without_test_files(files: list[str], note: Callable[[str], None], shown: Callable[[str], str]) -> list[str]:
@@ -136,6 +161,8 @@ def _data_files(
                 return [match]
             if is_data_file(PurePosixPath(match).name, readers):
                 found.append(match)
+            elif match.lower().endswith(_OTHER_SPREADSHEETS):
+                note(f"{shown(match)} was skipped: this kind of spreadsheet is not read. Save it as .xlsx.")
             else:
                 note(f"{shown(match)} was skipped: it is not a data file.")
         elif saved := _saved_dataset(system, match):

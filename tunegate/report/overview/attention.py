@@ -61,7 +61,8 @@ def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Conc
     lost = list(takewhile(lambda version: version.verdict == "rejected", reversed(registered.versions.values())))
     if len(lost) >= _REJECTIONS or (lost and not registered.champion):
         text = f"The last {len(lost)} versions were rejected." if lost[1:] else "Its last version was rejected."
-        yield Concern(text + " There is no champion." * (not registered.champion), url=registered.report_url(lost[0]))
+        report = registered.pages.report(registered.report_run(lost[0]))
+        yield Concern(text + " There is no champion." * (not registered.champion), url=report)
     if not (champion := registered.champion):
         return
     if champion.knows_erased_rows:

@@ -1,26 +1,30 @@
-"""Serves the overview for `tunegate up`."""
+"""Serves the overview, and the reports that it links to, for `tunegate up`."""
 
 import logging
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from threading import Lock, Thread
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from tunegate.config import deployed
-from tunegate.config.loading import Config
+from tunegate.config.loading import Config, home_of
 from tunegate.errors import explained
-from tunegate.store.process import LOOPBACK
+from tunegate.store.home import Home
+from tunegate.store.process import LOOPBACK, Addresses
 from tunegate.worker.processes import serve
 
 _RENEWAL_SECONDS = 60
 _PATIENCE_SECONDS = 0.7
+_HEADERS = {"Cache-Control": "no-store", "Content-Security-Policy": "script-src 'none'"}
 
 
 class CurrentPage:
@@ -50,22 +54,34 @@ class CurrentPage:
 
 
 def app(config: str) -> Starlette:
+    from tunegate.registry.run import Run
     from tunegate.report.overview.page import as_html
     from tunegate.report.overview.standing import Reader
 
-    reader = Reader()
+    reader, root = Reader(), home_of(Path(config))
 
     def render() -> Response:
         try:
-            return HTMLResponse(as_html(reader.read(Config(config))), headers={"Cache-Control": "no-store"})
+            return HTMLResponse(as_html(reader.read(Config(config)), up=Addresses.of(Home.at(root))), headers=_HEADERS)
         except Exception as error:  # shown in place of the page, or an old page would pass for the present
             return PlainTextResponse(explained(error), 500)
 
+    def report(request: Request) -> Response:
+        """MLflow's UI shows a report too, but slowly and in a narrow frame."""
+        name, run = request.path_params["name"], request.path_params["run"]
+        try:
+            if name not in Config(config).names:
+                return PlainTextResponse("There is no such pipeline.", 404)
+            return HTMLResponse(Run(Home.at(root, name), run).read_text("report.html"), headers=_HEADERS)
+        except Exception as error:
+            return PlainTextResponse(f"The report cannot be read. {explained(error)}", 404)
+
     page = CurrentPage(render)
+    routes = [Route("/", lambda request: page.get()), Route("/reports/{name}/{run}", report)]
     Thread(target=page.keep_renewed, daemon=True).start()
     # Otherwise a web page could point its own name at this port, and read the overview.
     only_here = Middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
-    return Starlette(routes=[Route("/", lambda request: page.get())], middleware=[only_here])
+    return Starlette(routes=routes, middleware=[only_here])
 
 
 if __name__ == "__main__":

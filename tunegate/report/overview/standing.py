@@ -8,7 +8,7 @@ from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, explained
 from tunegate.registry.connection import Pages
-from tunegate.registry.history import History
+from tunegate.registry.history import Decision, History
 from tunegate.registry.registry import CHALLENGER, CHAMPION, Registry
 from tunegate.registry.run import Run
 from tunegate.registry.uris import server_uri
@@ -45,15 +45,15 @@ class Registered:
         return [self.versions[number] for number in reversed(self.history.undecided) if number in self.versions]
 
     @property
-    def champion_since(self) -> datetime | None:
-        """None if the alias was moved in MLflow, and no command has noticed yet."""
+    def takeover(self) -> Decision | None:
+        """What made the champion. None if the alias was moved in MLflow, and no command has noticed yet."""
         last = next((each for each in reversed(self.history.decisions) if each.sets_champion), None)
-        return last.at if last and last.version == self.aliases.get(CHAMPION) else None
+        return last if last and last.version == self.aliases.get(CHAMPION) else None
 
-    def report_url(self, version: Version) -> str | None:
-        """A version that later rows have proven has its report in the run that did so."""
+    def report_run(self, version: Version) -> str:
+        """The MLflow run with the version's report. If later rows have proven it, that is the run that did so."""
         has_passed = version.gate_result and version.verdict in ("promoted", "passed", "rolled_back")
-        return self.pages.report(version.gate_result.run_id if version.gate_result and has_passed else version.run_id)
+        return version.gate_result.run_id if version.gate_result and has_passed else version.run_id
 
 
 @dataclass
