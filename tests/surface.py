@@ -18,11 +18,12 @@ from tunegate.flows import deployed
 from tunegate.pipeline.assess import Assessment
 from tunegate.pipeline.probe import Probe
 from tunegate.registry.pointer import Pointer
+from tunegate.serving.app import Endpoint
 from tunegate.store.progress import Progress
 
 
 def lines():
-    return sorted({*_python(), *_commands(), *_settings(), *_documents(), *_deployments()})
+    return sorted({*_python(), *_commands(), *_settings(), *_documents(), *_deployments(), *_routes()})
 
 
 def _python():
@@ -81,3 +82,8 @@ def _deployments():
     for flow in (deployed.finetune, deployed.promote, deployed.rollback, deployed.sweep):
         path = f"{flow.fn.__module__}.{flow.fn.__name__}"
         yield from [f"flow {path}", *(f"flow {path} {field}" for field in flow.parameters.properties)]
+
+
+def _routes():
+    for route in Endpoint([], None).app().routes:
+        yield from (f"route {verb} {route.path}" for verb in route.methods)

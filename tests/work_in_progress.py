@@ -5,7 +5,7 @@ import os
 import platform
 from contextlib import contextmanager
 from importlib import metadata
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import httpx
 import pytest
@@ -26,9 +26,13 @@ def libraries():
 @contextmanager
 def as_if_installed(versions):
     """Cache keys cover the libraries' versions."""
-    version = property(lambda own: versions.get(own.metadata["Name"].lower(), own.metadata["Version"]))
+    installed = metadata.distribution
+
+    def distribution(name):
+        return Mock(wraps=installed(name), version=versions[name]) if name in versions else installed(name)
+
     with (
-        patch.object(metadata.Distribution, "version", version),
+        patch.object(metadata, "distribution", distribution),
         patch("platform.python_version", lambda: versions["python"]),
     ):
         yield

@@ -5,6 +5,7 @@ import os
 import sys
 import tarfile
 import tempfile
+import time
 from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
@@ -16,10 +17,13 @@ import tiny_pictures
 import work_in_progress
 import zygote
 from projects import Project
+from stand_ins import ChatModel
 
 import tunegate
+from tunegate.config.loading import Config
 from tunegate.flows.launch import embedded_server
 from tunegate.store.home import Home
+from tunegate.store.traffic import Exchange, Traffic
 
 PIPELINES = """\
 defaults:
@@ -45,29 +49,76 @@ pipelines:
     model: {width: 16, layers: 1, heads: 2, context: 8, text_encoder: ./parts/encoder}
     data: {source: images}
     train: {epochs: 5, batch_size: 8, samples: false}
+  thumbs:
+    method: kto
+    start_from: topics
+    data: {source: thumbs.jsonl}
+    train: {beta: 0.1, learning_rate: 0.003}
+    gate: {likelihood_drop: null}
+  rewarded:
+    method: grpo
+    model: ./base
+    data: {source: asked.jsonl}
+    train: {reward: "reward.py:vowels", max_new_tokens: 4, max_steps: 20, learning_rate: 0.01, lora: {rank: 2}}
+  searched:
+    model: ./base
+    data: {source: rows.csv}
+    train: {lora: false, max_steps: 12, candidates: [{learning_rate: 0.01}, {learning_rate: 0.00001}]}
+  student:
+    model: ./base
+    data:
+      source: [asked.jsonl, {feedback: true}]
+      teacher: {url: TEACHER, model: big, max_requests: 1}
+    train: {epochs: 12, learning_rate: 0.01, lora: {rank: 4}}
+    gate: {confidence: 0.95}
+    split: {validation: 0.3}
+    endpoint: {log: true}
 """
-NAMES = work_in_progress.NAMES
+NAMES = (*work_in_progress.NAMES, "thumbs", "rewarded", "searched", "student")
 _MADE_AGAIN = ("cache", "locks", "logs", "vae", "__pycache__")
 
 
-def work_on(project):
+def work_on(project, teacher):
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     tiny.save_model(project.root / "base", **small)
     tiny_pictures.save_parts(project.root / "parts")
     tiny_pictures.write_folder(project.root / "images", 30)
-    tiny.write_csv(project.root / "rows.csv", tiny.pairs(80))
+    free_text = [row | {"completion": f"{row['completion']} {at}"} for at, row in enumerate(tiny.pairs(80))]
+    tiny.write_csv(project.root / "rows.csv", free_text)
     project.write("pairs.jsonl", [row | {"rejected": "old"} for row in tiny.preferences(140)[80:]])
     project.write("text.txt", tiny.prose(4000))
-    project.write("pipelines.yaml", PIPELINES)
+    project.write("thumbs.jsonl", tiny.thumbs(200)[280:])
+    project.write("asked.jsonl", [{"prompt": row["prompt"]} for row in tiny.pairs(200)])
+    project.write("reward.py", tiny.REWARD)
+    project.write("pipelines.yaml", PIPELINES.replace("TEACHER", teacher.settings["url"]))
 
-    assert project.run().outcome == "promoted"
+    assert (first := project.run()).outcome == "promoted", first.reasons
     assert project.run(train__max_steps=1).outcome == "rejected"
     assert project.json("promote", "2", "--reason", "To try it.")["champion"] == 2
     assert project.json("rollback", "--reason", "It was worse.")["champion"] == 1
     assert project.run(train__max_steps=50, gate__approval="manual").outcome == "challenger"
-    for name in NAMES[1:]:
-        assert tunegate.run(name, config=project.config).outcome == "promoted"
+    for name in NAMES[1:-1]:
+        outcome = tunegate.run(name, config=project.config)
+        assert outcome.outcome == "promoted", (name, outcome.reasons)
+    teach_a_student(project)
     return {name: json.loads(project.invoke("history", name, "--json").stdout) for name in NAMES}
+
+
+def teach_a_student(project):
+    """Leaves a teacher's answers, a correction, calibrated labels and an undecided version.
+
+    The file's cap of one request refuses any later run that has lost the answers, before it asks for them.
+    """
+
+    def run(overrides):
+        return tunegate.run("student", config=project.config, overrides=overrides)
+
+    traffic = Traffic.of(Config(project.config).pipeline("student"))
+    chat, answer = {"messages": [{"role": "user", "content": "a ripe apple"}]}, {"role": "assistant", "content": "old"}
+    traffic.record(Exchange(id="first", at=time.time(), version=1, chat=chat, answer=answer, confidence=0.5))
+    traffic.add_feedback({"first": ("fruit", None)})
+    assert (first := run({"data.teacher.max_requests": 200})).outcome == "promoted", first.reasons
+    assert any(run({"train.learning_rate": rate}).undecided for rate in (0.0101, 0.0099, 0.0102, 0.0098))
 
 
 def pack(project, target, inner="."):
@@ -86,14 +137,17 @@ def leave_work_behind(folder, scratch, prefect_url):
         return Project(scratch / name)
 
     project = unpacked("interrupted")
-    for name in NAMES:
+    for name in work_in_progress.NAMES:
         work_in_progress.interrupt(project, name)
     pack(project, folder / "interrupted.tar.xz", ".tunegate/work")
     here, elsewhere = (work_in_progress.cache_keys(unpacked(name)) for name in ("here", "elsewhere"))
     return {
         "libraries": work_in_progress.libraries(),
         "cache_keys": sorted(here & elsewhere),  # the others depend on the project's path
-        "losses": {name: work_in_progress.losses(work_in_progress.train(project, name)) for name in reversed(NAMES)},
+        "losses": {
+            name: work_in_progress.losses(work_in_progress.train(project, name))
+            for name in reversed(work_in_progress.NAMES)
+        },
         "deployments": work_in_progress.deployments(unpacked("deployed"), prefect_url),
     }
 
@@ -110,11 +164,12 @@ def main():
         patch.dict(os.environ, PREFECT_API_URL=url),
         zygote.running() as address,
         zygote.in_use(address),
+        ChatModel(lambda messages: tiny.topic_of(messages[-1]["content"])).serving() as teacher,
         patch("socket.gethostname", lambda: "host"),
         patch("getpass.getuser", lambda: "user"),
     ):
         project = Project(Path(root))
-        histories = work_on(project)
+        histories = work_on(project, teacher)
         folder.mkdir()
         pack(project, folder / "project.tar.xz")
         left_behind = leave_work_behind(folder, Path(elsewhere), url)

@@ -49,7 +49,8 @@ def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_tra
         history, scored = (json.loads(stored.invoke(each, name, "--json").stdout) for each in ("history", "evaluate"))
         assert {key: history[key] for key in then if key != "decisions"} | {"decisions": then["decisions"]} == then
         assert all(old.items() <= new.items() for old, new in zip(then["decisions"], history["decisions"], strict=True))
-        assert scored["metrics"]["candidate"] == pytest.approx(then["decisions"][0]["metrics"]["candidate"], rel=1e-3)
+        for metric, value in then["decisions"][0]["metrics"]["candidate"].items():  # prompts alone have no loss
+            assert scored["metrics"]["candidate"][metric] == (value and pytest.approx(value, rel=1e-3))
         outcome = tunegate.run(name, config=stored.config)
         assert outcome.reasons == ["nothing has changed since version 1, the champion"]
 

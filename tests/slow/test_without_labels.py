@@ -162,7 +162,7 @@ def test_a_real_llama_server_teaches_and_judges(project, tmp_path_factory, tiny_
 
 def test_kto_is_promoted_and_rejected_with_its_marks_inverted(project):
     project.write("marked.jsonl", tiny.thumbs(160))
-    train = "{epochs: 4, learning_rate: 2e-3, checkpoint_steps: 10}"
+    train = "{epochs: 4, learning_rate: 2e-3, beta: 0.1, checkpoint_steps: 10}"  # this model has far to go
     project.set(method="kto", data="{source: marked.jsonl}", train=train)
     kill_in_step(project, 25)
     outcome = project.run()
