@@ -43,6 +43,7 @@ def test_accumulation_and_recomputation_leave_the_losses_as_they_are(full, monke
     assert (len(sizes) > 24, losses(frugal)) == (True, pytest.approx(losses(plain), rel=1e-4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [{"precision": "bf16"}, {"gradients": "bf16"}, {"optimizer": "adamw_8bit"}, {"saved_precision": "bf16"}],
@@ -102,6 +103,7 @@ def test_less_memory_means_smaller_passes_then_recomputation_then_a_refusal(writ
         with_free(1000)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_as_the_plain_one_does(full, monkeypatch):
     graphs, compile_ = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda model: compile_(model, backend=lambda g, _: graphs.append(g) or g))

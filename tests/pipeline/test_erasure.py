@@ -144,6 +144,7 @@ def test_a_version_is_marked_only_for_rows_that_it_trained_on(promoted):
     assert promoted.json("status")["trained_on_erased"] == [1]
 
 
+@pytest.mark.slow
 def test_a_worse_clean_version_does_not_replace_the_champion(promoted):
     list_for_erasure(promoted, rows_of_version_1(promoted)[1][0]["prompt"])
     outcome = promoted.run(train__max_steps=1)

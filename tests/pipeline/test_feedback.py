@@ -91,6 +91,7 @@ def test_no_setting_makes_corrections_evidence(project, settings):
         project.pipeline(**settings)
 
 
+@pytest.mark.slow
 def test_an_equal_candidate_gains_nothing_from_corrections(promoted):
     """It has learnt corrections that the champion gets wrong, and is no better on anything else."""
     mistakes = [{"prompt": f"{n} {n * 7919}", "completion": "user"} for n in range(120)]
@@ -174,6 +175,7 @@ def with_canary(promoted):
         yield promoted, served
 
 
+@pytest.mark.slow
 def test_a_worse_canary_is_closed_and_a_better_one_promoted(with_canary):
     project, served = with_canary
     arms = [[served.ask(user=f"user {user}").model for user in range(30)] for _ in range(2)]

@@ -30,6 +30,7 @@ def scored(monkeypatch):
     return asked
 
 
+@pytest.mark.slow
 def test_a_continued_champion_passes_its_checks_is_approved_and_stays_rolled_back(promoted, prefect_url, scored):
     promoted.write("data/new.jsonl", NEW)
     promoted.write("own.py", "def brevity(answer, expected): return 1 / (1 + len(answer))")
@@ -73,6 +74,7 @@ def test_a_continued_champion_passes_its_checks_is_approved_and_stays_rolled_bac
     assert (again.reasons, again.champion) == (["nothing has changed since version 2 was rolled back"], 1)
 
 
+@pytest.mark.slow
 def test_a_candidate_is_judged_again_if_the_champion_changes_meanwhile(promoted, monkeypatch, scored):
     client, act_on_verdicts = connect(promoted.home), promote_task.act_on_verdicts
     client.delete_registered_model_alias("topics", "champion")

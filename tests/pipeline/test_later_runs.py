@@ -49,6 +49,7 @@ def test_the_same_rows_in_another_order_and_format_are_skipped(promoted, prefect
     assert last_flow_state(prefect_url) == ("COMPLETED", "Skipped")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_workers_elsewhere")
 def test_an_under_trained_candidate_is_rejected_skipped_next_time_and_judged_again_by_a_new_gate(promoted, prefect_url):
     result = promoted.cli("run", "topics", "--set", "train.max_steps=2", "--json")
@@ -73,6 +74,7 @@ def test_an_under_trained_candidate_is_rejected_skipped_next_time_and_judged_aga
     assert (rolled_back.outcome, rolled_back.champion, pointed_version(promoted)) == ("skipped", 1, 1)
 
 
+@pytest.mark.slow
 def test_a_version_is_judged_again_without_training_against_a_champion_that_it_has_not_faced(promoted, prefect_url):
     assert promoted.run(train__max_steps=1).outcome == "rejected"
     assert wait_for(lambda: last_tasks(prefect_url) & {"promote", "reject"}) == {"reject"}
@@ -136,6 +138,7 @@ def test_a_broken_export_wins_on_its_own_rows_and_is_still_rejected(promoted):
     assert set(zip(shown[::4], shown[1::4], strict=True)) <= {(row["prompt"], row["completion"]) for row in rows}
 
 
+@pytest.mark.slow
 def test_force_trains_again_and_an_equal_candidate_is_not_promoted(promoted):
     outcome = promoted.run(force=True)
     assert (outcome.outcome, outcome.version, outcome.champion) == ("rejected", 2, 1)

@@ -29,6 +29,7 @@ def make_recipe(job, device, group):
 """
 
 
+@pytest.mark.slow
 def test_a_new_method_is_resumed_stopped_early_gated_promoted_and_exported(promoted, monkeypatch, request):
     promoted.write("methods/dft.py", DYNAMIC_FINE_TUNING)
     place = str(promoted.root / "methods")

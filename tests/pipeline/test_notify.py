@@ -5,6 +5,7 @@ from tunegate.config import deployed
 from tunegate.config.unattended import Notify
 
 
+@pytest.mark.slow
 def test_rejections_decisions_and_failures_are_sent_and_a_skipped_run_is_not(promoted, inbox):
     promoted.set(notify="true")
     assert promoted.run().outcome == "skipped"

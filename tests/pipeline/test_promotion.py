@@ -206,6 +206,7 @@ def test_an_alias_that_was_served_or_removed_enters_the_history_and_gc_follows_i
     assert actions[3:] == ["restored", "promoted", "restored", "withdrawn"]
 
 
+@pytest.mark.slow
 def test_gc_removes_only_what_nothing_needs(promoted):
     add_versions(promoted, "promoted promoted")
     roll_back(promoted)
@@ -223,6 +224,7 @@ def test_gc_removes_only_what_nothing_needs(promoted):
     assert [roll_back(promoted)["champion"] for _ in range(2)] == [2, 1]
 
 
+@pytest.mark.slow
 def test_past_champions_stay_until_a_setting_or_gc_bounds_the_rollbacks(promoted):
     for parent in range(1, 13):
         add_version(promoted, "promoted", parent=parent)

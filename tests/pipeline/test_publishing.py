@@ -41,6 +41,7 @@ def test_a_push_is_private_has_a_card_and_holds_no_row(promoted, account):
     assert re.search(r"\| loss \| [\d.]+ \| [\d.]+ \|", card.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_the_cards_example_runs_the_model_that_was_judged(promoted, account, tiny_model, capsys, quantization):
     if quantization == "nf4":
@@ -115,6 +116,7 @@ def test_hub_lists_the_users_datasets_and_models(project, account):
     assert json.loads(project.invoke("hub", "--owner", "acme", "--json").stdout)["models"][0]["id"] == "acme/c"
 
 
+@pytest.mark.slow
 def test_a_failed_publish_is_made_up_for_and_a_rollback_is_published(promoted, account, monkeypatch):
     monkeypatch.setattr(publish, "retries", 0)
     current = promoted.home.exports / "current"
@@ -140,6 +142,7 @@ def test_a_failed_publish_is_made_up_for_and_a_rollback_is_published(promoted, a
     assert sorted(path.name[:2] for path in promoted.home.exports.iterdir()) == ["1-", "cu"]
 
 
+@pytest.mark.slow
 def test_no_fault_in_a_report_holds_up_a_champion(promoted, account, monkeypatch, caplog):
     for step in (report, describe_data):
         monkeypatch.setattr(step, "retries", 0)

@@ -166,6 +166,7 @@ def test_all_rows_are_trained_on_if_the_champion_may_not_know_the_old_ones(weekl
     assert reason in prepared.replay().reason
 
 
+@pytest.mark.slow
 def test_pairs_are_replayed_too(weekly):
     weekly.set(method="dpo", data="{source: pairs.jsonl, system_prompt: Name the topic.}", train="{replay: 1}")
     weekly.write("pairs.jsonl", tiny.preferences(160))

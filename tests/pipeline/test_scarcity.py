@@ -34,6 +34,7 @@ def limit_memory(quick_workers, on_shared_prefect, monkeypatch):
     return lambda tokens: monkeypatch.setenv(zygote.PRELUDE, LITTLE_MEMORY.format(tokens=tokens))
 
 
+@pytest.mark.slow
 def test_out_of_memory_shrinks_the_passes_and_keeps_the_steps(promoted, limit_memory, caplog):
     def losses(outcome):
         return json.loads((outcome.path / "curves.json").read_text())["losses"]

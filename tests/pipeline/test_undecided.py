@@ -60,6 +60,7 @@ def test_later_rows_promote_an_undecided_version_and_diff_shows_what_it_has_lear
     assert waiting.json("diff", "2", "4")["settings"] == {"train.max_steps": ["null", "1"]}
 
 
+@pytest.mark.slow
 def test_an_undecided_version_must_still_pass_every_check_and_then_stays_rejected(waiting):
     arrive(waiting, "week-3", range(20, 60))
     outcome = waiting.run(**WEAK, gate__checks=[{"metric": "loss", "max": 0}])
@@ -68,6 +69,7 @@ def test_an_undecided_version_must_still_pass_every_check_and_then_stays_rejecte
     assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "rejected", "rejected"])
 
 
+@pytest.mark.slow
 def test_a_version_that_a_person_has_closed_is_never_promoted(waiting):
     assert "not undecided, only version 2" in waiting.json("close", "1", "--reason", "No.")["error"]
     assert waiting.json("close", "2", "--reason", "Not live yet.")["undecided"] == []
@@ -77,6 +79,7 @@ def test_a_version_that_a_person_has_closed_is_never_promoted(waiting):
     assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "rejected", "rejected"])
 
 
+@pytest.mark.slow
 def test_a_fault_leaves_a_version_undecided_and_gate_wait_bounds_their_number(waiting, monkeypatch, caplog):
     arrive(waiting, "week-3", range(20, 60))
     monkeypatch.setattr(revisit, "store_for_scoring", lambda *arguments: 1 / 0)
@@ -85,6 +88,7 @@ def test_a_fault_leaves_a_version_undecided_and_gate_wait_bounds_their_number(wa
     assert (waiting.run(**WEAK, gate__wait=0).undecided, verdicts(waiting)[1]) == ([], "rejected")
 
 
+@pytest.mark.slow
 def test_broken_rows_are_refused_before_training_until_the_change_is_confirmed_and_prove_nothing(waiting):
     spoil(waiting, "week-3")
     with pytest.raises(InputError, match=r"(?s)40 new rows in data/week-3.jsonl look broken.*check_new_rows=false"):

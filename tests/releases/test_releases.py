@@ -77,6 +77,7 @@ def test_cached_tokens_and_scores_are_found_under_the_same_keys(stored, left_beh
         assert set(left_behind["cache_keys"]) - work_in_progress.cache_keys(stored) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", work_in_progress.NAMES)
 def test_a_checkpoint_is_resumed_with_the_same_rows_and_optimizer(release, stored, left_behind, name):
     with tarfile.open(release / "interrupted.tar.xz") as archive:
