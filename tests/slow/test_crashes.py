@@ -89,6 +89,8 @@ def test_a_full_disk_loses_neither_the_champion_nor_the_training(
         champion = project.run().path
         # The registry's copy of a small adapter would fit into the spare room.
         large = ("--set", "train.lora.rank=512", "--set", "train.epochs=10")
+        # A checkpoint that is being written while the disk fills up is discarded, which makes room again.
+        large += ("--set", "train.checkpoint_steps=140")
         process, _ = start_training(project, *large)
         with (disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
             while True:
