@@ -47,6 +47,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(choices), n=1))
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    """The names with commas between them, and an ellipsis if some are left out."""
+    return ", ".join(names[:most]) + ", …" * (len(names) > most)
+
+
 def capitalised(sentence: str) -> str:
     """A sentence that opens with a file's name keeps that as it is."""
     return sentence if ".py:" in sentence.split()[0] else sentence[0].upper() + sentence[1:]

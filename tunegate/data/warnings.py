@@ -11,7 +11,7 @@ from tunegate.data.ingest import Records
 from tunegate.data.records import records_of
 from tunegate.data.split import Splits
 from tunegate.store import tables
-from tunegate.wording import counted, excerpt
+from tunegate.wording import counted, excerpt, first_few
 
 _LISTED = 10
 _LISTED_ROWS = 20
@@ -68,7 +68,7 @@ def _answers(records: Records) -> Iterator[tuple[str, str]]:
 def _invalid_json(records: Records) -> Iterator[str]:
     answers = _answers(records) if records.has_json else ()
     if invalid := [(where, answer) for where, answer in answers if answer and json_object(answer) is None]:
-        places = ", ".join(where for where, _ in invalid[:_LISTED_ROWS]) + ", …" * (len(invalid) > _LISTED_ROWS)
+        places = first_few([where for where, _ in invalid], _LISTED_ROWS)
         yield (
             f"Most answers are JSON objects, but not those of {counted(len(invalid), 'row')}, "
             f"which would be learnt as written: {places}. The first is: {excerpt(invalid[0][1], 200)}"

@@ -21,7 +21,7 @@ from tunegate.data.shapes.dialects import (
 )
 from tunegate.data.shapes.options import OPTION_PART, option_columns, options_in
 from tunegate.data.shapes.turns import ANSWERING, role_of, structure, turns_in
-from tunegate.wording import did_you_mean
+from tunegate.wording import did_you_mean, first_few
 
 Cells = Mapping[str, Any]
 Shape = dict[str, str]
@@ -297,4 +297,4 @@ def _one_each(found: dict[str, list[str]], *parts: str) -> Shape:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(json.dumps(name[:60], ensure_ascii=False) for name in names[:20]) + ", …" * (len(names) > 20)
+    return first_few([json.dumps(name[:60], ensure_ascii=False) for name in names], 20)

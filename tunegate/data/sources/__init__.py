@@ -8,6 +8,7 @@ from tunegate.config.data import Data, HubSource, SqlSource
 from tunegate.data.formats.readers import Readers, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.sources import files, hub, sql
+from tunegate.wording import first_few
 
 
 def open_sheets(
@@ -36,7 +37,7 @@ def open_sheets(
         found = files.fetch(source, root, readers, temporary, note, is_training=is_training)
         named = [each for each in (*data.source, *(data.validation_source or ())) if isinstance(each, str)]
         if source in named and (missed := files.missed_by_suffix(source, named, root, readers)):
-            names = ", ".join(missed[:10]) + ", …" * (len(missed) > 10)
+            names = first_few(missed, 10)
             note(f'"{source}" does not match {names}. To read every data file in a folder, name the folder.')
     for name, path in found:
         yield from (replace(sheet, file=path) for sheet in read_file(File(name, path, data, note), readers, temporary))

@@ -16,7 +16,7 @@ from tunegate.data.formats.sheet import is_hidden
 from tunegate.data.shapes.dialects import SPLITS
 from tunegate.errors import InputError, TransientError, TunegateError, brief, explained
 from tunegate.store.files import scratch
-from tunegate.wording import did_you_mean, redacted
+from tunegate.wording import did_you_mean, first_few, redacted
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:readme|licen[cs]e|changelog|dataset_infos?)(\..*)?"
@@ -94,7 +94,7 @@ def _without_test_files(files: list[str], note: Callable[[str], None], shown: Ca
     kinds = set(splits.values())
     tests = [file for file in files if splits[file][0] == "test" and ("train", splits[file][1]) in kinds]
     if tests:
-        names = ", ".join(map(shown, tests[:10])) + ", …" * (len(tests) > 10)
+        names = first_few([*map(shown, tests)], 10)
         note(f"Test data is not trained on: {names}. To judge on it, name it in data.validation_source.")
     return [file for file in files if file not in tests]
 
