@@ -117,6 +117,7 @@ def _train_round(trainer: Trainer, jobs: list[TrainJob], on_step: OnStep, call_h
     pipeline = trainer.pipeline
     if len(jobs) > 1 and pipeline.train.launcher == "ray":
         count = min(len(jobs), trainer.worker().jobs_at_once())
+        trainer.worker().release()
         # The stack closes first: ending the workers frees the threads.
         with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
             trainers = [stack.enter_context(Trainer(pipeline, count)) for _ in range(count)]

@@ -41,6 +41,9 @@ class Trainer(ExitStack):
             except OutOfMemoryError as error:
                 last, self._worker = brief(error), None
                 self.close()
+            finally:
+                if self._worker and self._jobs > 1:  # another trainer may be waiting for room on the cluster
+                    self._worker.release()
         raise TunegateError(
             f"Training runs out of memory even with one example at a time. {last}\n"
             "Free some memory, choose a smaller model, or shorten the examples."

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from typing import Any
 
 import ray
 from ray.train import RunConfig, ScalingConfig, get_context
@@ -14,30 +13,31 @@ from ray.util.queue import Empty, Queue
 
 from tunegate.config.training import Train
 from tunegate.errors import InputError
-from tunegate.worker.protocol import Event, Request, Send, relay_until_result, run_worker
+from tunegate.worker.group import run_worker
+from tunegate.worker.protocol import Event, Rendezvous
 
 _WAITS = 30  # for a busy cluster, of a minute each. Ray's default has no end.
 _TIDYING_SECONDS = 30
 
 
-def launch(request: Request, send: Send) -> Any:
-    """Ray ends the workers when this process does."""
-    assert request.rendezvous
+@contextmanager
+def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
+    """Yields the workers' events. Ray ends the workers when this process does."""
     ray.init(ignore_reinit_error=True)
-    queue, text, own_version = Queue(actor_options={"num_cpus": 0}), request.model_dump_json(), version("tunegate")
+    queue, text, own_version = Queue(actor_options={"num_cpus": 0}), rendezvous.model_dump_json(), version("tunegate")
 
     def run_rank() -> None:
         if version("tunegate") != own_version:
             problem = f"A Ray node has tunegate {version('tunegate')}. Install {own_version} there."
             return queue.put({"refusal": problem, "bad_input": True})
-        return run_worker(Request.model_validate_json(text), get_context().get_world_rank(), queue.put)
+        return run_worker(Rendezvous.model_validate_json(text), get_context().get_world_rank(), queue.put)
 
     # Not TorchTrainer, whose meeting point listens on every interface.
     trainer = DataParallelTrainer(
         run_rank,
-        scaling_config=scaling(request.rendezvous.workers, _nodes(), request.rendezvous.jobs),
+        scaling_config=scaling(rendezvous.workers, _nodes(), rendezvous.jobs),
         run_config=RunConfig(
-            storage_path=str(request.rendezvous.folder), failure_config=FailureConfig(controller_failure_limit=_WAITS)
+            storage_path=str(rendezvous.folder), failure_config=FailureConfig(controller_failure_limit=_WAITS)
         ),
     )
     fitting = ThreadPoolExecutor(1).submit(trainer.fit)
@@ -49,7 +49,7 @@ def launch(request: Request, send: Send) -> Any:
         fitting.result()
 
     try:
-        return relay_until_result(events(), send)
+        yield events()
     finally:  # or on a cluster without a dashboard, each job would leave one of Ray's processes behind
         wait([fitting], _TIDYING_SECONDS)
 

@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE, Popen
+from threading import Event
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -35,7 +36,9 @@ class Worker:
     home: Home
     parallel: Train | None
     earlier_kills: int
-    jobs: int
+    rendezvous: Rendezvous | None
+    has_answered: Event = field(default_factory=Event)
+    """Set from a request's result until the next request."""
 
     @classmethod
     @contextmanager
@@ -53,16 +56,28 @@ class Worker:
             parallel = None
         gpus = [] if cpu_only else devices_of(parallel)
         env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # each of several workers picks its own from these
-        with holding_devices(home, gpus), child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE) as process:
-            yield cls(method, process, home, parallel, _kills_for_memory(), jobs)
+        with (
+            holding_devices(home, gpus),
+            _rendezvous(home, parallel, jobs) as rendezvous,
+            child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE) as process,
+        ):
+            worker = cls(method, process, home, parallel, _kills_for_memory(), rendezvous)
+            try:
+                yield worker
+            finally:
+                worker.release()
+
+    def release(self) -> None:
+        """End a group of workers that awaits its next request, which frees its devices on a Ray cluster."""
+        if self.rendezvous and self.has_answered.is_set():
+            with suppress(TunegateError):  # the process may have ended already
+                self._call("release", None)
 
     def train(self, job: TrainJob, report: Callable[[Step], None]) -> Training:
-        with self._rendezvous(job.rendering.tokenizer) as rendezvous:
-            return Training.model_validate(self._call("train", job, rendezvous, report))
+        return Training.model_validate(self._call("train", job, [job.rendering.tokenizer], report))
 
     def score(self, job: ScoreJob) -> None:
-        with self._rendezvous(*(each.spec.rendering.tokenizer for each in job.requests)) as rendezvous:
-            self._call("score", job, rendezvous)
+        self._call("score", job, [each.spec.rendering.tokenizer for each in job.requests])
 
     def export(self, function: str, job: BaseModel) -> Any:
         """The result, as JSON, of the function that `module:name` names. Naming it spares this process its imports."""
@@ -74,35 +89,17 @@ class Worker:
 
     def device(self) -> str:
         """The kind of device and the precision that it computes in."""
-        with self._rendezvous() as rendezvous:
-            return str(self._call("find a device", None, rendezvous))
-
-    @contextmanager
-    def _rendezvous(self, *shared: Path) -> Iterator[Rendezvous | None]:
-        if not self.parallel:
-            yield None
-            return
-        with scratch(self.home.tables) as folder:
-            folder.mkdir()
-            workers, launcher = self.parallel.workers, self.parallel.launcher
-            yield Rendezvous(
-                workers=workers,
-                jobs=self.jobs,
-                launcher=launcher,
-                folder=folder,
-                shared=[folder, *shared],
-                log=self.home.log,
-            )
+        return str(self._call("find a device", None))
 
     def _call(
         self,
         verb: Verb,
         job: BaseModel | None,
-        rendezvous: Rendezvous | None = None,
+        shared: Sequence[Path] = (),
         report: Callable[[Step], None] = lambda step: None,
         function: str | None = None,
     ) -> Any:
-        process = self.process
+        process, rendezvous = self.process, None if function else self.rendezvous
         assert process.stdin
         assert process.stdout
         request = Request(
@@ -110,8 +107,10 @@ class Worker:
             verb=verb,
             job=job and job.model_dump(mode="json"),
             rendezvous=rendezvous,
+            shared=list(shared),
             function=function,
         )
+        self.has_answered.clear()
         with suppress(BrokenPipeError):  # the worker has ended, which is reported below
             print(request.model_dump_json(), file=process.stdin, flush=True)
         for line in process.stdout:
@@ -123,6 +122,7 @@ class Worker:
                 case {"warning": message}:
                     logger.warning("%s", message)
                 case {"result": result}:
+                    self.has_answered.set()
                     return result
                 case {"refusal": message, "bad_input": bad_input}:
                     raise InputError(message) if bad_input else TunegateError(message)
@@ -135,6 +135,15 @@ class Worker:
             raise OutOfMemoryError(f"The process that was to {verb} was killed for lack of memory.")
         ending = "was killed" if code == -signal.SIGKILL else f"ended with status {code}"
         raise TransientError(f"The process that was to {verb} {ending}.\nDetails: {self.home.log}")
+
+
+@contextmanager
+def _rendezvous(home: Home, parallel: Train | None, jobs: int) -> Iterator[Rendezvous | None]:
+    if not parallel:
+        yield None
+        return
+    with scratch(home.tables) as folder:
+        yield Rendezvous(workers=parallel.workers, jobs=jobs, launcher=parallel.launcher, folder=folder, log=home.log)
 
 
 @contextmanager

@@ -5,9 +5,8 @@ import json
 import logging
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -21,10 +20,7 @@ from tunegate.training.job import TrainJob
 
 Event = dict[str, Any]
 Send = Callable[[Event], None]
-Verb = Literal["train", "score", "export", "size up the cluster", "find a device"]
-# With these set, transformers and TRL would start a distributed setup of their own.
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_PATIENCE = timedelta(hours=2)  # one worker may still be downloading the model
+Verb = Literal["train", "score", "export", "size up the cluster", "find a device", "release"]
 
 
 class Rendezvous(BaseModel):
@@ -35,9 +31,7 @@ class Rendezvous(BaseModel):
     """How many such groups of workers run side by side."""
     launcher: str
     folder: Path
-    """An empty folder for the workers' file store."""
-    shared: list[Path]
-    """The paths that every worker must be able to see."""
+    """Where the workers' file store and their requests go."""
     log: Path
 
 
@@ -46,6 +40,8 @@ class Request(BaseModel):
     verb: Verb
     job: Any
     rendezvous: Rendezvous | None = None
+    shared: list[Path] = []
+    """The paths that each of several workers must be able to see."""
     function: str | None = None
     """The function that takes the job, as `module:name`."""
 
@@ -113,52 +109,3 @@ def reporting(send: Send) -> Iterator[None]:
         send({"crash": explained(error), "out_of_memory": is_out_of_memory(error)})
     finally:
         logger.removeHandler(handler)
-
-
-def run_worker(request: Request, rank: int, send: Send) -> None:
-    """Do one worker's part of a request. Rank 0 reports progress and the result, and the other ranks only errors."""
-    logging.getLogger("tunegate").setLevel(logging.ERROR if rank else logging.NOTSET)
-    tell: Send = (lambda event: None) if rank else send
-    with reporting(send):
-        from torch import distributed
-
-        _meet(request, rank)
-        result = perform(request, tell)
-        distributed.all_gather_object([None] * distributed.get_world_size(), None)  # all have finished
-        tell({"result": result})
-
-
-def relay_until_result(events: Iterable[Event], send: Send) -> Any:
-    """Pass the workers' events on, until the result or the first error."""
-    for event in events:
-        match event:
-            case {"result": result}:
-                return result
-            case {"step": _} | {"warning": _}:
-                send(event)
-            case _:
-                raise RelayedError(event)
-    raise ChildProcessError("one of its workers ended early")
-
-
-def _meet(request: Request, rank: int) -> None:
-    """Through a file, as torch's own meeting point would listen on every interface."""
-    from torch import distributed
-
-    from tunegate.models.hardware import choose_device
-
-    assert request.rendezvous
-    size, device = request.rendezvous.workers, choose_device()
-    if missing := [path for path in request.rendezvous.shared if not path.exists()]:
-        raise InputError(
-            f"Worker {rank} cannot see {missing[0]}.\n"
-            "Put the state folder and the model's files on a disk that all nodes share, at the same path."
-        )
-    for name in _LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-    store = distributed.FileStore(str(request.rendezvous.folder / "store"), size)  # type: ignore[attr-defined]
-    store.set(f"device {rank}", f"{device.kind} in {device.precision}")
-    if len(set(devices := [store.get(f"device {each}").decode() for each in range(size)])) > 1:
-        raise InputError(f"train.workers: the workers need equal devices, one each, and found {', '.join(devices)}.")
-    backend = "cpu:gloo,cuda:nccl" if device.kind == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
