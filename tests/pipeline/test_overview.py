@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import json
 import os
 import re
 import subprocess
@@ -21,6 +22,7 @@ from tunegate.config.loading import Config
 from tunegate.config.unattended import Schedule
 from tunegate.registry.connection import connect
 from tunegate.registry.registry import Registry
+from tunegate.registry.run import Owner, Run
 from tunegate.registry.tags import FLOW_RUN_URL
 from tunegate.report.overview.page import as_html
 from tunegate.report.overview.quality import Quality
@@ -182,3 +184,30 @@ def test_a_champion_that_a_rollback_restored_says_so(promoted):
     assert "Champion Version 2 took over" in text_of(promoted)
     promoted.json("rollback", "--reason", "It was <rude>.")
     assert re.search(r"Champion Version 1 restored by a rollback [\w ]+ ago It was <rude>", text_of(promoted))
+
+
+def test_a_run_that_hangs_is_noticed_after_a_day_and_a_killed_one_at_once(promoted):
+    def open_run(**process):
+        owner = Owner(flow_run_id=str(process), process=Process.this().model_copy(update=process))
+        Run.open(promoted.home, owner, name="a run", flow_run_url=None)
+
+    progress.post(promoted.home, "evaluating")
+    assert re.search("Nothing needs a person.*Running last reported 22 hours ago", text_of(promoted, 0.9))
+    assert "has not ended, and last reported 3 days ago" in text_of(promoted, 3)
+    progress.post(promoted.home, "skipped")
+    open_run(machine="another")
+    assert "has not ended, and last reported 3 days ago" in text_of(promoted, 3)
+    open_run(started=-1)
+    assert "The last run was interrupted" in text_of(promoted)
+
+
+@pytest.mark.parametrize(("reasons", "problem"), [([], "could not be drawn"), (7, "could not be read in full")])
+def test_a_damaged_pipeline_hides_no_other_and_is_not_said_to_have_no_champion(promoted, reasons, problem):
+    add_versions(promoted, "undecided")
+    client = connect(promoted.home)
+    tags = client.get_model_version("topics", "2").tags
+    [name] = (name for name, value in tags.items() if '"reasons"' in value)
+    client.set_model_version_tag("topics", "2", name, json.dumps(json.loads(tags[name]) | {"reasons": reasons}))
+    promoted.write("pipelines.yaml", promoted.config.read_text() + "  other: {model: a, data: {source: data}}\n")
+    expected = f"1 pipeline needs a person.*{problem}.*Champion Not known.*other sft Champion None yet"
+    assert re.search(expected, text_of(promoted))

@@ -96,6 +96,8 @@ class Run:
         info, tags = runs[0].info, runs[0].data.tags
         at = datetime.fromtimestamp((info.end_time or info.start_time) / 1000, UTC)
         status = {"RUNNING": "training", "FAILED": "failed", "KILLED": "interrupted"}.get(info.status)
+        if info.status == "RUNNING" and Owner.model_validate_json(tags[_OWNER]).process.has_ended():
+            status = "interrupted"
         progress = Progress(status=status or tags.get("verdict", "idle"))
         return LastRun(progress=progress, at=at, error=tags.get("error"), url=tags.get(FLOW_RUN_URL))
 

@@ -11,7 +11,7 @@ from tunegate.report.overview.standing import Standing
 from tunegate.wording import excerpt, span
 
 _QUIET_PERIODS, _REJECTIONS = 3, 3
-_GRACE = timedelta(hours=1)
+_GRACE, _SILENCE = timedelta(hours=1), timedelta(days=1)
 
 
 class Concern(NamedTuple):
@@ -27,12 +27,14 @@ def concerns(own: Standing, others: Mapping[str, Standing], now: datetime) -> li
 def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
     last, schedule = own.last_run, own.pipeline and own.pipeline.schedule
     if not last:
-        if schedule and now > _due_after(schedule, own.configured_at)[-1] + _GRACE:
+        if schedule and own.is_complete and now > _due_after(schedule, own.configured_at)[-1] + _GRACE:
             yield Concern("It is scheduled, and has never run.", "tunegate up")
         return
     if last.progress.status in ("failed", "interrupted"):
         ending = "failed" if last.progress.status == "failed" else "was interrupted"
         yield Concern(f"The last run {ending}. {excerpt(last.error or '', 400)}".strip(), url=last.url)
+    if last.progress.is_active and now - last.at > _SILENCE:
+        yield Concern(f"The last run has not ended, and last reported {span(now - last.at)} ago.", url=last.url)
     if not (schedule and own.runs_here) or last.progress.is_active:
         return
     first, second = _due_after(schedule, last.at)

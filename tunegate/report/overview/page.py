@@ -1,8 +1,12 @@
 """The overview as one page, which loads nothing and runs no script."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
+from tunegate.errors import explained
 from tunegate.registry.version import Version
 from tunegate.report.html import templates
 from tunegate.report.overview.attention import concerns
@@ -14,31 +18,49 @@ from tunegate.wording import counted, printable, span
 _LOCAL_PREFECT = re.compile(rf"^http://{re.escape(LOOPBACK)}:\d+(?=/v2/runs/)")
 
 
+class _Card(NamedTuple):
+    name: str
+    has_concerns: bool
+    html: str
+
+
 def as_html(standings: list[Standing], now: datetime | None = None, up: Addresses | None = None) -> str:
     """The pipelines that need a person come first. `up` has the addresses, if `tunegate up` serves the page."""
-    at, by_name = now or datetime.now(UTC), {each.name: each for each in standings}
-    cards = [
-        (
-            own,
-            concerns(own, by_name, at),
-            Quality.of(own.registered, own.pipeline.gate.metric if own.pipeline else "loss"),
-        )
-        for own in standings
-    ]
+    page = _Page({each.name: each for each in standings}, now or datetime.now(UTC), up)
+    cards = sorted(map(page.card, standings), key=lambda card: not card.has_concerns)
+    return printable(templates().get_template("overview/page.html").render(cards=cards, now=page.now, counted=counted))
 
-    def relative(time: datetime) -> str:
-        return f"in {span(time - at)}" if time > at else f"{span(at - time)} ago"
 
-    def link(url: str | None) -> str | None:
+@dataclass(frozen=True)
+class _Page:
+    standings: Mapping[str, Standing]
+    now: datetime
+    up: Addresses | None
+
+    def card(self, own: Standing) -> _Card:
+        """A pipeline that cannot be drawn gets a card with the error, and hides no other."""
+        try:
+            return self._drawn(own)
+        except Exception as error:
+            errors = [*own.errors, f"This could not be drawn. {explained(error)}"]
+            return self._drawn(Standing(own.name, own.configured_at, errors=errors))
+
+    def relative(self, time: datetime) -> str:
+        return f"in {span(time - self.now)}" if time > self.now else f"{span(self.now - time)} ago"
+
+    def link(self, url: str | None) -> str | None:
         """Anyone who may edit a tag in MLflow chooses these addresses. And Prefect's port may have changed since."""
         if not (url and url.startswith(("http://", "https://"))):
             return None
-        return _LOCAL_PREFECT.sub(up.prefect, url) if up else url
+        return _LOCAL_PREFECT.sub(self.up.prefect, url) if self.up else url
 
-    def report_link(own: Standing, version: Version) -> str | None:
+    def report_link(self, own: Standing, version: Version) -> str | None:
         run = own.registered.report_run(version)
-        return f"{up.overview}/reports/{own.name}/{run}" if up else own.registered.pages.report(run)
+        return f"{self.up.overview}/reports/{own.name}/{run}" if self.up else own.registered.pages.report(run)
 
-    page = templates().get_template("overview/page.html")
-    helpers = {"relative": relative, "counted": counted, "link": link, "report_link": report_link}
-    return printable(page.render(cards=sorted(cards, key=lambda card: not card[1]), now=at, **helpers))
+    def _drawn(self, own: Standing) -> _Card:
+        found = concerns(own, self.standings, self.now)
+        quality = Quality.of(own.registered, own.pipeline.gate.metric if own.pipeline else "loss")
+        template = templates().get_template("overview/pipeline.html")
+        html = template.render(page=self, own=own, concerns=found, quality=quality, counted=counted)
+        return _Card(own.name, bool(found), html)

@@ -70,6 +70,8 @@ class Standing:
     endpoint_has_died: bool = False
     traffic: dict[str, Usage] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
+    is_complete: bool = False
+    """Whether the runs and versions were read. Otherwise a champion or a run that is missing here may exist."""
 
     @property
     def last_outcome(self) -> str | None:
@@ -104,6 +106,7 @@ class Reader:
                 tracked = Run.latest(home)
                 found.registered = self._registered(home, tracked)
                 found.last_run = max(filter(None, [found.last_run, tracked]), key=lambda run: run.at, default=None)
+            found.is_complete = True
             if pipeline.endpoint.log:
                 traffic, now = Traffic.of(pipeline), time.time()
                 found.traffic["Last 7 days"] = traffic.usage(now - _WEEK, now)
