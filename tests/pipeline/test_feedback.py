@@ -1,6 +1,7 @@
 """From the endpoint's traffic back into training, and the canary."""
 
 import csv
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -60,11 +61,12 @@ def test_only_the_latest_correction_is_trained_and_never_the_models_own_answer(p
         assert served.feedback(reply, answer="animl").json()["warning"].endswith('a new one. Did you mean "animal"?')
         assert "The keys are id, answer, score" in served.feedback(reply, correction="animal").text
         assert served.feedback(reply, answer="animal").json() == {"id": reply.id, "recorded": True}
+        assert 'recorded as "animal"' in served.feedback(reply, answer=" Animal").json()["warning"]
         assert served.feedback(reply, score=0).is_success
         for bad in ({}, {"score": 2}, {"score": True}, {"answer": " "}, {"answer": "<|im_end|>"}, {"label": "a"}):
             assert served.feedback(reply, **bad).status_code == 400
         assert served.feedback(reply, id="chatcmpl-0", score=1).status_code == 404
-        assert served.metric("feedback_total") == 4
+        assert served.metric("feedback_total") == 5
         turns[1]["weight"] = 0
         expected = [{"messages": [*turns, {"role": "assistant", "content": "animal"}]}]
         assert corrections(promoted, data__max_examples=30) == expected
@@ -154,6 +156,17 @@ def test_the_least_confident_requests_go_out_as_a_spreadsheet_and_come_back(proj
     found = project.json("feedback", "--read", str(path))
     assert (found["recorded"], len(found["unknown"])) == (1, 1)
     assert list(map(exchange, corrections(project))) == [{"prompt": "naïve, or\nnot", "completion": "colour"}]
+
+
+def test_a_label_that_a_spreadsheet_has_capitalised_is_no_new_label(promoted):
+    typed = dict(zip(logged(promoted, ["a horse", "a rose"]), ["Animal", "Flower"], strict=True))
+    tiny.write_csv(path := promoted.root / "doubts.csv", [{"id": id_, "correction": typed[id_]} for id_ in typed])
+    said = promoted.invoke("feedback", NAME, "--read", str(path)).stdout
+    assert re.findall(r'"\w+" (?:was read as "\w+"|is a new label)', said) == [
+        '"Animal" was read as "animal"',
+        '"Flower" is a new label',
+    ]
+    assert sorted(exchange(each)["completion"] for each in corrections(promoted)) == ["Flower", "animal"]
 
 
 def score_until(served, winner, is_settled):

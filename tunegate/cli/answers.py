@@ -82,6 +82,7 @@ def feedback(
             document = (found := read_corrections(pipeline, source.expanduser())).model_dump()
             lines = [f"Recorded {counted(found.recorded, 'correction')}."]
             lines += [f"  {place}: this request is not in the log, or no longer." for place in found.unknown]
+            lines += [f'  "{typed}" was read as "{label}".' for typed, label in found.respelled.items()]
             lines += [
                 f'  "{label}" is a new label. If it is a typo, mend it and read again.' for label in found.new_labels
             ]

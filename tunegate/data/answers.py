@@ -39,6 +39,10 @@ def as_label(answer: str) -> str:
     return answer.strip() if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
+def without_case_and_spaces(answer: str) -> str:
+    return "".join(answer.casefold().split())
+
+
 def label_of(record: Record) -> str:
     """A record's label. Empty if it is too long, follows reasoning or other answers, or is marked or one of a pair."""
     if (

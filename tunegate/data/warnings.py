@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from tunegate.data.accounting import MIN_ROWS, place
-from tunegate.data.answers import answer_of, json_object
+from tunegate.data.answers import answer_of, json_object, without_case_and_spaces
 from tunegate.data.ingest import Records
 from tunegate.data.records import records_of
 from tunegate.data.split import Splits
@@ -86,7 +86,7 @@ def _stray_spellings(records: Records) -> Iterator[tuple[str, str]]:
     alike: dict[str, list[str]] = defaultdict(list)
     for answer, _ in counts.most_common():
         if len(answer) <= _LONGEST_LABEL:
-            alike["".join(answer.casefold().split())].append(answer)
+            alike[without_case_and_spaces(answer)].append(answer)
     for usual, *others in alike.values():
         for other in others:
             yield (

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
+from tunegate.data.answers import without_case_and_spaces
 from tunegate.data.examples import Rendering
 from tunegate.data.inventory import Inventory
 from tunegate.data.ledger import Ledger
@@ -219,6 +220,12 @@ class Labels(Stored):
 
     answers: list[str]
     calibration: Calibration
+
+    def respelled(self, correction: str) -> str | None:
+        """The one label that differs from the correction only in case or spacing, if there is one."""
+        typed = without_case_and_spaces(correction)
+        alike = [answer for answer in self.answers if without_case_and_spaces(answer) == typed]
+        return alike[0] if len(alike) == 1 and alike != [correction] else None
 
 
 @dataclass(frozen=True)

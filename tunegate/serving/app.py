@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tunegate.errors import TransientError, explained
+from tunegate.registry.version import Labels
 from tunegate.serving.access import API_KEY, is_loopback
 from tunegate.serving.completions import Reply
 from tunegate.serving.follower import Follower
@@ -84,8 +85,7 @@ class Endpoint:
                 version = follower.champion.version
                 version.refuse_control_tokens(given.answer, "answer")
                 if version.labels and given.answer.strip() not in version.labels.answers:
-                    hint = did_you_mean(given.answer, version.labels.answers)
-                    reply["warning"] = f"{version.name} has no such label, so it will be trained as a new one.{hint}"
+                    given.answer, reply["warning"] = _unknown_label(version.labels, given.answer, version.name)
             await in_thread(follower.traffic.add_feedback, {given.id: (given.answer, given.score)})
         except ApiError:
             raise
@@ -125,6 +125,14 @@ class Endpoint:
             )
             raise ApiError(404, problem, "model_not_found", "model")
         return self._followers[found[1]], int(found[2]) if found[2] else None
+
+
+def _unknown_label(labels: Labels, correction: str, model: str) -> tuple[str, str]:
+    """What to record for a correction that is none of the labels, and a warning that says so."""
+    if label := labels.respelled(correction):
+        return label, f'It was recorded as "{label}", which is how {model} spells that label.'
+    hint = did_you_mean(correction, labels.answers)
+    return correction, f"{model} has no such label, so it will be trained as a new one.{hint}"
 
 
 def _has_key(request: Request, key: str) -> bool:

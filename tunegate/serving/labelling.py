@@ -28,6 +28,8 @@ class ReadBack(BaseModel):
     unknown: list[str]
     """The places of the rows whose request is not in the log."""
     new_labels: list[str]
+    respelled: dict[str, str]
+    """The corrections that were recorded as a label that is spelled nearly the same."""
 
 
 def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
@@ -73,13 +75,16 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
         raise InputError(
             f"{source}: the column correction is empty. Type the right answers there, not over the model's."
         )
-    unknown = _traffic(pipeline).add_feedback({id_: (text, None) for id_, text in corrections.items()})
     labels = (champion := mirrored_champion(home)) and champion.labels()
+    respelled = {text: label for text in corrections.values() if labels and (label := labels.respelled(text))}
+    corrections = {id_: respelled.get(text, text) for id_, text in corrections.items()}
+    unknown = _traffic(pipeline).add_feedback({id_: (text, None) for id_, text in corrections.items()})
     new = {text for id_, text in corrections.items() if labels and text not in labels.answers and id_ not in unknown}
     return ReadBack(
         recorded=len(corrections) - len(unknown),
         unknown=[places[id_] for id_ in unknown],
         new_labels=sorted(map(excerpt, new)),
+        respelled=respelled,
     )
 
 
