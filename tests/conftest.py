@@ -26,9 +26,9 @@ spare_full_collections()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 _LONGEST = [
-    *("test_up", "test_kills", "test_demo", "test_workers", "test_compose", "test_crashes"),
-    *("test_without_labels", "test_servers", "test_install", "test_full_models", "test_full_model_chains"),
-    *("first_run", "test_training", "test_deployments", "test_full_training", "test_releases"),
+    *("test_workers", "test_up", "test_demo", "test_kills", "test_without_labels", "test_tutorial", "first_run"),
+    *("test_servers", "test_crashes", "test_loop", "test_compose", "test_chains", "test_install", "test_full_models"),
+    *("test_training", "test_deployments", "test_full_training", "test_releases", "test_full_model_chains"),
 ]
 
 

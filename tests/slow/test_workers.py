@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from servers import have_ended, started
 from trials import Trial
 
-from tunegate import InputError
+from tunegate import InputError, TunegateError
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.registry.connection import connect
 from tunegate.registry.version import VersionFolder
@@ -54,6 +54,10 @@ def is_member(command):
     return "RayTrainWorker" in "".join(command[:1]) or command[1:4] == ["-u", "-m", "tunegate.worker.by_torchrun"]
 
 
+def members():
+    return [process for process, command, _ in descendants() if is_member(command)]
+
+
 def distance(folder, trial):
     """From a lone worker's weights, as a share of how far training has moved those."""
     found, expected = (load_file(each / "adapter_model.safetensors") for each in (folder, trial.job.output))
@@ -68,13 +72,13 @@ def test_two_workers_outlast_a_kill_and_give_the_weights_of_one(
     with ThreadPoolExecutor(1) as aside:
         run = aside.submit(project.run, train__workers=2, train__launcher=launcher, **settings)
         wait_for(lambda: run.done() or any(project.home.work.glob("*/checkpoints/*/tunegate_checkpoint.json")))
-        members = [process for process, command, _ in descendants() if is_member(command)]
-        assert len(members) == 2, run.result()
+        first = members()
+        assert len(first) == 2, run.result()
         listening = {address for *_, addresses in descendants() for address in addresses}
-        members[1].kill()
+        first[1].kill()
         outcome = run.result()
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    assert (outcome.outcome, outcome.training.resumed_from >= 10, have_ended(members)) == ("promoted", True, True)
+    assert (outcome.outcome, outcome.training.resumed_from >= 10, have_ended(first)) == ("promoted", True, True)
     assert json.loads((outcome.path / "training_report.json").read_text())["training"]["workers"] == 2
     assert distance(outcome.path, Trial(project, **settings).train()) < 1e-3
 
@@ -115,6 +119,21 @@ def test_sharded_workers_resume_train_and_score_as_one_does(project):
             assert json.loads(row["result"]) == (pytest.approx(wanted, rel=1e-4) if kind == "loss" else wanted)
 
 
+def test_workers_stay_for_the_next_request_until_one_of_them_fails(project, launcher):
+    reward = "import torch\ndef first(*_, **__):\n    assert not torch.distributed.get_rank(), 'Rank 1'\n    return 1"
+    settings = {"train__workers": 2, "train__launcher": launcher, "train__max_steps": 2}
+    failing = Trial(project, method="grpo", train__reward=f"{project.write('reward.py', reward)}:first", **settings)
+    with Worker.start("grpo", project.home, parallel=failing.job.settings) as worker:
+        device, first = worker.device(), members()
+        assert (worker.device(), members(), len(first)) == (device, first, 2)
+        with pytest.raises(TunegateError, match="Rank 1"):
+            worker.train(failing.job, failing.steps.append)
+        wait_for(lambda: have_ended(first), 60)
+        found, second = worker.device(), members()
+        assert (found, len(second)) == (device, 2)
+    wait_for(lambda: have_ended(second), 60)
+
+
 @pytest.mark.parametrize("kind", ["writing", "drawing"])
 def test_two_workers_train_a_full_model_as_one_does(request, kind):
     project, settings = request.getfixturevalue(kind), {"train__batch_size": 5, "train__early_stopping": True}
@@ -146,7 +165,7 @@ def test_candidates_train_side_by_side_on_ray(project, launcher, on_shared_prefe
     candidates = [{"learning_rate": 1e-6}, {"learning_rate": 2e-3}]
     with ThreadPoolExecutor(1) as aside:
         run = aside.submit(project.run, train__launcher=launcher, train__candidates=candidates)
-        wait_for(lambda: run.done() or sum(is_member(command) for _, command, _ in descendants()) == 2, pause=0.5)
+        wait_for(lambda: run.done() or len(members()) == 2, pause=0.5)
         assert not run.done(), run.result()
         outcome = run.result()
     assert (outcome.outcome, VersionFolder(outcome.path).search().chosen) == ("promoted", 2)
