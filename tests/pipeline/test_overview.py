@@ -87,6 +87,7 @@ def test_what_needs_a_person_is_named_and_a_reader_follows_each_change(promoted)
         "Undecided Version 4",
         "rolled back",
         'unknown key "data.sorce"',
+        "tunegate run slip Next run Not known",
     ]
     assert [part for part in expected if part not in text] == []
     assert not re.search("<script|javascript:", as_html(reader.read(Config(promoted.config))))

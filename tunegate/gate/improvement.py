@@ -69,7 +69,7 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
     how = ""
     if capped:
         before, after = figures(LOSS, capped.mean(baseline), capped.mean(CANDIDATE))
-        how = f", from {before} to {after} with each row's loss capped at {LOSS_CAP:g}"
+        how = f", with each row's loss capped at {LOSS_CAP:g} ({before} before, {after} now)"
     if (found.value > ROUNDING) != (means.value > ROUNDING):
         reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {LOSS_CAP:g}"
     is_proven = found.at_least > limit + ROUNDING
