@@ -109,7 +109,7 @@ def test_two_mislabelled_rows_do_not_hide_a_gain_on_all_the_others():
     assert verdict.passed
     assert verdict.reasons[0].startswith("loss rose from 0.")
     assert verdict.reasons[0].endswith("but fell with each row's capped at 3")
-    before, after = map(float, re.search(r"from (\S+) to (\S+) with each", verdict.findings[0].name).groups())
+    before, after = map(float, re.search(r"\((\S+) before, (\S+) now\)", verdict.findings[0].name).groups())
     assert before - after == pytest.approx(verdict.findings[0].estimate.value, abs=1e-3)
     assert not decide(Gate(), Evidence(today, 6)).passed
     assert not decide(Gate(wait=0), Evidence(today, 6, has_labels=True)).passed
