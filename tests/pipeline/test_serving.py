@@ -14,6 +14,7 @@ from tunegate import InputError, TunegateError
 from tunegate.cli import terminal
 from tunegate.registry.connection import connect
 from tunegate.registry.mirror import model_spec
+from tunegate.registry.registry import _write_mlflow_model
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store import tables
 
@@ -131,6 +132,17 @@ def test_mlflow_loads_the_champion_as_a_chat_model_that_stores_no_base_weights(p
     assert [path.name for path in promoted.home.mlflow.rglob("*.safetensors")] == ["adapter_model.safetensors"]
     shutil.rmtree(promoted.home.models)
     assert resolve(promoted).name == "1"
+
+
+@pytest.mark.parametrize(
+    ("stored", "added", "needed"),
+    [(None, "none", False), (None, "nf4", True), ("bitsandbytes", "none", True), ("fp8", "none", False)],
+)
+def test_mlflow_installs_bitsandbytes_for_a_base_that_needs_it(promoted, tmp_path, stored, added, needed):
+    report = VersionFolder(resolve(promoted)).report()
+    report.base, report.training.quantization = report.base.model_copy(update={"stored_quantization": stored}), added
+    _write_mlflow_model(tmp_path / "model", report)
+    assert ("bitsandbytes==" in (tmp_path / "model/requirements.txt").read_text()) == needed
 
 
 def test_the_model_that_mlflow_serves_holds_no_row_of_the_data(promoted, tmp_path):

@@ -213,7 +213,8 @@ def _write_mlflow_model(folder: Path, report: Report) -> None:
 
     script = method(report.method).SCRIPT
     needed = ["mlflow", "torch", "transformers", *script.libraries, "accelerate"]
-    needed += ["bitsandbytes"] * (report.training.quantization == "nf4")
+    if report.training.quantization == "nf4" or report.base.stored_quantization == "bitsandbytes":
+        needed.append("bitsandbytes")
     pins = [f"{name}=={report.libraries[name].partition('+')[0]}" for name in needed]
     code = script.path
     mlflow.pyfunc.save_model(str(folder), loader_module=code.stem, code_paths=[str(code)], pip_requirements=pins)
