@@ -51,15 +51,19 @@ def mxfp4(folder, **options):
     return declare(folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]})
 
 
-@pytest.mark.parametrize("save", [bitsandbytes, fp8, mxfp4])
-def test_a_quantized_checkpoint_is_trained_on_as_it_is_and_served_so(project, save, monkeypatch):
+@pytest.mark.parametrize(
+    ("save", "quantization"), [(bitsandbytes, "none"), (fp8, "none"), (mxfp4, "none"), (tiny.save_model, "nf4")]
+)
+def test_a_base_is_quantized_once_and_served_as_it_was_trained_on(project, save, quantization, monkeypatch):
     monkeypatch.setattr(Device, "quantization", lambda device, wanted: wanted.replace("auto", "nf4"))  # as on a GPU
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # it then has a less exact kernel
     base = save(project.root / "base")
     trial = Trial(project, model=str(base), train__max_steps=12).train()
-    assert (trial.training.quantization, trial.loss("tuned") < trial.loss("base") - 1) == ("none", True)
+    assert (trial.training.quantization, trial.loss("tuned") < trial.loss("base") - 1) == (quantization, True)
 
     served = ChatModel(trial.job.output)._model
-    example = run_example(usage(str(trial.job.output), trial.job.base, None), {"base": base})
+    as_trained = trial.job.base.model_copy(update={"quantization": quantization})
+    example = run_example(usage(str(trial.job.output), as_trained, None), {"base": base})
     trained, _ = trial.method.load(trial.served())
     tokens = torch.arange(20)[None]
     for model in (served, example["model"]):

@@ -142,9 +142,12 @@ def _load_base(base: Json, revision_files: list[str]) -> Any:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    return AutoModelForCausalLM.from_pretrained(
+    model: Any = AutoModelForCausalLM.from_pretrained(
         base["id"], dtype=dtype, device_map={"": device}, use_safetensors=True, **options
     )
+    for module in model.modules():  # on a CPU with bf16, bitsandbytes would round more than when the version was scored
+        module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def _digest(folder: Path, patterns: list[str]) -> str:

@@ -20,6 +20,9 @@ _NF4 = """nf4 = BitsAndBytesConfig(  # the adapter has learnt on weights that ar
 _STORED = """config = AutoConfig.from_pretrained({source})
 config.quantization_config |= {{"dequantize": True, "bnb_4bit_compute_dtype": dtype}}
 """
+_NO_BF16_ON_CPU = """for module in base.modules():  # on a CPU with bf16, bitsandbytes would round more than in training
+    module.support_avx512bf16_for_cpu = False
+"""
 _FULL_MODEL = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
 repo = {repo!r}
@@ -45,6 +48,7 @@ def _loading_the_adapter(repo: str, base: Base) -> str:
         imported, setup, option = ", AutoConfig", _STORED.format(source=source), ", config=config"
     elif base.quantization == "nf4":
         imported, setup, option = ", BitsAndBytesConfig", _NF4, ", quantization_config=nf4"
+    exact = _NO_BF16_ON_CPU * (base.stored_quantization == "bitsandbytes" or base.quantization == "nf4")
     return f"""import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig{imported}
@@ -54,7 +58,7 @@ device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu
 {setup}base = AutoModelForCausalLM.from_pretrained(
     {source}, dtype=dtype, device_map=device{option}
 )
-base.generation_config = GenerationConfig.from_pretrained(repo)  # greedy, with the stop tokens of training
+{exact}base.generation_config = GenerationConfig.from_pretrained(repo)  # greedy, with the stop tokens of training
 model, tokenizer = PeftModel.from_pretrained(base, repo), AutoTokenizer.from_pretrained(repo{trust})"""
 
 
