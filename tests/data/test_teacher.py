@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import tiny
-from projects import exchange
+from projects import exchange, wait_for
 from stand_ins import ChatModel
 
 from tunegate import InputError
@@ -51,7 +51,12 @@ def exchanges(records):
 
 
 def test_each_row_is_asked_once_a_few_at_a_time_and_again_only_of_another_teacher_or_prompt(project, teacher):
-    teacher.answer = lambda messages: time.sleep(0.01) or right(messages)
+    def slowly(messages):
+        wait_for(lambda: teacher.most_busy >= 3, 60)
+        time.sleep(0.01)  # in which a fourth request could arrive
+        return right(messages)
+
+    teacher.answer = slowly
     first = taught(project, teacher, own={"concurrency": 3})
     assert (exchanges(first), len(teacher.requests), teacher.most_busy) == (sorted(ROWS, key=str), 40, 3)
     assert teacher.requests[0]["messages"][0] == {"role": "system", "content": "Name the topic."}

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -123,10 +124,11 @@ def test_a_schedule_skips_unchanged_data_trains_on_a_new_file_and_collapses_what
     def ended(stack, name):
         return stack.api.runs(state={"name": {"any_": [name]}})
 
+    interval = 5
     project.set(gate="{retention: 0.5}")
     assert project.run().outcome == "promoted"
     with up(project) as stack:
-        project.set(schedule="{interval: 5s}")
+        project.set(schedule=f"{{interval: {interval}s}}")
         wait_for(lambda: ended(stack, "Skipped"), pause=1)
         project.add_rows()
         wait_for(lambda: "topics: Promoted version 2" in stack.said(), pause=1)
@@ -136,11 +138,12 @@ def test_a_schedule_skips_unchanged_data_trains_on_a_new_file_and_collapses_what
         stack.process.kill()
         wait_for(lambda: have_ended(processes), seconds=120)
 
+    stopped = datetime.now(UTC).isoformat()
+    time.sleep(4 * interval)  # so that four runs are missed, however quick the restart is
+    outage = {"after_": stopped, "before_": datetime.now(UTC).isoformat()}
     project.set(schedule="{cron: 0 3 29 2 *, timezone: Europe/Lisbon}")
     with up(project) as stack:
-        due = {"expected_start_time": {"before_": datetime.now(UTC).isoformat()}}
-        missed = stack.api.runs(state={"type": {"any_": ["SCHEDULED"]}}, **due)
-        ends = [stack.api.end_of(run["id"]) for run in missed]
+        ends = [stack.api.end_of(run["id"]) for run in stack.api.runs(expected_start_time=outage)]
         collapsed = [end["message"] for end in ends if end["name"] == "Collapsed"]
         assert len(collapsed) >= max(3, len(ends) - 1)
         [done] = stack.api.runs(name={"any_": [message.split()[2] for message in collapsed]})
