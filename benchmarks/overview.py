@@ -3,9 +3,12 @@
 import argparse
 import random
 import shutil
-import socket
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -14,14 +17,12 @@ import workloads
 from mlflow.entities import Param
 from playwright.sync_api import sync_playwright
 
-from tunegate.flows.services import overview_server
 from tunegate.registry import tags
 from tunegate.registry.connection import connect, experiment_id
 from tunegate.registry.history import GATE, Decision
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Gain, GateResult
 from tunegate.store.home import Home
-from tunegate.store.process import Addresses, url_of
 
 
 def make_up(home: Home, versions: int, draw: random.Random) -> None:
@@ -62,29 +63,40 @@ def make_up(home: Home, versions: int, draw: random.Random) -> None:
     client.set_registered_model_alias(home.name, "champion", str(champion))
 
 
+@contextmanager
+def up(config: Path) -> Iterator[str]:
+    """Runs `tunegate up`, and yields the overview's address as soon as it is printed."""
+    ports = [f"--{server}-port=0" for server in ("prefect", "mlflow", "overview")]
+    command = [Path(sys.executable).with_name("tunegate"), "up", "--config", config, *ports]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        try:
+            yield process.stdout.readline().split()[1]
+        finally:
+            process.terminate()
+            process.communicate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pipelines", type=int, default=20)
     parser.add_argument("--versions", type=int, default=200)
     parser.add_argument("--keep", type=Path, help="a folder to work in, which stays and can be used again")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as listener:
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder, names = options.keep or Path(scratch), [f"model-{number}" for number in range(options.pipelines)]
         for name in names if not (folder / ".tunegate").exists() else []:
             make_up(Home.at(folder / ".tunegate", name), options.versions, random.Random(name))
         config = workloads.write_pipelines(folder, {name: {"data": {"source": "rows.csv"}} for name in names})
-        Addresses(overview=url_of(listener)).post(Home.at(folder / ".tunegate"))
-        with (
-            overview_server(Home.at(folder / ".tunegate"), config, listener) as server,
-            sync_playwright() as playwright,
-        ):
-            browser = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-            )
-            server.wait_until_ready()
-            for visit in ("at once after the start", *["later"] * 5):
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+        started = time.perf_counter()
+        with up(config) as url:
+            print(f"up prints the address: {time.perf_counter() - started:.2f} s")
+            for visit in ("at once", *["later"] * 5):
                 page, started = browser.new_page(), time.perf_counter()
-                page.goto(url_of(listener), timeout=120_000)
+                page.goto(url, timeout=120_000)
                 page.screenshot()
                 print(f"{visit}: {time.perf_counter() - started:.2f} s, {page.locator('tr').count():,} rows of tables")
                 page.close()

@@ -38,16 +38,19 @@ def up(
     with home.alone("up", already), ExitStack() as stack:
         for_prefect = stack.enter_context(listen(prefect_port, "--prefect-port"))
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
-        addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow), process=Process.this())
+        addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow))
         for_overview = stack.enter_context(_overview_listener(overview_port))
         addresses.overview, endpoints = url_of(for_overview), []
         if endpoint_port is not None:
             for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port"))
             addresses.endpoint = f"{url_of(for_endpoint)}/v1"
             endpoints.append(stack.enter_context(endpoint_server(home, config, for_endpoint, say)))
+        addresses.post(home)  # for the links of the overview, which reads the registry while the servers start
+        overview = stack.enter_context(overview_server(home, config, for_overview))
         mlflow = stack.enter_context(mlflow_server(home, for_mlflow))
         prefect = stack.enter_context(prefect_server(home, for_prefect, with_ui=True))
         mlflow.wait_until_ready()
+        addresses.process = Process.this()  # from now on, other commands use these servers
         addresses.post(home)
         # Runs write to MLflow's store directly, as they do when nothing is up, and so never depend on its server.
         env = {
@@ -56,7 +59,6 @@ def up(
             "MLFLOW_TRACKING_URI": "",
         }
         runner = stack.enter_context(runner_service(home, config, "up", env, say))
-        overview = stack.enter_context(overview_server(home, config, for_overview))
         on_ready(addresses)
         for service in (runner, overview, *endpoints):
             service.wait_until_ready()

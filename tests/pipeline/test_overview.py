@@ -166,6 +166,20 @@ def test_a_visit_gets_a_fresh_page_or_if_that_is_slow_the_previous_one():
         is_quick.set()
 
 
+def test_a_visit_during_the_first_rendering_gets_that_page():
+    numbers, has_begun, may_end = itertools.count(1), threading.Event(), threading.Event()
+
+    def render():
+        has_begun.set()
+        may_end.wait()
+        return next(numbers)
+
+    page = CurrentPage(render)
+    has_begun.wait()
+    with patch("tunegate.report.overview.server.wait", lambda *_: may_end.set()):
+        assert page.get() == 1
+
+
 def test_under_up_the_links_follow_its_ports_and_a_report_is_served(promoted):
     registry = Registry(promoted.home)
     connect(promoted.home).set_model_version_tag(

@@ -87,6 +87,7 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quic
         page.goto(back)
         expect(page.get_by_text(run["name"]).first).to_be_visible()
 
+        wait_for(lambda: "took over" in httpx.get(stack.overview, timeout=60).text)  # a slow visit gets an older page
         page.goto(stack.overview)
         expect(page.get_by_role("heading", name="Nothing needs a person")).to_be_visible()
         assert page.get_by_role("link", name="Prefect").first.get_attribute("href") == back

@@ -37,7 +37,8 @@ class CurrentPage:
 
     def get(self) -> Response:
         with self._lock:
-            if self._next.running() or self._next.done():  # visits share a rendering that has not begun
+            # Visits share the first rendering, and any other that has not begun.
+            if self._previous and (self._next.running() or self._next.done()):
                 self._next = self._thread.submit(self._renew)
             fresh = self._next
         wait([fresh], _PATIENCE_SECONDS)
@@ -54,11 +55,13 @@ class CurrentPage:
 
 
 def app(config: str) -> Starlette:
+    from tunegate.registry.connection import connect
     from tunegate.registry.run import Run
     from tunegate.report.overview.page import as_html
     from tunegate.report.overview.standing import Reader
 
     reader, root = Reader(), home_of(Path(config))
+    connect(Home.at(root))  # the first connection takes a second, which no visit should have to wait for
 
     def render() -> Response:
         try:
