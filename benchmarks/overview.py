@@ -67,7 +67,7 @@ def make_up(home: Home, versions: int, draw: random.Random) -> None:
 def up(config: Path) -> Iterator[str]:
     """Runs `tunegate up`, and yields the overview's address as soon as it is printed."""
     ports = [f"--{server}-port=0" for server in ("prefect", "mlflow", "overview")]
-    command = [Path(sys.executable).with_name("tunegate"), "up", "--config", config, *ports]
+    command = [sys.executable, "-m", "tunegate", "up", "--config", config, *ports]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         try:

@@ -34,7 +34,7 @@ def model_card(repo: str, version: Version, report: Report, exports: list[Export
 
 
 def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]) -> Iterator[str]:
-    base = report.base.model_copy(update={"quantization": report.training.quantization})
+    base = report.base_as_trained
     yield f"# {escaped(report.pipeline)}, version {version.number}"
     what = "A full model from" if report.is_full_model else "A LoRA adapter for"
     yield f"{what} {escaped(base.name)}, trained and judged by tunegate."

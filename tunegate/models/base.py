@@ -47,6 +47,10 @@ class Base(BaseModel, frozen=True):
         return "none" if self.stored_quantization else self.quantization
 
     @property
+    def needs_bitsandbytes(self) -> bool:
+        return self.stored_quantization == "bitsandbytes" or self.quantization == "nf4"
+
+    @property
     def is_local(self) -> bool:
         return Path(self.id).is_absolute()
 

@@ -213,7 +213,7 @@ def _write_mlflow_model(folder: Path, report: Report) -> None:
 
     script = method(report.method).SCRIPT
     needed = ["mlflow", "torch", "transformers", *script.libraries, "accelerate"]
-    if report.training.quantization == "nf4" or report.base.stored_quantization == "bitsandbytes":
+    if report.base_as_trained.needs_bitsandbytes:
         needed.append("bitsandbytes")
     pins = [f"{name}=={report.libraries[name].partition('+')[0]}" for name in needed]
     code = script.path

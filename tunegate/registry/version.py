@@ -201,6 +201,11 @@ class Report(Stored, serialize_by_alias=True):
         return METHODS[self.method].is_chat
 
     @property
+    def base_as_trained(self) -> Base:
+        """`base` has the quantization that was asked for, which may be `auto`. This has the one that was used."""
+        return self.base.model_copy(update={"quantization": self.training.quantization})
+
+    @property
     def base_name(self) -> str:
         """The name, in a sentence, of the baseline that is not the champion."""
         return str(self.origin or ("the untrained model" if self.base.id == SCRATCH else "the base model"))
@@ -269,7 +274,7 @@ class VersionFolder:
     def spec(self, base_id: str) -> ModelSpec:
         """The model as it is served. `base_id` is where its base is now."""
         report = self.report()
-        base = report.base.model_copy(update={"id": base_id, "quantization": report.training.quantization})
+        base = report.base_as_trained.model_copy(update={"id": base_id})
         rendering = Rendering(
             tokenizer=self.path,
             system_prompt=report.system_prompt,

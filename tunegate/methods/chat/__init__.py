@@ -48,7 +48,7 @@ def _loading_the_adapter(repo: str, base: Base) -> str:
         imported, setup, option = ", AutoConfig", _STORED.format(source=source), ", config=config"
     elif base.quantization == "nf4":
         imported, setup, option = ", BitsAndBytesConfig", _NF4, ", quantization_config=nf4"
-    exact = _NO_BF16_ON_CPU * (base.stored_quantization == "bitsandbytes" or base.quantization == "nf4")
+    exact = _NO_BF16_ON_CPU * base.needs_bitsandbytes
     return f"""import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig{imported}
