@@ -26,13 +26,18 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow
 
-test-gpu: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu tests/gpu
+# These two install nothing, since a machine with a GPU often has its own torch and no network. They run from the
+# checkout, in the environment of `make install` if there is one, and need neither Prefect nor MLflow.
+GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(shell test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON))
 
-benchmark-gpu: install
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/speed.py --trainers tunegate trl --scale 4 --micro-batch 8 32 --steps 5
-	$(BIN)/python benchmarks/attention.py
+test-gpu:
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu
+
+benchmark-gpu:
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
+	$(GPU_PYTHON) benchmarks/speed.py --trainers tunegate trl --scale 4 --micro-batch 8 32 --steps 5
+	$(GPU_PYTHON) benchmarks/attention.py
 
 docs: install
 	$(BIN)/python -m tunegate.config.reference

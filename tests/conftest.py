@@ -170,6 +170,7 @@ def writing(project):
 
 @pytest.fixture(scope="session")
 def picture_parts(tmp_path_factory):
+    pytest.importorskip("diffusers", reason="it takes the extra [diffusion]")
     import tiny_pictures
 
     return tiny_pictures.save_parts(tmp_path_factory.mktemp("parts"))
