@@ -1,21 +1,24 @@
 """The endpoint and `predict` beside `mlflow models serve`, llama-server and transformers, on eight Banking77 intents.
 
 It trains a model in the folder, unless that has one. `soak` sends 10,000 requests across 20 changes of champion.
+`bystander` times a short request while other clients send what is large, long or never complete.
 """
 
 import argparse
 import asyncio
 import itertools
+import json
 import os
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -181,8 +184,47 @@ def soak(config: Path, rows: list[workloads.Pair], count: int = 10_000, changes:
     print(f"MiB before each change: {memory}")
 
 
+def bystander(config: Path, rows: list[workloads.Pair]) -> None:
+    words = " ".join(row["prompt"] for row in rows).split()
+
+    def text(number: int, count: int) -> str:
+        return " ".join([str(number), *itertools.islice(itertools.cycle(words), count)])
+
+    def sent(body: dict[str, Any], missing: int = 0) -> bytes:
+        content = json.dumps(body).encode()
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content) + missing}"
+        return f"{head}\r\n\r\n".encode() + content
+
+    def with_system_prompt(number: int) -> dict[str, Any]:
+        messages = [{"role": "system", "content": text(number, 6600)}, {"role": "user", "content": "Hello"}]
+        return chat("", "prose", max_tokens=1) | {"messages": messages}
+
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text(n, 85)} for n in range(2047)]
+    others = {
+        "Nothing": [],
+        "20 messages of 1 MiB": [sent(chat(text(n, 200_000)[:1_000_000])) for n in range(20)],
+        "20 conversations of 2,047 turns": [sent(chat("") | {"messages": turns})] * 20,
+        "A system prompt of 7,800 tokens": [sent(with_system_prompt(0))],
+        "20 such system prompts": [sent(with_system_prompt(n)) for n in range(20)],
+        "500 uploads that stall at 1 MiB": [sent(chat("a" * 1_000_000), missing=10)] * 500,
+    }
+    for name, requests in others.items():
+        with server([*TUNEGATE, "endpoint"], config.parent) as (url, process), ExitStack() as stack:
+            http = stack.enter_context(httpx.Client(base_url=url, timeout=600))
+            http.post("/v1/chat/completions", json=chat(rows[-1]["prompt"])).raise_for_status()
+            before, seconds = process.memory_info().rss, []
+            for request in requests:
+                stack.enter_context(socket.create_connection(("127.0.0.1", http.base_url.port))).sendall(request)
+            for row in rows[:10]:
+                started = time.perf_counter()
+                http.post("/v1/chat/completions", json=chat(row["prompt"])).raise_for_status()
+                seconds.append(time.perf_counter() - started)
+            more = (process.memory_info().rss - before) >> 20
+        print(f"{name}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s, {more} MiB more")
+
+
 def main() -> None:
-    measures = {each.__name__: each for each in (requests, one_client, predict, soak)}
+    measures = {each.__name__: each for each in (requests, one_client, predict, soak, bystander)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder with banking77.csv and gsm8k.jsonl.")
     parser.add_argument("folder", type=Path, help="Where the models are kept.")

@@ -34,7 +34,7 @@ from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.tasks.artifacts import flow_run_url
 from tunegate.tasks.publish import publish
-from tunegate.wording import counted, escaped, printable
+from tunegate.wording import counted, escaped, printable, unquoted
 from tunegate.worker.processes import end_with_runner
 
 Blank = SkipJsonSchema[None]  # a plain None would have the form offer a choice of types
@@ -183,4 +183,4 @@ def _pipeline_of(run: FlowRun) -> str:
 def _say(name: str, text: str) -> None:
     """Print a line to the runner's terminal."""
     with suppress(OSError):
-        print(printable(f"{name}: {text}"), flush=True)
+        print(printable(f"{name}: {unquoted(text)}"), flush=True)

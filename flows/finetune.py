@@ -37,7 +37,7 @@ from tunegate.tasks.step import if_possible
 from tunegate.tasks.tidy import tidy
 from tunegate.tasks.track import describe_data, tracked
 from tunegate.tasks.train import train
-from tunegate.wording import escaped, printable
+from tunegate.wording import escaped, printable, unquoted
 
 logger = logging.getLogger(__name__)
 
@@ -95,13 +95,19 @@ def _ended(pipeline: Pipeline, outcome: Outcome) -> State[Any]:
     tidy(pipeline)
     progress.post(Home.of(pipeline), outcome.outcome, url=flow_run_url())
     name = "Completed" if outcome.outcome == "promoted" else outcome.outcome.capitalize()
-    return Completed(name=name, message=escaped(outcome.sentence()), data=outcome)
+    return Completed(name=name, message=escaped(unquoted(outcome.sentence())), data=outcome)
+
+
+class _WithoutQuotes(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return unquoted(super().format(record))
 
 
 @contextmanager
 def monitored(pipeline: Pipeline) -> Iterator[None]:
     """Prefect gets tunegate's log and signs of life, and people hear of a failure."""
     package_logger, handler = logging.getLogger("tunegate"), APILogHandler()
+    handler.setFormatter(_WithoutQuotes())
     if not any(isinstance(other, APILogHandler) for other in package_logger.handlers):  # a chain has a run inside a run
         package_logger.addHandler(handler)
     try:

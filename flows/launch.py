@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from tunegate.config.schema import Pipeline
+from tunegate.errors import TunegateError
 from tunegate.flows import services
 from tunegate.outcome import Outcome
 from tunegate.registry.uris import require_supported_registry, server_uri
@@ -29,8 +30,11 @@ def launch(pipeline: Pipeline, *, force: bool = False) -> Outcome:
 
         with reporting_to(url, ui_url=None if external else up.prefect_pages), tags(*run_tags(pipeline.name)):
             ended: Any = finetune(pipeline, force, return_state=True)
-            outcome: Outcome = ended.result(_sync=True)  # also inside an event loop, as in a notebook
-            return outcome
+            try:
+                return cast(Outcome, ended.result(_sync=True))  # also inside an event loop, as in a notebook
+            except TunegateError as error:
+                original = error.original or error
+            raise original  # the caller may see the rows that it quotes
 
 
 def _warm_up(home: Home) -> None:

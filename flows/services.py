@@ -14,6 +14,7 @@ from typing import NoReturn
 from tunegate.config import deployed
 from tunegate.config.loading import home_of
 from tunegate.errors import InputError, TunegateError
+from tunegate.store.files import require_sound_sqlite
 from tunegate.store.home import Home
 from tunegate.store.process import LOOPBACK, OVERVIEW_PORT, Addresses, Process, listen, url_of
 from tunegate.worker.processes import Service
@@ -107,7 +108,7 @@ def prefect_server(
     """Prefect's own embedded server gives up on a slow start, guesses at a free port and survives its parent."""
     env = {
         "PREFECT_HOME": str(home.prefect),
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home.prefect / 'prefect.db'}",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home.prefect_database}",
         "PREFECT_SERVER_UI_ENABLED": str(with_ui),
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),  # the package's folder may be read-only
@@ -115,6 +116,7 @@ def prefect_server(
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url_of(listener),  # by default, any web page could call it
     }
     home.prefect.mkdir(exist_ok=True)
+    require_sound_sqlite(home.prefect_database, f"Delete {home.prefect}. Only Prefect's list of past runs is lost.")
     server = Service("The Prefect server", "tunegate.flows.server", home.service_log("prefect"), env, listener)
     with home.lock("prefect").acquire() as migrating, server:
         meanwhile()

@@ -1,4 +1,4 @@
-"""What steps show in Prefect's UI."""
+"""What steps show in Prefect's UI. It names rows by file and line and quotes none, since Prefect keeps copies."""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from prefect.utilities.urls import url_for
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Account, UnusableDataError
 from tunegate.store.progress import Progress
-from tunegate.wording import fenced, printable, redacted
+from tunegate.wording import fenced, printable, redacted, unquoted
 
 _LISTED_ROWS = 1000
 _SHOW_EVERY_SECONDS = 15
@@ -33,12 +33,12 @@ def flow_run_url(run_id: UUID | None = None) -> str | None:
 
 
 def publish(pipeline: Pipeline, subject: str, markdown: str) -> None:
-    create_markdown_artifact(markdown, key=artifact_key(pipeline, subject))
+    create_markdown_artifact(unquoted(markdown), key=artifact_key(pipeline, subject))
 
 
 def tell(sentence: str) -> None:
     """A line of the run's story, in its log."""
-    get_run_logger().info("%s", printable(sentence))
+    get_run_logger().info("%s", printable(unquoted(sentence)))
 
 
 def publish_link(pipeline: Pipeline, subject: str, url: str, text: str) -> None:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import State, Task
 from prefect.cache_policies import NO_CACHE
 
-from tunegate.errors import brief, explained, may_pass
+from tunegate.errors import brief, explained, may_pass, without_quotes
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -18,9 +19,20 @@ logging.getLogger("prefect.task_runs").addFilter(lambda record: record.msg != "F
 
 
 def step(function: Callable[P, R]) -> Task[P, R]:
-    """A task that is retried, except after bad input. Steps keep their own results on disk, by content."""
+    """A task that is retried, except after bad input. Steps keep their own results on disk, by content.
+
+    Prefect copies an error into its states, logs and events, so it gets one that quotes no row.
+    """
+
+    @wraps(function)
+    def discreetly(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            raise without_quotes(error) from None
+
     return Task(
-        function,
+        discreetly,
         retries=len(RETRY_DELAYS),
         retry_delay_seconds=RETRY_DELAYS,
         retry_condition_fn=_may_pass,
@@ -41,5 +53,5 @@ def _may_pass(task: Task[..., Any], task_run: object, state: State[Any]) -> bool
     error: Any = state.data
     if not may_pass(error):
         return False
-    logger.warning("The %s step met a fault that may pass: %s", task.name, brief(error))
+    logger.warning("The %s step hit a transient error: %s", task.name, brief(error))
     return True

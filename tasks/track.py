@@ -43,15 +43,15 @@ def open_run(pipeline: Pipeline, plan: RunPlan) -> str:
 
 @step
 def describe_data(pipeline: Pipeline, plan: RunPlan, examples: Examples, splits: Splits, run_id: str) -> None:
-    """Show in Prefect and in MLflow what `tunegate check` shows."""
+    """Show in MLflow what `tunegate check` shows, and in Prefect the same without the text of rows."""
     home = Home.of(pipeline)
     summary = summarise_data(pipeline, plan.rendering, examples, splits, show=3)
-    run, markdown = Run(home, run_id), as_markdown(summary)
+    run = Run(home, run_id)
     run.log_dataset(pipeline.name, plan.data_fingerprint, [source.name for source in summary.sources])
     run.log_metrics({f"rows/{name}": count for name, count in (summary.split | summary.rows.dropped).items()})
-    run.log_text("data.md", markdown)
+    run.log_text("data.md", as_markdown(summary))
     run.log_text("dropped.jsonl", "".join(examples.account.listing()))
-    publish(pipeline, "data", markdown)
+    publish(pipeline, "data", as_markdown(summary.without_rows()))
     if summary.faults:
         dropped = f"{summary.rows.read - summary.rows.kept:,} of {summary.rows.read:,}"
         logger.warning("Dropped %s rows, such as %s. See %s", dropped, summary.faults[0], home.dropped)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 from projects import NAME, wait_for
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # MLflow looks for uvicorn there
@@ -120,3 +121,21 @@ def unattended(project, *arguments, env=None):
         wait_for(lambda: f"{NAME}: runs" in log.read_text() or process.poll() is not None)
         assert process.poll() is None
         yield process, log.read_text
+
+
+@contextmanager
+def small_disk(folder):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", folder], capture_output=True).returncode:
+        pytest.skip("a small disk of its own takes the right to mount one")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(disk):
+    """Returns the file that has taken the rest of the disk."""
+    with (disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
+        while True:
+            filler.write(bytes(2**12))
+    return disk / "filler"

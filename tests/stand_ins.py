@@ -44,6 +44,8 @@ class ChatModel:
 
     answer: object
     key: str | None = None
+    refusal: object = None
+    """Makes a status and an error of a whole request that is refused."""
     requests: list = field(default_factory=list)
     authorizations: set = field(default_factory=set)
     busy: int = 0
@@ -61,7 +63,8 @@ class ChatModel:
                     model.authorizations.add(given := self.headers["Authorization"])
                     model.busy += 1
                     model.most_busy = max(model.most_busy, model.busy)
-                found = 401 if model.key and given != f"Bearer {model.key}" else model.answer(request["messages"])
+                found = 401 if model.key and given != f"Bearer {model.key}" else None
+                found = found or (model.refusal and model.refusal(request)) or model.answer(request["messages"])
                 with counting:
                     model.busy -= 1
                 with suppress(ConnectionError):
@@ -72,6 +75,8 @@ class ChatModel:
                 if isinstance(found, int):
                     error = {"error": {"message": f"It is {found} for {given}"}}
                     return self.reply(json.dumps(error).encode(), headers, found)
+                if isinstance(found, tuple):
+                    return self.reply(json.dumps({"error": found[1]}).encode(), headers, found[0])
                 if found == "slow":
                     time.sleep(1)
                 choice = found if isinstance(found, dict) else {"message": {"role": "assistant", "content": found}}

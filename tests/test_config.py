@@ -282,3 +282,17 @@ def test_a_rank_for_a_pipeline_that_trains_all_weights_is_remarked_on(project, c
     project.set(train="{lora: false}")
     assert not project.pipeline(train__lora__rank=4).is_full_model
     assert "train.lora.rank makes this run train an adapter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("checks", "expected"),
+    [
+        ([], [("stop_rate", 0.1)]),
+        ([{"metric": "json_valid", "min": 0.9}], [("json_valid", None), ("stop_rate", 0.1)]),
+        ([{"metric": "stop_rate", "min": 0.5, "data": "data"}], [("stop_rate", None), ("stop_rate", 0.1)]),
+        ([{"metric": "stop_rate", "max_regression": 0.3}], [("stop_rate", 0.3)]),
+    ],
+)
+def test_only_a_check_of_the_same_thing_replaces_grpos_guard(project, checks, expected):
+    gate = project.pipeline(method="grpo", train__reward="accuracy", gate__checks=checks).gate
+    assert [(check.metric, check.max_regression) for check in gate.checks] == expected

@@ -11,7 +11,7 @@ from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Owner, Run
-from tunegate.registry.version import LABELS, REPORT, GateResult, VersionFolder
+from tunegate.registry.version import KNOWN_SCORES, LABELS, REPORT, GateResult, VersionFolder
 from tunegate.store.process import Process
 
 
@@ -34,7 +34,8 @@ def add_version(project, action, parent=None, fingerprint=None, change=None):
 
 def rambling(folder):
     """Makes a version write free text, with an adapter so disturbed that it hardly ever stops."""
-    (folder / LABELS).unlink()
+    for name in (LABELS, KNOWN_SCORES):
+        (folder / name).unlink()
     weights, generator = load_file(folder / "adapter_model.safetensors"), torch.Generator().manual_seed(1)
     noise = {name: 0.1 * torch.randn(weight.shape, generator=generator) for name, weight in weights.items()}
     save_file(noise, folder / "adapter_model.safetensors")

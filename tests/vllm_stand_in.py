@@ -24,9 +24,10 @@ def refusal(status, message):
 class Vllm:
     def __init__(self, base):
         self.base, self.root, self.adapters, self.cut_after = str(base), str(base), {}, None
+        self.max_model_len = 256
 
     async def models(self, request):
-        cards = [{"id": self.root, "root": self.root, "parent": None}]
+        cards = [{"id": self.root, "root": self.root, "parent": None, "max_model_len": self.max_model_len}]
         return JSONResponse(
             {"data": cards + [{"id": name, "root": name, "parent": self.root} for name in self.adapters]}
         )
@@ -49,6 +50,8 @@ class Vllm:
         body = await request.json()
         if body["model"] not in self.adapters:
             return refusal(404, f"The model `{body['model']}` does not exist.")
+        if len(body["prompt"]) + body["max_tokens"] > self.max_model_len:
+            return refusal(400, f"This model's maximum context length is {self.max_model_len} tokens.")
         assert body["stream"]
         assert body["temperature"] == 0
         return StreamingResponse(self._events(self.adapters[body["model"]], body), media_type="text/event-stream")

@@ -49,6 +49,7 @@ def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrain
     """The champion, ready to generate, as a model or a diffusers pipeline, and its tokenizer."""
     pipeline = Config(config).for_use(name)
     with quiet_libraries():
+        from tunegate.export.files import shipped_templates
         from tunegate.methods import method
         from tunegate.registry.lookup import resolve_folder
         from tunegate.registry.mirror import model_spec
@@ -56,4 +57,7 @@ def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrain
         folder = resolve_folder(pipeline)
     chosen = method(folder.report().method)
     with quiet_libraries("transformers", *{"diffusers"}.intersection(chosen.SCRIPT.libraries)):
-        return chosen.load(model_spec(pipeline, folder))
+        model, tokenizer = chosen.load(model_spec(pipeline, folder))
+        if folder.report().is_chat:
+            tokenizer.chat_template = shipped_templates(pipeline, folder)
+        return model, tokenizer

@@ -3,13 +3,17 @@
 import errno
 import re
 
-from tunegate.wording import redacted
+from tunegate.wording import quoted, redacted, unquoted
 
 
 class TunegateError(Exception):
     """A failure whose message says what happened and what to do next."""
 
     exit_code = 1
+    original: Exception | None = None
+    """The error that this one stands for, if it comes from `without_quotes`."""
+    public: str | None = None
+    """The message for `without_quotes`, if the text of a row may stand in it outside curly quotes."""
 
 
 class TransientError(TunegateError):
@@ -54,4 +58,14 @@ def explained(error: BaseException) -> str:
         return str(error)
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
         return "The disk is full. Free some of it and run again: finished training is kept."
-    return f"{type(error).__name__}: {brief(error)}"
+    may_quote_a_row = isinstance(error, ValueError | LookupError | TypeError | AssertionError)
+    return f"{type(error).__name__}: {quoted(brief(error), 300) if may_quote_a_row else brief(error)}"
+
+
+def without_quotes(error: Exception) -> TunegateError:
+    """An error that is retried like this one and has its traceback, but whose message quotes no row."""
+    kind = TransientError if may_pass(error) else InputError if isinstance(error, InputError) else TunegateError
+    public = error.public if isinstance(error, TunegateError) else None
+    stand_in = kind(unquoted(public or explained(error))).with_traceback(error.__traceback__)
+    stand_in.original = error
+    return stand_in

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tunegate.config.unattended import News, Notify
 from tunegate.errors import InputError, explained
-from tunegate.wording import printable
+from tunegate.wording import printable, unquoted
 
 if TYPE_CHECKING:
     from apprise import Apprise
@@ -25,7 +25,8 @@ def send(settings: Notify | None, name: str, news: News, text: str, link: str | 
     """A message that cannot be sent changes nothing else."""
     if not settings or news not in settings.events:
         return
-    title, body = f"tunegate: {name} {news.replace('_', ' ')}", "\n".join(filter(None, [printable(text), link]))
+    title = f"tunegate: {name} {news.replace('_', ' ')}"
+    body = "\n".join(filter(None, [printable(unquoted(text)), link]))
     try:
         if not _recipients(settings).notify(body, title, _TONES.get(news, "info"), body_format="text"):
             logger.warning("A notification was not delivered. Check the URLs in %s.", settings.url_env)

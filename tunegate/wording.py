@@ -43,6 +43,17 @@ def excerpt(text: str, most: int = 90) -> str:
     return line if len(line) <= most else f"{line[:most]}…"
 
 
+def quoted(text: str, most: int = 90) -> str:
+    """An excerpt of a row or an answer, for a message. Only such text stands in curly quotes."""
+    line = re.sub("[“”]", '"', re.sub(r"\s*[^\S ]\s*", " ", text))  # spaces at its ends may be what is wrong with it
+    return f"“{line if len(line) <= most else excerpt(line, most)}”"
+
+
+def unquoted(message: str) -> str:
+    """The message without the text of rows, for a place from which that could not be erased later."""
+    return re.sub("“[^”\n]*”?", "“…”", message)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(choices), n=1))
 

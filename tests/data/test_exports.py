@@ -101,7 +101,7 @@ def suggestions(project, source, **settings):
 
 def test_the_advice_keeps_the_passage_and_shows_its_example(project):
     [columns], message = suggestions(project, EXPORTS / "squad-columns")
-    assert f'That trains "shelf 1" as the answer to "{ASKED} Stock list. {SAID}"' in message
+    assert f"That trains “shelf 1” as the answer to “{ASKED} Stock list. {SAID}”" in message
     summary = checked(project, EXPORTS / "squad-columns", data__columns=columns)
     assert kettle(summary) == (f"{PLAIN}\n\nStock list. {SAID}", ["shelf 1"])
 
@@ -203,7 +203,7 @@ def chat(q, a, **flags):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda n, q, a: {"question": q, "answer": a, "label": n % 2}, '"label" is 0, which may mark'),
+        (lambda n, q, a: {"question": q, "answer": a, "label": n % 2}, '"label" is “0”, which may mark'),
         (lambda n, q, a: {"messages": chat(q, a), "context": "Stock list."}, '"context" seems to hold its input'),
         (lambda n, q, a: {"question": q, "answer": a, "document": f"Stock list, page two. {a}"}, "hold a passage"),
         (lambda n, q, a: {"prompt": q, "response": a, "tool_calls": [{"name": "find"}]}, "hold a tool call"),

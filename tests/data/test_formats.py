@@ -2,7 +2,9 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 from datetime import date, datetime
+from unittest.mock import Mock
 
 import datasets
 import openpyxl
@@ -13,6 +15,10 @@ import tiny
 from projects import exchange
 
 from tunegate import InputError
+from tunegate.data.formats import workbook
+from tunegate.data.formats.text import Decoded
+from tunegate.errors import TransientError
+from tunegate.store import tables
 
 AWKWARD = [
     "NA",
@@ -271,6 +277,42 @@ def test_a_truncated_export_is_refused(project, name):
         project.ingest(project.write(name, CUT_SHORT[name]))
 
 
+def repeated(count):
+    """One text of 30 MB, many times."""
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count, pa.int32()), ["a" * 30_000_000])
+
+
+def as_parquet(column, **options):
+    pq.write_table(pa.table({"text": column}), file := io.BytesIO(), compression="zstd", **options)
+    return file.getvalue()
+
+
+def as_arrow(column):
+    table, file = pa.table({"text": column}), io.BytesIO()
+    with pa.ipc.new_file(file, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def workbook_with(more_rows):
+    book, saved, edited = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in [["prompt", "completion"], *(list(each.values()) for each in tiny.pairs(40))]:
+        book.active.append(row)
+    book.save(saved)
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(edited, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b"</sheetData>", more_rows + b"</sheetData>"))
+    return edited.getvalue()
+
+
+def test_a_workbooks_far_cells_are_not_read_and_its_far_rows_are(project, monkeypatch):
+    cells = '<c r="A{0}" t="str"><v>far</v></c><c r="B{0}" t="str"><v>fruit</v></c><c r="XFD{0}"/>'
+    content = workbook_with(f'<row r="90000">{cells.format(90000)}</row>'.encode())
+    monkeypatch.setattr(workbook, "shown", shown := Mock(wraps=workbook.shown))
+    table = tables.read(project.ingest(project.write("far.xlsx", content)).table)
+    assert (len(table), table["line"][-1].as_py(), shown.call_count < 200) == (41, 90000, True)
+
+
 OVER_THE_LIMIT = {
     "long.jsonl": (lambda: as_jsonl([{"prompt": "x" * 2**20, "completion": "y"}]), "more than 1,048,576 characters"),
     "long.csv": (lambda: as_csv([{"prompt": "x\n" * 2**20, "completion": "y"}]), "more than 1,048,576 characters"),
@@ -279,7 +321,16 @@ OVER_THE_LIMIT = {
     "deep.jsonl": (lambda: '{"text": ' + "[" * 70 + "]" * 70 + "}\n", "nested more than 64 deep"),
     "deeper.json": (lambda: '[{"text": ' + "[" * 100_000, "nested more than 64 deep"),
     "deep.csv": (lambda: "messages\n" + "[" * 100_000 + "\n", "nested more than 64 deep"),
-    "bomb.jsonl.gz": (lambda: gzip.compress(b"\n" * 2**20) * 1000, None),
+    "bomb.jsonl.gz": (lambda: gzip.compress(b" " * 2**20) * 1000, None),
+    "ones.jsonl.gz": (lambda: gzip.compress(b"1\n" * 30_000_000, 1), "lines and values, which is the limit"),
+    "alike.csv.gz": (lambda: gzip.compress(b"prompt,completion\n" + b"a,b\n" * 10**5), "more than 50,000 rows"),
+    "ones.jsonl": (lambda: "1\n" * 10**6, "50,001 of its first 50,001 rows are unusable"),
+    "dictionary.parquet": (lambda: as_parquet(repeated(300), store_schema=False), None),
+    "lists.parquet": (lambda: as_parquet(pa.ListArray.from_arrays([0, 300], repeated(300)), store_schema=False), None),
+    "nulls.parquet": (lambda: as_parquet(pa.ListArray.from_arrays([0, 10**7], pa.nulls(10**7, pa.int8()))), None),
+    "dictionary.arrow": (lambda: as_arrow(repeated(300)), None),
+    "zeros.arrow": (lambda: as_arrow(pa.array([bytes(2**27)])), None),
+    "far.xlsx": (lambda: workbook_with(b'<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>'), "beyond Excel"),
 }
 
 
@@ -311,3 +362,22 @@ def test_a_binary_file_under_the_name_of_a_text_file_is_refused(project, start):
 def test_a_byte_order_mark_holds_despite_stray_bytes(project):
     content = as_csv(tiny.pairs(40)).encode("utf-8-sig") + b"caf\xe9 \xe9,x\n"
     assert list(map(exchange, project.records(project.write("rows.csv", content)))) == tiny.pairs(40)
+
+
+@pytest.mark.parametrize("count", [600, 6000], ids=["small", "cached"])
+@pytest.mark.parametrize("is_restored", [False, True], ids=["cut", "written again"])
+def test_a_file_that_is_rewritten_while_it_is_read_is_refused_and_not_cached(project, monkeypatch, count, is_restored):
+    whole = as_jsonl([{"prompt": f"{n} {'word ' * 12}", "completion": "fruit"} for n in range(count)])
+    path, lines = project.root / project.write("rows.jsonl", whole), Decoded.lines
+
+    def during_an_export(text):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[: count // 3]))
+        yield from lines(text)
+        if is_restored:
+            project.write("rows.jsonl", whole)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Decoded, "lines", during_an_export)
+        with pytest.raises(TransientError, match=r"rows\.jsonl has changed while it was being read"):
+            project.ingest("rows.jsonl")
+    assert project.ingest(project.write("rows.jsonl", whole)).account.rows.kept == count

@@ -41,7 +41,7 @@ def test_marks_are_read_in_any_spelling_and_rows_without_one_are_left_out(projec
 
 
 def test_marks_that_could_be_misread_are_refused(project):
-    with pytest.raises(InputError, match="its mark is 5, on a scale that is not known"):
+    with pytest.raises(InputError, match="its mark is “5”, on a scale that is not known"):
         marks(project, saved(project, "rating", 5, 1))
     with pytest.raises(InputError, match="Name the column that marks an answer"):
         marks(project, "data")

@@ -156,8 +156,8 @@ def test_context_turns_are_marked_as_untrained(convert, row):
         ({"messages": [user("Q")]}, "empty", "no answer to train on"),
         ({"messages": [assistant("hello"), user("Q")]}, "empty", "has no prompt"),
         ({"messages": "hello"}, "malformed", "not valid JSON"),
-        ({"messages": [{"role": "critic", "content": "x"}]}, "malformed", 'unknown role "critic"'),
-        ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "malformed", "the weight 0.5"),
+        ({"messages": [{"role": "critic", "content": "x"}]}, "malformed", "unknown role “critic”"),
+        ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "malformed", "the weight “0.5”"),
         ({"messages": [user([{"type": "image_url"}]), assistant("A")]}, "not_text", "image_url"),
         ({"messages": [user("Q"), {"role": "tool", "content": "1"}, assistant("A")]}, "malformed", "no tool call"),
         ({"messages": [user("Q"), assistant("", function_call={"name": "f", "arguments": "{"})]}, "malformed", "JSON"),
@@ -213,3 +213,11 @@ def test_several_columns_make_one_json_answer_whatever_the_format(project):
     ]
     with pytest.raises(InputError, match=r'(?s)no column "urgnet".*data.columns.completion. Did you mean "urgent"'):
         project.ingest("rows.csv", data__columns=columns | {"completion": ["completion", "urgnet"]})
+
+
+def test_a_row_whose_answer_cells_are_all_empty_is_a_negative_example(project):
+    lines = [f"Table for {n},,,{n}" if n % 2 else f"Thanks {n},,," for n in range(30)]
+    source = project.write("bookings.csv", "\n".join(["message,date,time,people", *lines, ""]))
+    records = project.records(source, data__columns={"prompt": "message", "completion": ["date", "time", "people"]})
+    assert len(records) == 30
+    assert records[0]["messages"][-1]["content"] == '{"date": null, "time": null, "people": null}'

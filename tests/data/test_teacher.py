@@ -161,8 +161,9 @@ def test_an_outage_fails_the_step_and_keeps_what_was_paid_for_under_the_same_cap
 
 def test_requests_that_are_all_rejected_are_asked_again_once_that_is_mended(project, teacher):
     teacher.answer = lambda messages: 400
-    with pytest.raises(InputError, match="It is 400"):
+    with pytest.raises(InputError, match=r"rejects the requests: .*It is 400"):
         taught(project, teacher)
+    assert len(teacher.requests) <= 5 + 4 + 1  # in a row, in progress, and the greeting
     teacher.answer = right
     assert taught(project, teacher).account.rows.kept == 40
 
@@ -242,3 +243,42 @@ def test_earlier_turns_and_tools_reach_the_teacher_and_its_call_is_learnt(projec
     assert sent["messages"][3]["tool_call_id"] == sent["messages"][2]["tool_calls"][0]["id"]
     assert [each.get("weight") for each in record["messages"] if each["role"] == "assistant"] == [0, 0, None]
     assert record["messages"][-1]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
+
+
+def as_a_reasoning_model(request):
+    if "max_tokens" in request:
+        return 400, {"message": "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."}
+    if "temperature" in request:
+        return 400, {"message": "'temperature' does not support 0 with this model.", "code": "unsupported_value"}
+    return None
+
+
+def test_the_limit_is_sent_under_the_name_that_every_server_knows(project, teacher):
+    taught(project, teacher)
+    assert {(each["max_tokens"], each["temperature"]) for each in teacher.requests} == {(1024, 0)}
+
+
+def test_a_default_that_the_server_refuses_is_given_up_and_the_users_own_is_not(project, teacher):
+    teacher.refusal = as_a_reasoning_model
+    assert exchanges(taught(project, teacher)) == sorted(ROWS, key=str)
+    assert (len(teacher.requests) <= 40 + 2 * 4, teacher.requests[-1]["max_completion_tokens"]) == (True, 1024)
+    teacher.requests = []
+    with pytest.raises(InputError, match="'temperature' does not support"):
+        taught(project, teacher, own={"temperature": 0.5})
+    assert len(teacher.requests) < 20
+
+
+def test_rows_that_are_rejected_one_after_another_do_not_fail_the_others(project, teacher):
+    def but_the_first_six(messages):
+        return 400 if 0 < len(teacher.requests) <= 7 and messages[-1]["content"] != "Hello" else "fruit"
+
+    teacher.answer = but_the_first_six
+    rows = taught(project, teacher, own={"concurrency": 1}, data__max_dropped=0.2).account.rows
+    assert (rows.kept, rows.dropped) == (34, {"teacher_rejected": 6})
+
+
+def test_an_account_without_quota_is_named_and_not_retried(project, teacher):
+    teacher.refusal = lambda request: (429, {"message": "You exceeded your quota.", "code": "insufficient_quota"})
+    with pytest.raises(InputError, match="has no quota left"):
+        taught(project, teacher, own={"concurrency": 1})
+    assert len(teacher.requests) == 1

@@ -42,12 +42,12 @@ def test_labels_that_differ_only_in_case_or_spacing_are_pointed_out(project):
     assert project.json("check")["notes"] == []
     answers = {"a": "fruit ", "b": "Animal", "c": "stone"}
     project.write("data/more.jsonl", [{"prompt": prompt, "completion": each} for prompt, each in answers.items()])
-    *spellings, rare = project.json("check")["notes"]
-    assert rare.startswith('Too rare to judge, with fewer than 2 held-out rows: "stone" (1 row). ')
+    *spellings, one_off = project.json("check")["notes"]
+    assert "are no labels, since hardly any other row has them: data/more.jsonl:2, data/more.jsonl:3." in one_off
     notes = sorted(note.partition(" is trained apart from ") for note in spellings)
     assert [(odd, usual.split()[0]) for odd, _, usual in notes] == [
-        ('The answer "Animal" (1 row, first at data/more.jsonl:2)', '"animal"'),
-        ('The answer "fruit " (1 row, first at data/more.jsonl:1)', '"fruit"'),
+        ("The answer “Animal” (1 row, first at data/more.jsonl:2)", "“animal”"),
+        ("The answer “fruit ” (1 row, first at data/more.jsonl:1)", "“fruit”"),
     ]
 
 
@@ -65,12 +65,12 @@ def test_check_counts_each_label(project):
     )
 
 
-def test_check_names_the_answers_that_are_not_json_among_those_that_are(project):
-    answers = [f'{{"n": {n}, "urgent": {"True" if n % 4 == 1 else "true"}}}' for n in range(60)]
+def test_broken_json_is_dropped_and_check_names_the_other_answers_that_are_not_json(project):
+    answers = [f'{{"n": {n}, "urgent": {"True" if n % 15 == 1 else "true"}}}' for n in range(59)] + ["I cannot say."]
     project.write(
         "rows.jsonl", [row | {"completion": answer} for row, answer in zip(tiny.pairs(60), answers, strict=True)]
     )
     found = project.json("check", "--set", "data.source=rows.jsonl")
-    assert "not those of 15 rows" in found["notes"][0]
-    assert re.findall(r"rows.jsonl:(\d+)", found["notes"][0]) == [str(n + 1) for n in range(1, 60, 4)]
+    assert [(each["line"], each["reason"]) for each in found["faults"]] == [(n, "malformed") for n in (2, 17, 32, 47)]
+    assert "not those of 1 row, which would be learnt as written: rows.jsonl:60." in found["notes"][0]
     assert found["labels"] == []

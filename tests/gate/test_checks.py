@@ -58,7 +58,7 @@ def test_one_broken_slice_fails_a_check_that_the_whole_passes(limit):
     today, check = winning([0] * 12 + [1] * 108, [1] * 120, labels), {"metric": "exact_match", **limit}
     assert judge(today, checks=[check]).passed
     [reason] = judge(today, checks=[check | {"by": "team"}]).reasons
-    assert 'on 12 held-out rows where team is "team 0"' in reason
+    assert "on 12 held-out rows where team is “team 0”" in reason
     assert reason.endswith("(failed: 1 of 10 slices)")
 
 
@@ -87,7 +87,7 @@ def test_a_slice_whose_losses_cannot_be_compared_after_a_change_of_tokenizer_fai
         today.row_scores["loss_per_byte", model] = RowScores(totals, np.array([9 if is_new else 10] + [10] * 39))
     verdict = judge(today, checks=[{"metric": "loss", "max_regression": 0.1, "by": "team"}])
     [reason] = verdict.reasons
-    assert (verdict.passed, 'cannot be compared on the held-out rows where team is "reasons"' in reason) == (
+    assert (verdict.passed, "cannot be compared on the held-out rows where team is “reasons”" in reason) == (
         False,
         True,
     )

@@ -34,7 +34,7 @@ def test_a_first_model_that_has_learnt_only_the_form_of_the_labels_seldom_passes
     draw, expected = np.random.default_rng(0), "abcdef" * 5
     assert sum(judge(answered(expected, candidate=draw.choice(list(expected), 30))).passed for _ in range(100)) <= 3
     [reason] = judge(answered("aaabbc" * 5, candidate="a" * 30)).reasons
-    assert reason.startswith('accuracy is 50% on 30 held-out rows, and 50% by always answering "a"')
+    assert reason.startswith("accuracy is 50% on 30 held-out rows, and 50% by always answering “a”")
 
 
 @pytest.mark.parametrize(("expected", "answers"), [("abcdef" * 5, "abcdaa" * 5), ("ab", "ab"), ("aaa", "aaa")])

@@ -96,9 +96,9 @@ def test_a_scorer_gets_the_answer_the_expected_one_and_if_it_asks_the_messages(t
         ("def g(a, b): pass", "has no such function"),
         ("def f(a): pass", "takes other arguments"),
         ("def f(a, b) pass", "Cannot load the scorer in .* SyntaxError"),
-        ("def f(a, b): pass", "returned None"),
-        ("def f(a, b): return '1'", "returned '1'"),
-        ("def f(a, b): return float(a)", 'failed on the answer "ab" with ValueError'),
+        ("def f(a, b): pass", "returned “None”"),
+        ("def f(a, b): return '1'", "returned “'1'”"),
+        ("def f(a, b): return float(a)", "failed on the answer “ab” with ValueError"),
     ],
 )
 def test_a_faulty_scorer_is_a_clear_error(tmp_path, code, message):

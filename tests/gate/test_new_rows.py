@@ -23,8 +23,8 @@ def diagnosis(prompts, expected, answers):
 @pytest.mark.parametrize(
     ("expected", "problem"),
     [
-        ([LABELS[0]] * len(NEW), f'all of them have the answer "{LABELS[0]}"'),
-        (["TODO"] * len(NEW), 'the answer "TODO", which is new'),
+        ([LABELS[0]] * len(NEW), f"all of them have the answer “{LABELS[0]}”"),
+        (["TODO"] * len(NEW), "the answer “TODO”, which is new"),
         (np.roll(TRUTH[NEW], 1), "shifted by a row"),
         (
             [{LABELS[0]: LABELS[1], LABELS[1]: LABELS[0]}.get(label, label) for label in TRUTH[NEW]],
@@ -65,7 +65,7 @@ def test_labels_that_words_do_not_give_away_are_judged_by_the_champion_alone():
 
 @pytest.mark.parametrize(
     ("is_alike", "loss", "answer", "problem"),
-    [(True, 1, None, None), (True, 2, None, "do not fit"), (False, 2, None, None), (True, 1, "N/A", '"N/A"')],
+    [(True, 1, None, None), (True, 2, None, "do not fit"), (False, 2, None, None), (True, 1, "N/A", "“N/A”")],
 )
 def test_free_text_is_judged_by_the_champions_loss(is_alike, loss, answer, problem):
     texts, noise = np.array([f"Answer {n}" for n in range(320)], object), np.random.default_rng(0).normal(0, 0.2, 60)

@@ -63,7 +63,7 @@ def test_adapters_share_a_base_and_each_reads_the_system_prompt_once(tiny_model,
     batcher.jobs = jobs = [Job(Completion(Request(p, 3, shared=9)), adapter) for p in PROMPTS for adapter in adapters]
     while batcher.jobs:
         batcher.run(batcher.next_pass())
-    assert passes == [9, 18, 9, 18, 3, 3, 3, 3]
+    assert passes == [9, 9, 18, 18, 3, 3, 3, 3]
     for job in jobs:
         assert_greedy(references[adapters.index(job.adapter)], job.completion)
 
@@ -108,3 +108,40 @@ def test_the_model_is_asked_only_where_the_choices_fork(tiny_model):
     [done] = Batcher(model, Ragged(), 1000).complete([Request(SYSTEM, 9, choices=(choices := Choices(answers)))])
     assert (done.ids, len(passes)) == (answers[expected.argmax()], 1)
     assert choices.log_probability(done.tokens) == pytest.approx(expected.max().item(), abs=1e-4)
+
+
+def answered_after(batcher, job):
+    """The size of each pass until the job is done."""
+    batcher.jobs.append(job)
+    sizes = []
+    while not job.completion.is_done:
+        batcher.run(chosen := batcher.next_pass())
+        sizes.append(sum(map(len, chosen.values())))
+    return sizes
+
+
+@pytest.mark.parametrize("shared", [0, 990], ids=["messages", "system prompts"])
+def test_long_prompts_do_not_hold_up_a_short_one(tmp_path, shared):
+    model = load(tiny.save_model(tmp_path, max_position_embeddings=2048))
+    batcher = Batcher(model, Ragged(), 8000)  # which has room for five of them
+    long = [Job(Completion(Request([n, *range(100, 199)] * 10, 2, shared=shared))) for n in range(20)]
+    batcher.jobs = long[:]
+    batcher.run(batcher.next_pass())
+    sizes = answered_after(batcher, Job(Completion(Request([5, 6, 7], 3))))
+    assert (len(sizes), max(sizes)) == (3, 3 + 64)
+    assert len(answered_after(batcher, Job(Completion(Request(list(range(200)), 1))))) < 10
+    while batcher.jobs:
+        batcher.run(batcher.next_pass())
+    for job in (long[0], long[-1]):
+        assert_greedy(model, job.completion)
+
+
+def test_a_long_system_prompt_is_read_once_also_if_its_first_reader_hangs_up(tmp_path):
+    model, system = load(tiny.save_model(tmp_path, max_position_embeddings=2048)), list(range(100, 200)) * 5
+    batcher = Batcher(model, Ragged(), 8000)
+    first, *others = batcher.jobs = [Job(Completion(Request([*system, n], 1, shared=500))) for n in range(4)]
+    batcher.run(batcher.next_pass())
+    batcher.jobs.remove(first)
+    assert sum(answered_after(batcher, Job(Completion(Request([*system, 9], 1, shared=500))))) == 500 + 4
+    for job in others:
+        assert_greedy(model, job.completion)

@@ -63,7 +63,7 @@ def test_a_base_is_quantized_once_and_served_as_it_was_trained_on(project, save,
 
     served = ChatModel(trial.job.output)._model
     as_trained = trial.job.base.model_copy(update={"quantization": quantization})
-    example = run_example(usage(str(trial.job.output), as_trained, None), {"base": base})
+    example = run_example(usage(str(trial.job.output), as_trained), {"base": base})
     trained, _ = trial.method.load(trial.served())
     tokens = torch.arange(20)[None]
     for model in (served, example["model"]):

@@ -181,7 +181,7 @@ def test_a_long_row_loses_whole_turns_or_is_dropped_and_either_is_counted(projec
     prepared = project.prepare(project.write("rows.jsonl", rows), data__max_length=60, data__validation_source=held)
     summary = prepared.summary(show=99)
     assert summary.rows.dropped == {"too_long": 1}
-    assert summary.notes[::2] == [
+    assert [summary.notes[0], summary.notes[-1]] == [
         "In 2 rows, the conversation is longer than data.max_length, so its last turns are left out.",
         "With 2 held-out rows, the gate can prove only a large improvement. Add rows to data.validation_source.",
     ]

@@ -209,7 +209,7 @@ def test_a_model_without_a_template_learns_to_stop_and_keeps_the_default(project
 
 
 def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(project, tiny_model):
-    model = shutil.copytree(tiny_model, project.root / "huge", ignore=shutil.ignore_patterns("*.safetensors"))
+    model = shutil.copytree(tiny_model, project.root / "huge")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**20, "intermediate_size": 2**20}))
     with pytest.raises(InputError, match=r"needs about [\d,.]+ GiB and [\d,.]+ GiB is free"):

@@ -13,9 +13,10 @@ from projects import NAME, Project, wait_for
 from versions import add_version, rambling, roll_back
 
 from tunegate.data.examples import examples_of
+from tunegate.data.templates.template import Template
 from tunegate.fastpath.batching import Batcher
 from tunegate.registry.registry import CHAMPION, Registry
-from tunegate.serving import follower
+from tunegate.serving import completions, intake
 from tunegate.serving.engines import builtin
 from tunegate.store import tables
 
@@ -74,7 +75,7 @@ def test_the_prompt_is_token_for_token_the_trained_one(both, monkeypatch):
     project, served = both
     call = {"id": "call_x", "type": "function", "function": {"name": "look", "arguments": '{"a": 1}'}}
     turns = [
-        {"role": "developer", "content": "Be brief.\r\n"},
+        {"role": "developer", "content": "Name the topic."},
         {"role": "user", "content": [{"type": "text", "text": "é"}]},
     ]
     turns += [
@@ -203,11 +204,7 @@ def test_requests_are_batched_up_to_a_limit(both, slow_passes):
 def test_a_client_that_hangs_up_frees_its_slot(both, slow_passes, stream):
     _, served = both
     body = json.dumps({"model": FREE, "messages": MESSAGES, "max_tokens": 200, "stream": stream})
-    head = (
-        f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}"
-    )
-    with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    with opened(served, body):
         wait_for(lambda: slow_passes and served.metric("requests_in_progress") == 1, 60)
     wait_for(lambda: served.metric("requests_in_progress") == 0, 60)
     served.ask()
@@ -282,8 +279,7 @@ def test_versions_on_one_base_share_its_weights_and_are_unloaded(promoted):
     assert users() == before
 
 
-def test_a_loaded_version_is_refused_by_number_once_its_rows_are_erased(promoted, monkeypatch):
-    monkeypatch.setattr(follower, "_UPKEEP_SECONDS", 0.2)
+def test_a_loaded_version_is_refused_by_number_as_soon_as_its_rows_are_erased(promoted):
     add_version(promoted, "rejected")
     with endpoint(promoted) as served:
 
@@ -295,7 +291,7 @@ def test_a_loaded_version_is_refused_by_number_once_its_rows_are_erased(promoted
         registry = Registry(promoted.home)
         for version in registry.versions():
             registry.note_erasure(version, was_trained="yes")
-        wait_for(lambda: status(2) == 404, 15)
+        assert status(2) == 404
         assert status(1) == 200  # the champion goes on serving until it is replaced
         add_version(promoted, "promoted")
         wait_for(lambda: status(1) == 404, 15)
@@ -303,3 +299,52 @@ def test_a_loaded_version_is_refused_by_number_once_its_rows_are_erased(promoted
 
 def test_the_report_shows_what_can_be_handled_automatically(first_run):
     assert "Messages that can be handled automatically" in first_run[0].home.report.read_text()
+
+
+@pytest.mark.parametrize("content", ["", None, " ", [], [{"type": "text", "text": ""}]])
+def test_an_aborted_reply_in_the_history_is_left_out(both, content):
+    _, served = both
+    aborted = {"role": "assistant", "content": content}
+    reply = served.ask([{"role": "user", "content": "please"}, aborted, *MESSAGES, aborted])
+    expected = served.ask(f"please\n\n{FRUIT}")
+    assert (reply.usage, reply.choices) == (expected.usage, expected.choices)
+
+
+def test_a_text_that_is_far_too_long_is_not_tokenized_whole(both, monkeypatch):
+    sizes, encode = [], Template.encode
+    monkeypatch.setattr(Template, "encode", lambda own, texts: sizes.append(len(texts[0])) or encode(own, texts))
+    with pytest.raises(openai.BadRequestError, match=r"has about [\d,]+ tokens, and the model reads 256"):
+        both[1].ask("apple " * 170_000)
+    assert max(sizes) < 10_000
+
+
+def opened(served, body, length=None):
+    """A connection on which this much of a request has been sent."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", served.http.base_url.port))
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\n"
+    connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_stalled_uploads_share_a_budget_and_end(both, monkeypatch):
+    _, served = both
+    monkeypatch.setattr(intake, "_UPLOADING_BYTES", 200_000)
+    monkeypatch.setattr(intake, "_UPLOAD_SECONDS", 4)
+    large = {"model": NAME, "messages": MESSAGES, "metadata": {"a": "a" * 120_000}}
+    with opened(served, " " * 150_000, 2**20) as stalled:
+        wait_for(lambda: served.http.post("/v1/chat/completions", json=large).status_code == 429, 60)
+        assert served.say() == "fruit"
+        assert stalled.makefile("rb").read().startswith(b"HTTP/1.1 408")  # and then it is closed
+    assert served.http.post("/v1/chat/completions", json=large).is_success
+
+
+def test_a_client_that_stops_reading_loses_its_slot(both, monkeypatch):
+    _, served = both
+    monkeypatch.setattr(completions, "_SENDING_SECONDS", 0.5)
+    monkeypatch.setattr(completions, "as_event", lambda event: b" " * 2**20)  # which soon fills the system's buffers
+    before = served.metric(r'requests_total\S*status="499"')
+    with opened(served, json.dumps({"model": FREE, "messages": MESSAGES, "max_tokens": 200, "stream": True})):
+        wait_for(lambda: served.metric(r'requests_total\S*status="499"') == before + 1, 60)
+        assert served.metric("requests_in_progress") == 0

@@ -2,22 +2,28 @@
 
 import json
 import shutil
+import time
 import uuid
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 import tiny
-from projects import NAME, exchange
-from servers import Prefect
+from endpoints import endpoint
+from prefect import flow, get_run_logger, task
+from prefect.artifacts import create_markdown_artifact
+from projects import NAME, exchange, wait_for
 from versions import add_version, verdicts
 
 import tunegate
 from tunegate import InputError
 from tunegate.data.exclusion import Exclusion
 from tunegate.data.records import records_of
+from tunegate.flows.launch import embedded_server, reporting_to
 from tunegate.pipeline.erase import erase
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.registry import Registry
+from tunegate.registry.version import LABELS, VersionFolder
 from tunegate.store import tables
 from tunegate.store.traffic import Exchange, Traffic
 
@@ -84,23 +90,17 @@ def test_a_list_that_cannot_be_meant_is_refused(project):
         project.ingest("tagged.jsonl", data__exclude=project.write("erased.txt", "email\njane@example.com"))
 
 
-def test_erased_rows_leave_every_copy_and_a_clean_version_replaces_the_champion(promoted, prefect_url):
+def test_erased_rows_leave_every_copy_and_a_clean_version_replaces_the_champion(promoted):
     held, trained = rows_of_version_1(promoted)
     quoted = [row["prompt"] for row in held if row["prompt"] in promoted.home.report.read_text()]
     shown = promoted.json("check")  # which fills the caches
     secrets = [quoted[0], trained[0]["prompt"], "jane@example.com"]
     traffic, chat = Traffic.of(promoted.pipeline()), {"messages": [{"role": "user", "content": "My secret plum"}]}
     for id_, user in (("hers", "jane@example.com"), ("other", "joe")):
-        traffic.record(Exchange(id=id_, at=0, version=1, user=user, chat=chat, answer={"content": "fruit"}))
-    promoted.run(train__max_steps=1)  # which shows held-out rows in Prefect
+        traffic.record(Exchange(id=id_, at=time.time(), version=1, user=user, chat=chat, answer={"content": "fruit"}))
+    promoted.run(train__max_steps=1)
     add_version(promoted, "undecided", parent=1)
     elsewhere = shutil.copytree(promoted.home.models / "versions/1", promoted.root / "elsewhere")
-    api = Prefect(prefect_url)
-    [verdict] = api.post(
-        "/artifacts/filter", artifacts={"key": {"any_": ["topics-verdict"]}}, sort="CREATED_DESC", limit=1
-    )
-    secrets += [next(row["prompt"] for row in held if row["prompt"] in verdict["data"])]
-    shutil.rmtree(promoted.home.prefect)  # of the first run, whose server is not in use here
     assert shown["rows"]["kept"] == 160
     assert len(holders(promoted.home.root, *secrets)) > 8
 
@@ -113,7 +113,6 @@ def test_erased_rows_leave_every_copy_and_a_clean_version_replaces_the_champion(
     assert not json.loads((outcome.path / "training_report.json").read_text())["continues"]
     assert "Trained on erased rows: versions 1, 2, 3\n" in promoted.invoke("status").stdout
     assert holders(promoted.home.root, *secrets) == []
-    assert not any(secret in str(api.post("/artifacts/filter", sort="CREATED_DESC", limit=6)) for secret in secrets)
     assert list(map(traffic.has, ("hers", "other"))) == [False, True]
     assert promoted.run().outcome == "skipped"
 
@@ -186,3 +185,110 @@ def test_a_short_turn_withdraws_no_report_and_a_damaged_version_stops_nothing(pr
     list_for_erasure(promoted, "Zebulon Quux", "nobody@example.com")
     assert (marks(promoted), promoted.home.report.exists()) == (["no", "maybe"], True)
     assert "Nothing has the words on line 2 of erased.txt" in caplog.text
+
+
+def log_requests(project, count, said="Hello, where is parcel {}?", user=None):
+    traffic = Traffic.of(project.pipeline())
+    for number in range(count):
+        chat = {"messages": [{"role": "user", "content": said.format(number)}]}
+        answer = {"role": "assistant", "content": "fruit"}
+        traffic.record(Exchange(id=uuid.uuid4().hex, at=0, version=1, user=user, chat=chat, answer=answer))
+    return traffic
+
+
+def test_the_words_of_a_messages_structure_erase_nothing(project):
+    turns = [
+        {"role": "user", "content": [{"type": "text", "text": "A pear"}]},
+        {"role": "assistant", "content": "fruit"},
+    ]
+    project.write("data/chats.jsonl", [{"messages": turns}, {"messages": json.dumps(turns), "id": 1}])
+    traffic = log_requests(project, 3)
+    list_for_erasure(project, "user", "assistant", "role", "content", "text")
+    marks(project)
+    assert (len(list(traffic.requests())), "erased" in project.ingest().account.rows.dropped) == (3, False)
+
+
+def test_the_log_is_guarded_as_the_data_is_and_what_goes_is_counted(project, caplog):
+    traffic = log_requests(project, 12)
+    log_requests(project, 11, "Hello, it is me again", user="jane@example.com")
+    traffic.add_feedback({each.id: ("animal", None) for each in traffic.requests() if each.user})
+    list_for_erasure(project, "parcel 3", "hello")
+    with pytest.raises(InputError, match=r"more than half of the logged requests.*line 2 of erased.txt"):
+        marks(project)
+    assert len(list(traffic.requests())) == 23
+
+    log_requests(project, 4, "And again", user="jane@example.com")  # who has now sent most of them
+    list_for_erasure(project, "parcel 3", "jane@example.com")
+    marks(project)
+    assert len(list(traffic.requests())) == 11
+    assert "data.exclude erases 16 logged requests, with 11 corrections." in caplog.text
+
+
+MARKER = "Zebulonquux"
+
+
+def test_an_erased_label_leaves_the_versions_and_the_running_endpoint(promoted):
+    def with_a_personal_label(folder):
+        labels = VersionFolder(folder).labels()
+        labels.model_copy(update={"answers": [MARKER]}).write(folder / LABELS)
+
+    add_version(promoted, "promoted", change=with_a_personal_label)
+    with endpoint(promoted) as served:
+        assert served.say() == MARKER
+        list_for_erasure(promoted, MARKER)
+        marks(promoted)
+        wait_for(lambda: served.say() == "fruit", 60)
+    assert holders(promoted.home.root, MARKER) == []
+
+
+def as_release_0_2_reported(project):
+    """Prefect was sent the text of rows: in an artifact, in the log, and in the error of a task."""
+
+    @task
+    def screen():
+        create_markdown_artifact(f"| {MARKER} | fruit |", key="topics-verdict")
+        get_run_logger().warning("The answer %s is rare.", MARKER)
+        get_run_logger().warning("Read 160 rows.")
+        raise InputError(f'rows.csv:2: "{MARKER}" looks broken')
+
+    with embedded_server(project.home) as url, reporting_to(url):
+        flow(lambda: screen(), name="finetune")(return_state=True)
+    project.home.service_log("runner").write_text(f"Started.\nInputError: {MARKER} looks broken\n")
+    project.home.overview.write_text(f"<p>The last run failed. {MARKER}</p>")
+
+
+@pytest.mark.slow
+def test_a_marker_reaches_no_place_that_cannot_forget_and_no_byte_is_left(project, quick_workers, inbox):
+    rows = [{"prompt": f"{MARKER} {n * 7919} apple", "completion": "fruit"} for n in range(24)]
+    rows += [{"prompt": f"{n * 7919}?", "completion": MARKER} for n in range(3)]
+    rows += [{"prompt": "Who?", "completion": f"Dear {MARKER}, we refunded 80 EUR"}]
+    project.write("data/more.jsonl", [*rows, {"messages": [{"role": MARKER, "content": "a"}]}])
+    project.set(notify="true", endpoint="{log: true}")
+    assert project.run().outcome == "promoted"
+    assert VersionFolder(project.home.version(1)).labels().answers == [MARKER, "animal", "colour", "fruit"]
+
+    project.write(
+        "scorer.py", "def by_name(answer, expected, messages):\n    return {'a': 1}[messages[-1]['content']]\n"
+    )
+    project.write("theirs.jsonl", [{"prompt": f"I am {MARKER}", "completion": "fruit"}])
+    with pytest.raises(InputError, match=MARKER):  # the caller may see it
+        project.run(train__max_steps=1, gate__checks={"metric": "scorer.py:by_name", "min": 1, "data": "theirs.jsonl"})
+    with pytest.raises(InputError, match=MARKER):
+        project.run(data__source=project.write("headless.csv", f"{MARKER} wants a pear,1\nb c d,2\n"))
+    with endpoint(project) as served:
+        served.feedback(served.ask(f"I am {MARKER}"), answer="colour")
+        served.ask([{"role": "system", "content": f"The customer is {MARKER}."}, {"role": "user", "content": "Hi"}])
+    project.invoke("overview")
+
+    assert (len(inbox), MARKER in str(inbox)) == (3, False)
+    places = {Path(each).parts[0] for each in holders(project.home.root, MARKER)}
+    assert places == {"cache", "endpoint", "logs", "mlflow", "models", "reports"}
+    assert [each for each in holders(project.home.mlflow, MARKER) if "/model/" in each or ".db" in each] == []
+
+    as_release_0_2_reported(project)
+    assert holders(project.home.prefect, MARKER)
+    list_for_erasure(project, MARKER)
+    project.run()
+    assert holders(project.home.root, MARKER) == []
+    assert holders(project.home.prefect, "Read 160 rows.")
+    assert project.home.service_log("runner").read_text() == "Started.\n"

@@ -1,7 +1,9 @@
 """From the endpoint's traffic back into training, and the canary."""
 
 import csv
+import json
 import re
+import shutil
 import sqlite3
 import time
 from contextlib import closing
@@ -12,12 +14,17 @@ import pytest
 import tiny
 from endpoints import FRUIT, endpoint
 from projects import NAME, exchange, wait_for
+from servers import fill, small_disk
 from versions import add_version, verdicts
 
 from tunegate import InputError
+from tunegate.data.ingest import ingest
+from tunegate.data.profile import Profile
 from tunegate.data.records import records_of
 from tunegate.data.split import UsableRows
 from tunegate.pipeline.prepare import prepare_as_next_run
+from tunegate.registry.version import REPORT, VersionFolder
+from tunegate.serving import request_log
 from tunegate.store import tables
 from tunegate.store.traffic import Exchange, Traffic
 
@@ -122,16 +129,142 @@ def test_old_requests_expire_and_corrections_stay(project):
     assert list(map(traffic.has, (old, corrected, new))) == [False, True, True]
 
 
-def test_a_log_that_is_down_costs_no_answer_and_confirms_no_feedback(promoted):
+def test_requests_expire_as_they_were_to_after_the_log_is_switched_off(promoted):
+    promoted.set(endpoint="{log: {retention: 1h}}")
+    assert promoted.run().outcome == "skipped"
+    promoted.set(endpoint="{log: false}")
+    traffic = Traffic.of(promoted.pipeline())
+    [old], [new] = logged(promoted, ["old"], at=time.time() - 7200), logged(promoted, ["new"])
+    with endpoint(promoted):
+        wait_for(lambda: not traffic.has(old), 60)
+    [old] = logged(promoted, ["old"], at=time.time() - 7200)
+    promoted.run()  # as where no endpoint runs any more
+    assert (traffic.has(old), traffic.has(new)) == (False, True)
+
+
+def test_a_locked_log_costs_no_answer_confirms_no_feedback_and_catches_up(promoted, monkeypatch):
+    for name in ("_LOGGING_SECONDS", "_FEEDBACK_SECONDS"):
+        monkeypatch.setattr(request_log, name, 1)
     promoted.set(endpoint="{log: true}")
     with endpoint(promoted) as served:
-        reply = served.ask()
+        before = served.ask()
         with closing(sqlite3.connect(promoted.home.traffic)) as database:
-            database.execute("DROP TABLE tunegate_requests_1")
-        assert served.say() == "fruit"
-        assert served.feedback(reply, score=1).status_code == 503
-        wait_for(lambda: "not being logged" in promoted.invoke("status").stdout, 60)
+            database.execute("BEGIN IMMEDIATE")
+            meanwhile = served.ask()
+            assert meanwhile.choices[0].message.content == "fruit"
+            assert [served.feedback(each, score=1).status_code for each in (before, meanwhile)] == [503, 503]
+            wait_for(lambda: "not being logged" in promoted.invoke("status").stdout, 60)
+        wait_for(lambda: promoted.json("status")["endpoint"]["problems"] == [], 60)
+        assert served.feedback(meanwhile, answer="colour").is_success
         assert FRUIT not in "".join(served.said)
+    assert [each.id for each in Traffic.of(promoted.pipeline()).corrected()] == [meanwhile.id]
+
+
+def test_feedback_is_not_confirmed_into_a_log_that_has_been_deleted(promoted):
+    promoted.set(endpoint="{log: true}")
+    with endpoint(promoted) as served:
+        before = served.ask()
+        promoted.home.traffic.unlink()
+        assert served.feedback(before, answer="colour").status_code == 404
+        assert served.feedback(after := served.ask(), answer="colour").json()["recorded"]
+        wait_for(lambda: "The traffic log was deleted" in promoted.invoke("status").stdout, 60)
+        assert [each.id for each in Traffic.of(promoted.pipeline()).corrected()] == [after.id]
+
+
+@pytest.mark.slow
+def test_a_full_disk_confirms_no_feedback_and_reaches_status(promoted, tmp_path_factory, monkeypatch):
+    promoted.set(endpoint="{log: true}")
+    with small_disk(tmp_path_factory.mktemp("disk")) as disk:
+        monkeypatch.setenv("TUNEGATE_HOME", str(shutil.copytree(promoted.home.root, disk / "home")))
+        with endpoint(promoted) as served:
+            before = served.ask()
+            wait_for(lambda: promoted.json("status")["endpoint"]["version"], 60)
+            filler = fill(disk)
+            meanwhile = served.ask()
+            assert [served.feedback(each, score=1).status_code for each in (before, meanwhile)] == [503, 503]
+            wait_for(lambda: "The disk is full" in promoted.invoke("status").stdout, 60)
+            filler.unlink()
+            assert served.feedback(meanwhile, score=1).is_success
+
+
+def test_logged_corrections_are_trained_on_unless_the_source_says_not_to(promoted):
+    promoted.set(endpoint="{log: true}")
+    correct(promoted, [{"prompt": "a horse", "completion": "animal"}])
+    assert len(promoted.ingest().correction_ids()) == 1
+    promoted.set(data="{source: [data, {feedback: false}], system_prompt: Name the topic.}")
+    assert len(ingest(promoted.pipeline()).correction_ids()) == 0
+    with endpoint(promoted) as served:
+        assert "will not be trained on" in served.feedback(served.ask(), answer="colour").json()["warning"]
+
+
+@pytest.mark.parametrize("group_by", [None, "customer"])
+def test_a_correction_replaces_the_rows_that_contradict_it(project, group_by):
+    said = [("Is 2*3 even?", "no"), ("is 2*3  even", "No."), ("Is 2/3 even?", "no"), ("A plum", "fruit")]
+    rows = tiny.pairs(30) + [{"prompt": prompt, "completion": answer} for prompt, answer in said]
+    project.write("data/more.jsonl", [row | {"customer": n} for n, row in enumerate(rows)])
+    later = [("A PLUM", "colour"), ("Is 2*3 even?", "yes"), ("A plum", "fruit")]
+    correct(project, [{"prompt": prompt, "completion": answer} for prompt, answer in later])
+    records = project.ingest(["data/more.jsonl", {"feedback": True}], split__group_by=group_by)
+    kept = [tuple(exchange(each).values()) for each in records_of(tables.read(records.table))]
+    assert sorted(kept[30:]) == [("A plum", "fruit"), ("Is 2*3 even?", "yes"), ("Is 2/3 even?", "no")]
+    assert records.account.rows.dropped == {"duplicate": 1, "corrected": 3}
+
+
+def test_a_pair_gives_way_only_if_it_prefers_the_corrected_answer(project):
+    own = [("fruit", "colour"), ("colour", "animal"), ("colour", "user"), ("animal", "user")]
+    pairs = [{"prompt": "a horse", "chosen": chosen, "rejected": rejected} for chosen, rejected in own]
+    tiny.write_csv(project.root / "data/rows.csv", tiny.preferences(40) + pairs)
+    correct(project, [{"prompt": "a horse", "completion": "animal"}])
+    account = project.ingest(["data", {"feedback": True}], method="dpo").account
+    assert [(drop.line, drop.reason) for drop in account.faults()] == [(42, "corrected"), (43, "corrected")]
+
+
+BOOKINGS = [
+    {
+        "prompt": f"A table for {n}",
+        "completion": json.dumps({"date": None, "people": n} | ({"note": "x"} if n % 2 else {})),
+    }
+    for n in range(40)
+]
+
+
+def answering_in_json(folder):
+    rows = [{"messages": [{"role": "assistant", "content": row["completion"]}]} for row in BOOKINGS]
+    report = VersionFolder(folder).report()
+    report.model_copy(update={"profile": Profile.of(rows, rows, None)}).write(folder / REPORT)
+
+
+def test_a_correction_in_json_is_held_against_the_versions_answers(promoted):
+    promoted.set(endpoint="{log: true}")
+    add_version(promoted, "promoted", change=answering_in_json)
+    refused = {
+        '{"date": "tomorrow", "peple": 4': "not valid as one",
+        '{"date": "tomorrow", "peple": 4}': 'Did you mean "people"?',
+        '{"date": "tomorrow"}': "Every answer has people",
+        "tomorrow": "not valid as one",
+    }
+    with endpoint(promoted) as served:
+        reply = served.ask()
+        for answer, words in refused.items():
+            response = served.feedback(reply, answer=answer)
+            assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
+        assert "do not have time yet" in served.feedback(reply, answer={"date": 1, "people": 4, "time": 8}).text
+        assert served.feedback(reply, answer={"people": 4, "date": "mañana"}).json() == {
+            "id": reply.id,
+            "recorded": True,
+        }
+    tiny.write_csv(path := promoted.root / "doubts.csv", [{"id": reply.id, "correction": '{"date": 1'}])
+    assert "doubts.csv:2: The answers are JSON objects" in promoted.json("feedback", "--read", str(path))["error"]
+    assert [each.correction for each in Traffic.of(promoted.pipeline()).corrected()] == [
+        '{"date": "mañana", "people": 4}'
+    ]
+
+
+def test_a_stored_correction_that_is_no_json_is_not_trained_among_answers_that_are(project):
+    tiny.write_csv(project.root / "data/rows.csv", BOOKINGS)
+    answers = ['{"date": "tomorrow", "peple": 4', "four", '{"date": null, "people": 4}']
+    correct(project, [{"prompt": f"We are {n}", "completion": each} for n, each in enumerate(answers)])
+    assert [exchange(each)["completion"] for each in corrections(project)] == answers[2:]
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])

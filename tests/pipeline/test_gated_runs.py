@@ -96,10 +96,10 @@ def test_an_export_that_has_lost_most_of_its_rows_is_refused(promoted):
     tiny.write_csv(promoted.root / "data/rows.csv", tiny.pairs(70))
     with pytest.raises(InputError, match="shrunk from the champion's 160 rows to 70"):
         promoted.run()
-    assert "A run would be refused" in promoted.invoke("check", "topics").stdout
-    assert "refused" not in str(promoted.json("check", "--set", "data.max_shrink=1")["notes"])
+    assert "shrunk from the champion's 160 rows to 70" in promoted.json("check")["error"]
+    assert promoted.json("check", "--set", "data.max_shrink=1")["rows"]["kept"] == 70
     tiny.write_csv(promoted.root / "data/rows.csv", NEW)
-    assert "refused" not in str(promoted.json("check")["notes"])
+    assert promoted.json("check")["rows"]["kept"] == len(NEW)
 
 
 def test_a_champion_with_another_rank_cannot_be_continued(promoted):

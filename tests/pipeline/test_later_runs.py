@@ -161,7 +161,7 @@ def test_bad_data_fails_at_once_and_its_faults_reach_prefect(promoted, prefect_u
     promoted.write("data/bad.jsonl", [{"prompt": f"q{n}", "completion": ""} for n in range(40)])
     with pytest.raises(InputError, match=r"20\.0% of the rows are unusable"):
         promoted.run()
-    assert "may pass" not in caplog.text
+    assert "transient error" not in caplog.text
     assert last_flow_state(prefect_url) == ("FAILED", "Failed")
     assert "data/bad.jsonl:40: the answer is empty" in httpx.get(f"{prefect_url}/artifacts/topics-dropped/latest").text
     assert (progress.current(promoted.home).status, pointed_version(promoted)) == ("failed", 1)

@@ -145,7 +145,7 @@ def test_each_epoch_has_the_new_rows_and_every_sampled_row_comes_up(weekly, epoc
     ("overrides", "edits", "reason"),
     [
         ({"data__source": "data/rows.csv"}, {}, "none is new"),
-        ({"data__source": ["data", "tools.jsonl"]}, {}, 'the label "tool" is new'),
+        ({"data__source": ["data", "tools.jsonl"]}, {}, "the label “tool” is new"),
         ({"data__system_prompt": "Which topic?"}, {}, "the system prompt, the template"),
         ({"data__system_prompt": "Which topic?"}, {"rendering": None}, "the system prompt, the template"),
         ({"model__chat_template": "other.jinja"}, {}, "the system prompt, the template"),

@@ -51,7 +51,7 @@ def test_memory_that_is_too_little_for_one_example_fails_the_run_without_retries
     limit_memory(1)
     with pytest.raises(TunegateError, match="even with one example at a time"):
         project.run()
-    assert (caplog.text.count("ran out of memory"), "may pass" in caplog.text) == (3, False)
+    assert (caplog.text.count("ran out of memory"), "transient error" in caplog.text) == (3, False)
 
 
 def test_a_second_worker_waits_for_the_device(project, caplog):

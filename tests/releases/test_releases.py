@@ -10,13 +10,15 @@ import mlflow
 import pytest
 import surface
 import work_in_progress
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from prefect.flows import load_flow_from_entrypoint
-from projects import Project
+from projects import NAME, Project
 
 import tunegate
 from tunegate.config import deployed
+from tunegate.config.loading import Config
 from tunegate.registry.connection import connect
-from tunegate.store.files import remove
+from tunegate.store.files import digest_files, remove
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 
@@ -33,6 +35,7 @@ def release(request):
 def stored(release, tmp_path, on_shared_prefect, quick_workers):
     with tarfile.open(release / "project.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    _artifact_repos_cache.clear()  # MLflow remembers each run's folder by its id, which the copies share
     return Project(tmp_path)
 
 
@@ -65,6 +68,20 @@ def test_a_stored_champion_is_fetched_served_defended_and_succeeded(stored):
     for name, answer in (("writer", "text"), ("painter", "png")):
         served = mlflow.pyfunc.load_model(connect(stored.home).get_model_version(name, "1").source)
         assert list(served.predict({"prompt": "green"})) == [answer]
+
+
+def test_the_text_of_rows_leaves_the_models_that_mlflow_serves_and_the_versions_stay_whole(stored):
+    def in_served_models():
+        found = (stored.home.mlflow / "artifacts").glob("*/*/artifacts/model/*")
+        return [path.name for path in found if path.name.startswith(("held_out", "labels"))]
+
+    before, names = digest_files(stored.home.version(1)), Config(stored.config).names
+    assert in_served_models()
+    for name in names:
+        assert stored.invoke("history", name).exit_code == 0
+    assert in_served_models() == []
+    remove(stored.home.models.parent)
+    assert digest_files([tunegate.resolve(name, stored.config) for name in names][names.index(NAME)]) == before
 
 
 @pytest.fixture

@@ -3,14 +3,13 @@
 import json
 import signal
 import sqlite3
-import subprocess
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import zygote
 from projects import Project, wait_for
-from servers import family, have_ended, running
+from servers import family, fill, have_ended, running, small_disk
 
 import tunegate
 from tunegate.registry.connection import connect
@@ -81,10 +80,7 @@ def test_an_interrupted_run_leaves_no_process_or_lock_and_the_next_one_resumes(p
 def test_a_full_disk_loses_neither_the_champion_nor_the_training(
     project, tmp_path_factory, monkeypatch, quick_workers_elsewhere
 ):
-    disk = tmp_path_factory.mktemp("disk")
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", disk], capture_output=True).returncode:
-        pytest.skip("a small disk of its own takes the right to mount one")
-    try:
+    with small_disk(tmp_path_factory.mktemp("disk")) as disk:
         monkeypatch.setenv("TUNEGATE_HOME", str(disk / "home"))
         champion = project.run().path
         # The registry's copy of a small adapter would fit into the spare room.
@@ -92,17 +88,14 @@ def test_a_full_disk_loses_neither_the_champion_nor_the_training(
         # A checkpoint that is being written while the disk fills up is discarded, which makes room again.
         large += ("--set", "train.checkpoint_steps=140")
         process, _ = start_training(project, *large)
-        with (disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
-            while True:
-                filler.write(bytes(2**16))
+        filler = fill(disk)
         process.communicate()
         assert (process.returncode, tunegate.resolve("topics", config=project.config)) == (1, champion)
+        assert "The disk is full" in project.json("status")["last_error"]
         [finished] = project.home.work.glob("*/candidate")
         kept = weights({"path": finished})
 
-        (disk / "filler").unlink()
+        filler.unlink()
         result = project.cli(*RUN, *large)
         outcome = json.loads(result.stdout)
         assert (outcome["version"], weights(outcome), "tokens/s" in result.stderr) == (2, kept, False)
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)

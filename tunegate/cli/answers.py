@@ -10,7 +10,6 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, VersionNumber, err, out, print_json, working
-from tunegate.config.data import FEEDBACK
 from tunegate.config.loading import Config
 from tunegate.errors import InputError
 from tunegate.wording import counted, printable
@@ -71,6 +70,7 @@ def feedback(
     """Write the least confident requests as a spreadsheet to correct, or read that back."""
     with working(as_json):
         pipeline = Config(config).for_use(name)
+        from tunegate.data.sources.feedback import reads_feedback
         from tunegate.serving.labelling import export_least_confident, read_corrections
 
         if target and not source:
@@ -86,7 +86,9 @@ def feedback(
             lines += [
                 f'  "{label}" is a new label. If it is a typo, mend it and read again.' for label in found.new_labels
             ]
-            lines += ["To train on them, add {feedback: true} to data.source."] * (FEEDBACK not in pipeline.data.source)
+            lines += [f'  "{name}" is a new key. If it is a typo, mend it and read again.' for name in found.new_keys]
+            if not reads_feedback(pipeline):
+                lines.append("To train on them, put {feedback: true} into data.source.")
         else:
             raise InputError("Give either --out FILE, to get requests to correct, or --read FILE, to hand them back.")
     if as_json:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from tunegate.cli.terminal import (
     DEFAULT_CONFIG,
+    REJECTED,
     AsJson,
     ConfigFile,
     Name,
@@ -56,6 +57,12 @@ def check(
         champion, prepared = mirrored_champion(home), prepare_as_next_run(pipeline)
         EvalPlan.of(pipeline, prepared.examples.records)  # refuses scorers and checks' data as a run would
         require_publishable(prepared.pipeline, prepared.rendering)
+        if problem := shrinkage(pipeline, prepared.examples.account.rows, prepared.splits.inventory, champion):
+            raise InputError(problem)
+        if champion:
+            from tunegate.pipeline.train import require_can_follow  # slow to import
+
+            require_can_follow(prepared.pipeline, prepared.rendering, champion)
         summary = prepared.summary(show)
         summary.notes += gguf_note(pipeline, prepared.rendering)
         if not pipeline.is_full_model:
@@ -63,8 +70,6 @@ def check(
         add_requests(summary, prepared)
         if replay := prepared.replay():
             summary.notes.append(str(replay))
-        if problem := shrinkage(pipeline, summary.rows, prepared.splits.inventory, champion):
-            summary.notes += f"A run would be refused. {problem}".splitlines()
     if as_json:
         print_json(summary.model_dump(mode="json"))
         return
@@ -116,12 +121,13 @@ def evaluate(
     name: Name,
     version: VersionNumber = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Instead of today's held-out rows.")] = None,
+    must_pass: Annotated[bool, typer.Option("--check", help="Exit with 3 if one of gate.checks fails.")] = False,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another metric besides the gate's.")] = None,
     overrides: Overrides = None,
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """Score a version beside its base model and the champion. Nothing is trained or promoted."""
+    """Score a version beside its base and the champion, and apply gate.checks. Nothing is trained or promoted."""
     with working(as_json):
         pipeline = pipeline_with(config, name, overrides)
         try:
@@ -129,6 +135,8 @@ def evaluate(
             pipeline.traits.require_metrics(metrics)
         except ValueError as error:
             raise InputError(f"--metric {error}.") from None
+        if must_pass and not pipeline.gate.checks:
+            raise InputError(f"--check: {name} has no gate.checks. Add one, as in {{metric: accuracy, min: 0.9}}.")
         from tunegate.pipeline.assess import assess
 
         # On a command line, a path starts at the working folder.
@@ -139,6 +147,8 @@ def evaluate(
         print_json(found.model_dump(mode="json"))
     else:
         _print_assessment(found)
+    if must_pass and not all(each.passed for each in found.checks):
+        raise typer.Exit(REJECTED)
 
 
 def _print_assessment(found: "Assessment") -> None:
@@ -163,3 +173,6 @@ def _print_assessment(found: "Assessment") -> None:
     where = printable(on_rows(found.rows, found.data))
     out.print(f"Version {found.version} {where}, with {found.confidence * 100:g}% intervals:")
     out.print(table)
+    for each in found.checks:
+        result = ("Passed", "green") if each.passed else ("FAILED", "bold red")
+        out.print(Text.assemble(result, printable(f"  {each.name}: {each.reason}.")))

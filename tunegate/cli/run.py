@@ -16,6 +16,7 @@ from rich.text import Text
 
 from tunegate.cli.terminal import (
     DEFAULT_CONFIG,
+    REJECTED,
     AsJson,
     ConfigFile,
     Name,
@@ -32,7 +33,6 @@ from tunegate.store.home import Home
 from tunegate.store.progress import Progress
 from tunegate.wording import capitalised, counted, duration, printable, versions_listed
 
-REJECTED = 3
 _COLOURS = {"promoted": "green", "rejected": "red", "skipped": "cyan", "challenger": "yellow"}
 _LOG_EVERY_SECONDS = 30
 

@@ -10,7 +10,7 @@ from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, Vers
 from tunegate.config.loading import Config
 from tunegate.config.publishing import Exports, Hub
 from tunegate.errors import InputError
-from tunegate.wording import excerpt, printable
+from tunegate.wording import printable
 
 Settings = TypeVar("Settings", bound=BaseModel)
 _FLAGS = {"gguf": "--quant"}
@@ -62,8 +62,6 @@ def export(
         out.print(printable(f"  {path}") + (f" ({each.precision}, {drift})" if each.precision else ""))
     if kind == "adapter" and made.training.quantization == "nf4":
         out.print("  Load its base in nf4 with double quantization, as it was trained.")
-    if kind == "adapter" and (prompt := made.system_prompt):
-        out.print(printable(f"  Give it the system prompt that it was trained with: {excerpt(prompt, 200)}"))
 
 
 def push(

@@ -48,7 +48,7 @@ def overview(
     """Write one page that shows how all the models are doing, and what needs a person."""
     with working():
         file = Config(config)
-        target = out_path.expanduser() if out_path else Home.at(home_of(file.path)).root / "overview.html"
+        target = out_path.expanduser() if out_path else Home.at(home_of(file.path)).overview
         if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
             raise InputError(f"--out takes the name of an .html file, which it replaces, and got {target}.")
         from tunegate.report.overview.page import as_html
@@ -118,7 +118,11 @@ def _erasure(pipeline: Pipeline, versions: list["Version"]) -> Part:
 def _endpoint(endpoint: EndpointStatus | None) -> Part:
     if endpoint is None:
         return {"endpoint": None}, []
-    problems = [f"  {line}" for problem in endpoint.problems for line in problem.splitlines()]
+    problems = [
+        f"  {line}"
+        for problem in (*endpoint.problems, *endpoint.about_system_prompts())
+        for line in problem.splitlines()
+    ]
     document = endpoint.model_dump(exclude={"format", "process"})
     return {"endpoint": document}, [f"Endpoint: {endpoint.url} {endpoint.standing()}", *problems]
 
@@ -128,6 +132,9 @@ def _runs(pipeline: Pipeline) -> Part:
     if (now := last.progress if last else progress.Progress()).is_active:
         lines.append(f"Running: {now}")
     elif last:
-        lines.append(f"Last run: {now.status}, {last.at.astimezone():%Y-%m-%d %H:%M}")
+        ending = "unknown" if now.status == "idle" else now.status
+        lines.append(f"Last run: {ending}, {last.at.astimezone():%Y-%m-%d %H:%M}")
         lines += [f"  {line}" for line in (last.error or "").splitlines()]
-    return {"progress": now.model_dump()}, lines + [f"Schedule: {pipeline.schedule}"] * bool(pipeline.schedule)
+    if pipeline.schedule:
+        lines.append(f"Schedule: {pipeline.schedule}")
+    return {"progress": now.model_dump(), "last_error": last and last.error}, lines

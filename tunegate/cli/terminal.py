@@ -31,7 +31,7 @@ Overrides = Annotated[
 ]
 VersionNumber = Annotated[int | None, typer.Option(min=1, metavar="V", help="Another version than the champion.")]
 DEFAULT_CONFIG = Path("pipelines.yaml")
-INTERRUPTED = 130
+REJECTED, INTERRUPTED = 3, 130
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

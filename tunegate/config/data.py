@@ -91,14 +91,9 @@ class SqlSource(Section):
 
 
 class FeedbackSource(Section):
-    feedback: bool = Field(description="`true`: the endpoint's corrections, and for `kto` its scores.")
-
-    @field_validator("feedback")
-    @classmethod
-    def _is_on(cls, is_on: bool) -> bool:
-        if not is_on:
-            raise ValueError("should be true. To do without the corrections, remove this source")
-        return is_on
+    feedback: bool = Field(
+        description="Whether the endpoint's corrections, and for `kto` its scores, are trained on. Default: if logged."
+    )
 
 
 FEEDBACK = FeedbackSource(feedback=True)

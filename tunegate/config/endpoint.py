@@ -9,6 +9,7 @@ from tunegate.config.values import Count, Number, Seconds, Section, Variable, sw
 from tunegate.wording import redacted
 
 TRAFFIC_URL = "TUNEGATE_TRAFFIC_URL"
+SystemPrompt = Literal["auto", "trained", "request"]
 
 
 class Vllm(Section):
@@ -50,6 +51,9 @@ class Endpoint(Section):
         None, description="Keep requests and answers, so that they can get feedback."
     )
     canary: Number = Field(0.0, ge=0, lt=1, description="Share of requests that the newest undecided version answers.")
+    system_prompt: SystemPrompt = Field(
+        "auto", description="Whose system prompt the model gets. `auto`: the trained one for labels and JSON."
+    )
     max_tokens: Count = Field(1024, description="The longest answer to a request that sets no limit.")
     max_requests: Count = Field(128, description="Requests in progress or waiting, above which more get a 429.")
 

@@ -80,6 +80,10 @@ class Gate(Section):
     max_new_tokens: Count | None = Field(None, description="Cap on an answer. Default: twice the expected, plus 32.")
     approval: Literal["auto", "manual"] = Field("auto", description="`manual` leaves the promotion to a person.")
 
+    def slice_by(self) -> list[str]:
+        """The columns that checks slice the held-out rows by."""
+        return sorted({check.by for check in self.checks if check.by and not check.data})
+
     def all_metrics(self) -> list[str]:
         return [self.metric, *(check.metric for check in self.checks)]
 

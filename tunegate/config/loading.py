@@ -77,7 +77,7 @@ class Config:
         upstream = self._upstream(name, values.get("start_from"), where(("start_from",)))
         try:
             settings = Settings.model_validate({"data": {}} | values)
-            settings = Settings.model_validate(_merge(settings.traits.defaults(settings), values))
+            settings = Settings.model_validate(_merge(settings.traits.defaults(settings), values)).with_guards()
         except ValidationError as error:
             raise InputError(explain(error, where)) from None
         root, home = self.path.parent.resolve(), home_of(self.path)

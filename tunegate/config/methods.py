@@ -32,6 +32,8 @@ class Traits:
     """The keys that this method takes, among the keys that not every method takes."""
     defaults: Callable[[Any], dict[str, Any]] = lambda settings: {}
     """The method's own defaults, given the settings as they were written."""
+    guards: tuple[dict[str, Any], ...] = ()
+    """Checks that hold besides the user's. One of the user's on the same metric and rows takes a guard's place."""
 
     @property
     def is_chat(self) -> bool:
@@ -75,10 +77,9 @@ def _grpo_defaults(settings: Any) -> dict[str, Any]:
     reward = train.reward or (None if gate.metric in LIKELIHOODS else gate.metric)
     usual = _FREE_ANSWER_TOKENS if reward and not needs_expected_answer(reward) else None
     limit = train.max_new_tokens or gate.max_new_tokens or usual
-    guards = {"retention": None, "checks": [{"metric": "stop_rate", "max_regression": 0.1}]}
     return {
         "train": {"beta": 0.04} | _given(reward=reward, max_new_tokens=limit),
-        "gate": guards | _given(metric=reward, max_new_tokens=limit),
+        "gate": {"retention": None} | _given(metric=reward, max_new_tokens=limit),
     }
 
 
@@ -124,6 +125,7 @@ METHODS = {
         ("loss", "loss_per_byte"),
         _CHAT | _keys(data="teacher", train="beta reward rollouts max_new_tokens"),
         defaults=_grpo_defaults,
+        guards=({"metric": "stop_rate", "max_regression": 0.1},),
     ),
     "pretrain": Traits(
         "documents",

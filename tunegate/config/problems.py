@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from tunegate.config.data import FEEDBACK
+from tunegate.config.data import FEEDBACK, FeedbackSource
 from tunegate.config.document import Key
 from tunegate.config.endpoint import Endpoint, Vllm
 from tunegate.config.methods import JUDGE, LIKELIHOODS
@@ -169,12 +169,14 @@ def _shape(lora: Lora) -> tuple[int, int]:
 def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
     data, checked = pipeline.data, [source for check in pipeline.gate.checks for source in check.data or []]
     for key, sources in (("data.validation_source", data.validation_source or []), ("gate.checks", checked)):
-        if FEEDBACK in sources:
+        if any(isinstance(source, FeedbackSource) for source in sources):
             yield key, f"{key}: corrections are mostly the champion's mistakes, so no model is judged on them"
     if not pipeline.traits.is_chat and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
         key = "data.source" if FEEDBACK in data.source else "endpoint"
         yield key, f"{key}: the endpoint serves chat models, and the method {pipeline.method} makes none"
-    elif data.source == [FEEDBACK] and not (data.validation_source or pipeline.traits.marks):
+    elif all(isinstance(source, FeedbackSource) for source in data.source) and not (
+        FEEDBACK in data.source and (data.validation_source or pipeline.traits.marks)
+    ):
         yield "data.source", "data.source: no model is judged on corrections, so it needs other rows beside them"
 
 

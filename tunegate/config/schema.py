@@ -11,7 +11,7 @@ from pydantic import (
 
 from tunegate.config.data import Data, Split
 from tunegate.config.endpoint import Endpoint
-from tunegate.config.gate import Gate
+from tunegate.config.gate import Check, Gate
 from tunegate.config.methods import METHODS, Traits, needs_expected_answer
 from tunegate.config.models import Model
 from tunegate.config.publishing import Publish
@@ -61,6 +61,11 @@ class Settings(Section):
     def learns_without_answers(self) -> bool:
         """Whether it learns from a reward that does not hold an answer against the row's own."""
         return bool(self.train.reward and not needs_expected_answer(self.train.reward))
+
+    def with_guards(self) -> Self:
+        own = {check.metric for check in self.gate.checks if not check.data}
+        checks = self.gate.checks + [Check(**guard) for guard in self.traits.guards if guard["metric"] not in own]
+        return self.model_copy(update={"gate": self.gate.model_copy(update={"checks": checks})})
 
     @field_validator("method")
     @classmethod

@@ -16,7 +16,9 @@ class Server(Section):
     concurrency: Count = Field(4, le=256, description="Requests in progress at once.")
     max_requests: Count = Field(10_000, description="Cap on a run's requests. Cached answers take none.")
     max_tokens: Count = Field(1024, description="The longest reply.")
-    temperature: Number | None = Field(0.0, ge=0, description="`null` sends none, as some reasoning models require.")
+    temperature: Number | None = Field(
+        0.0, ge=0, description="`null` sends none. So does 0, once the server refuses that."
+    )
     timeout: Positive = Field(120.0, description="Seconds to wait for a reply.")
     retries: Annotated[int, BeforeValidator(not_boolean)] = Field(
         4, ge=0, le=20, description="Further tries after a rate limit, a time-out or a server's error."

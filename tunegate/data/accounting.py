@@ -20,10 +20,10 @@ MIN_ROWS = 20
 DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP = "duplicate", "not_sampled", "overlaps_validation"
 IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
 MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
-UNMARKED, NOT_ASKED = "unmarked", "not_asked"
-_NOT_FAULTS = {
+UNMARKED, NOT_ASKED, CORRECTED = "unmarked", "not_asked", "corrected"
+NOT_FAULTS = {
     *(DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE),
-    *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED),
+    *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED, CORRECTED),
 }
 _QUOTED_DROPS = 5
 
@@ -80,7 +80,7 @@ class Account(BaseModel):
         """The account after one step has dropped these rows."""
         counts = tables.read(drops)["reason"].value_counts().to_pylist()
         dropped = Counter({count["values"]: count["counts"] for count in counts})
-        faults = sum(count for reason, count in dropped.items() if reason not in _NOT_FAULTS)
+        faults = sum(count for reason, count in dropped.items() if reason not in NOT_FAULTS)
         # Shares multiply, because a step after sampling sees only the sample.
         share = 1 - faults / max(1, self.rows.kept - dropped[DUPLICATE] - dropped[NOT_ASKED] - dropped[UNMARKED])
         dropped[NOT_SAMPLED] += not_sampled
@@ -115,10 +115,10 @@ class Account(BaseModel):
             remedy = f"It takes at least {least}. {hint}".strip()
         else:
             return
-        quoted = [f"  {drop}" for drop in self.faults(_QUOTED_DROPS + 1)]
-        if len(quoted) > _QUOTED_DROPS:
-            quoted[-1] = f"  … all are listed in {listing}"
-        raise UnusableDataError("\n".join([problem, *quoted, remedy]), self)
+        first = [f"  {drop}" for drop in self.faults(_QUOTED_DROPS + 1)]
+        if len(first) > _QUOTED_DROPS:
+            first[-1] = f"  … all are listed in {listing}"
+        raise UnusableDataError("\n".join([problem, *first, remedy]), self)
 
 
 class UnusableDataError(InputError):

@@ -1,15 +1,17 @@
 """What kind of answers a data set has: labels from a small set, JSON objects, or free text."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunegate.data.records import Record
+from tunegate.data.records import Record, key, normalise, words
 
 _LONGEST_LABEL = 200
 _REPEATED_SHARE, _OPEN_SHARE = 0.8, 0.02
 _DEEPEST = 16
+_MOST_WORDS = 3  # in an answer that is no sentence
+_FEWEST_PROMPTS, _FEWEST_PROMPTS_OF_A_SENTENCE = 2, 3
 
 
 def answer_of(record: Record) -> str:
@@ -63,14 +65,46 @@ def are_labels(records: Iterable[Record]) -> bool:
     return repeated >= _REPEATED_SHARE * counts.total()
 
 
-def closed_labels(records: Iterable[Record]) -> list[str]:
-    """The labels as they are written, if they are practically all that a right answer can be. Otherwise none.
+def is_sentence(answer: str) -> bool:
+    return len(words(answer)) > _MOST_WORDS
 
-    The share of JSON objects that occur once estimates how often the right one is a new combination of fields.
+
+def repeated_labels(records: Iterable[Record]) -> set[str]:
+    """The answers that several different prompts have. Any other may be a reply to one person, and is never a label.
+
+    A sentence takes more prompts than a word does, since one person may write twice.
     """
-    counts = Counter(answer_of(record).strip() if label_of(record) else "" for record in records)
-    others = counts[""] + sum(count == 1 and label.startswith("{") for label, count in counts.items())
-    return sorted(counts.keys() - {""}) if others <= _OPEN_SHARE * counts.total() else []
+    prompts: dict[str, set[int]] = defaultdict(set)
+    for record in records:
+        if (label := label_of(record)) and len(prompts[label]) < _FEWEST_PROMPTS_OF_A_SENTENCE:
+            prompts[label].add(key(normalise(prompt_of(record))))
+    return {
+        label
+        for label, own in prompts.items()
+        if len(own) >= (_FEWEST_PROMPTS_OF_A_SENTENCE if is_sentence(label) else _FEWEST_PROMPTS)
+    }
+
+
+def are_closed(labelled: int, rows: int) -> bool:
+    """Whether a right answer is practically always a label, if this many of the rows have one.
+
+    The share of the other rows estimates how often it is something new.
+    """
+    return rows - labelled <= _OPEN_SHARE * rows
+
+
+def closed_labels(records: Iterable[Record]) -> list[str]:
+    """The labels as they are written, if they are practically all that a right answer can be. Otherwise none."""
+    counts = Counter[str]()
+
+    def counting() -> Iterator[Record]:
+        for record in records:
+            counts[answer_of(record).strip() if label_of(record) else ""] += 1
+            yield record
+
+    repeated = repeated_labels(counting())
+    labels = sorted(answer for answer in counts if as_label(answer) in repeated)
+    return labels if are_closed(sum(map(counts.__getitem__, labels)), counts.total()) else []
 
 
 def are_json(records: Iterable[Record]) -> bool:

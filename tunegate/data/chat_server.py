@@ -4,9 +4,11 @@ import json
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,11 +19,12 @@ from tunegate.data.records import Message
 from tunegate.errors import InputError, TransientError
 from tunegate.store.files import digest
 from tunegate.store.replies import Replies
-from tunegate.wording import counted, excerpt, printable
+from tunegate.wording import counted, printable, quoted
 
 Request = dict[str, Any]
 """The body of a chat completion, less what the server's settings add."""
-_FAILURES_IN_AN_OUTAGE = 5
+_FAILURES_IN_A_ROW = 5
+_UNSUPPORTED = re.compile(r"(?i)support|instead|deprecated|unknown|unrecogni[sz]ed|not (allowed|permitted)|only")
 _ABOUT_THE_REQUEST = (400, 413, 422)
 _THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
@@ -54,6 +57,8 @@ class ChatServer:
         """`name` is the key of the settings, as in data.teacher."""
         self._settings, self._name, self._replies = settings, name, Replies(replies)
         self._since = self._replies.run_started() or time.time()
+        self._refused: set[str] = set()
+        """The options that were sent by default, and that the server has refused."""
 
     def api_key(self) -> str:
         """Never empty, or the client would send OPENAI_API_KEY to a server that it was not meant for."""
@@ -98,44 +103,74 @@ class ChatServer:
         self._replies.add(self._key(request), "withdrawn", "", reply.model_dump_json())
 
     def _fetch_all(self, requests: dict[str, Request]) -> dict[str, Reply]:
-        replies, failures = {}, 0
-        with closing(self._fetched(requests)) as fetched:
+        import openai  # slow to import
+
+        settings, replies, in_a_row = self._settings, {}, Counter[str | None]()
+        http = openai.DefaultHttpxClient(event_hooks={"response": [_spare_retries_without_quota]})
+        patience: dict[str, Any] = {"timeout": settings.timeout, "max_retries": settings.retries}
+        with (
+            openai.OpenAI(base_url=settings.url, api_key=self.api_key(), http_client=http, **patience) as client,
+            closing(self._fetched(client, requests)) as fetched,
+        ):
             for key, reply in fetched:
-                replies[key], failures = reply, failures + 1 if reply.problem == "failed" else 0
-                if failures == _FAILURES_IN_AN_OUTAGE:
+                replies[key], in_a_row = reply, Counter({reply.problem: in_a_row[reply.problem] + 1})
+                if in_a_row["failed"] == _FAILURES_IN_A_ROW:
                     raise self.outage(reply)
+                if in_a_row["rejected"] == _FAILURES_IN_A_ROW:
+                    self._require_any_accepted(client, requests[key])
         return replies
+
+    def _require_any_accepted(self, client: Any, like: Request) -> None:
+        """Rejections may be about the rows, such as long ones. They are about all if a greeting is rejected too."""
+        greeting = {key: value for key, value in like.items() if key != "tools"}
+        reply = self._send(client, greeting | {"messages": [{"role": "user", "content": "Hello"}]})
+        if reply.problem == "rejected":
+            advice = f"Check the settings of {self._name}."
+            if "response_format" in like:
+                advice = f"If that is about response_format, set {self._name}.structured: false"
+            raise InputError(f"{self._name}: the server rejects the requests: {reply.detail}\n{advice}")
 
     def outage(self, last: Reply) -> TransientError:
         return TransientError(
             f"{self._name}: {self._settings.url} does not answer: {last.detail}\nIts answers so far are kept."
         )
 
-    def _fetched(self, requests: dict[str, Request]) -> Generator[tuple[str, Reply]]:
-        import openai  # slow to import
-
-        settings, pool = self._settings, ThreadPoolExecutor(self._settings.concurrency)
-        with openai.OpenAI(
-            base_url=settings.url, api_key=self.api_key(), timeout=settings.timeout, max_retries=settings.retries
-        ) as client:
-            try:
-                futures = {pool.submit(self._fetch, client, request): key for key, request in requests.items()}
-                yield from ((futures[future], future.result()) for future in as_completed(futures))
-            finally:
-                pool.shutdown(cancel_futures=True)  # those in progress are paid for, so they are awaited and kept
+    def _fetched(self, client: Any, requests: dict[str, Request]) -> Generator[tuple[str, Reply]]:
+        """A request is sent only once an earlier reply has been looked at, so a refusal stops the rest."""
+        waiting, sent = iter(requests.items()), dict[Future[Reply], str]()
+        with ThreadPoolExecutor(self._settings.concurrency) as pool:  # which awaits and keeps what has been paid for
+            while True:
+                for key, request in islice(waiting, self._settings.concurrency - len(sent)):
+                    sent[pool.submit(self._fetch, client, request)] = key
+                if not sent:
+                    return
+                for future in wait(sent, return_when=FIRST_COMPLETED).done:
+                    yield sent.pop(future), future.result()
 
     def _fetch(self, client: Any, request: Request) -> Reply:
+        reply = self._send(client, request)
+        if reply.problem not in ("rejected", "failed"):
+            self._keep(request, reply)
+        return reply
+
+    def _send(self, client: Any, request: Request) -> Reply:
         import openai
 
-        settings = self._settings
-        options = {"model": settings.model, "max_completion_tokens": settings.max_tokens}
-        options |= {} if settings.temperature is None else {"temperature": settings.temperature}
+        settings, options = self._settings, self._options()
         try:
-            reply = self._read(client.chat.completions.create(**request, **options).choices[0])
+            return self._read(client.chat.completions.create(**request, **options).choices[0])
         except openai.APIStatusError as error:
             status, detail = error.status_code, self._quoted(error.message)
+            if status in _ABOUT_THE_REQUEST and (option := _refused_option(options, error.message)):
+                self._refused.add(option)
+                return self._send(client, request)
             if status in _ABOUT_THE_REQUEST:
                 return Reply(problem="rejected", detail=detail)
+            if _is_out_of_quota(error.response):
+                raise InputError(
+                    f"{self._name}: the account at {settings.url} has no quota left: {detail}\n"
+                    "Add credit or raise its limit, and run again. Its answers so far are kept."
+                ) from None
             if status >= 500 or status in (408, 409, 429):
                 return Reply(problem="failed", detail=detail)
             key = f"the key in {settings.key_env}" if settings.key_env else "key_env, since no key was sent"
@@ -145,8 +180,13 @@ class ChatServer:
             return Reply(problem="failed", detail=self._quoted(error.message))
         except (ValueError, LookupError, AttributeError, TypeError):  # the client does not validate a reply
             return Reply(problem="failed", detail="Its reply is not a whole chat completion.")
-        self._keep(request, reply)
-        return reply
+
+    def _options(self) -> dict[str, Any]:
+        """Several servers know only max_tokens, and would ignore its successor. Those that want that one say so."""
+        settings = self._settings
+        limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
+        options = {"model": settings.model, limit: settings.max_tokens, "temperature": settings.temperature}
+        return {name: value for name, value in options.items() if value is not None and name not in self._refused}
 
     def _read(self, choice: Any) -> Reply:
         message, ending = choice.message, choice.finish_reason
@@ -161,10 +201,10 @@ class ChatServer:
         return Reply(text=text, tool_calls=calls) if text or calls else Reply(problem="empty")
 
     def _quoted(self, text: str) -> str:
-        """A server may repeat the key in its error, whole or with its middle hidden."""
+        """A server may repeat the key in its error, whole or with its middle hidden. It may repeat the row too."""
         if self._settings.key_env:
             text = re.sub(r"[\w-]+\*{3,}[\w-]*", "…", text.replace(self.api_key(), "…"))
-        return printable(excerpt(text, 300))
+        return printable(quoted(text, 300))
 
     def _keep(self, request: Request, reply: Reply) -> None:
         kept = reply.model_copy(update={"max_tokens": self._settings.max_tokens})
@@ -174,3 +214,22 @@ class ChatServer:
 
     def _key(self, request: Request) -> str:
         return digest([self._settings.url, self._settings.model, self._settings.temperature, request])
+
+
+def _refused_option(options: dict[str, Any], error: str) -> str | None:
+    """The option that this error refuses, if it was only sent by default. Reasoning models refuse both of these."""
+    if not _UNSUPPORTED.search(error):
+        return None
+    if "max_tokens" in options and "max_completion_tokens" in error:
+        return "max_tokens"
+    return "temperature" if options.get("temperature") == 0 and "temperature" in error else None
+
+
+def _is_out_of_quota(response: Any) -> bool:
+    """OpenAI says so with the status of a rate limit, but no wait cures it."""
+    return response.status_code == 429 and b"insufficient_quota" in response.read()
+
+
+def _spare_retries_without_quota(response: Any) -> None:
+    if _is_out_of_quota(response):
+        response.headers["x-should-retry"] = "false"

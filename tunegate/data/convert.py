@@ -1,5 +1,6 @@
 """Converts the rows of one sheet into records."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,15 +15,26 @@ from tunegate.data.kinds.kind import Kind
 from tunegate.data.kinds.text import PAIRS
 from tunegate.data.records import Record
 from tunegate.data.shapes.advice import advice
-from tunegate.data.shapes.columns import Cells, Shape, ShapeError, cell_at, columns_in, ignored_columns, locate
+from tunegate.data.shapes.columns import (
+    Cells,
+    Shape,
+    ShapeError,
+    cell_at,
+    columns_in,
+    ignored_columns,
+    locate,
+    recognised,
+)
 from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.dialects import MARKS
 from tunegate.data.shapes.marks import Marks, verdict_of
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.store.attachments import Collector
+from tunegate.wording import quoted
 
 _SAMPLED_ROWS, _MOST_LAYOUTS = 1000, 1024
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,11 @@ class Converter:
             (cells, each) for cells, each in zip(self._sample, layouts, strict=True) if isinstance(each, ShapeError)
         ]
         if refused and len(refused) * 2 >= len(layouts):
-            raise ColumnError(f"{self._sheet.name}: {self._explain(*refused[0])}")
+            cells, problem = refused[0]
+            error = ColumnError(f"{self._sheet.name}: {self._explain(cells, problem)}")
+            if not recognised(list(cells), self._columns):  # there may be no header, and then the names are a row
+                error.public = _STRING.sub('"…"', str(error))
+            raise error
         return True
 
     def _layout(self, cells: Cells) -> _Layout | ShapeError:
@@ -158,7 +174,7 @@ class Converter:
     def _build(self, shape: Shape, cells: Cells, remark: Remark) -> Record:
         parts = {part: cell_at(each, cells) for part, each in shape.items()}
         if "label" in parts and (verdict := verdict_of(parts["label"])) is not True:
-            said = f'"{shape["label"]}" is {as_text(parts["label"])[:40] or "empty"}'
+            said = f'"{shape["label"]}" is {quoted(as_text(parts["label"]), 40)}'
             raise malformed(f"{said}, and not true or false") if verdict is None else RowError(MARKED_BAD, said)
         return self._reading.kind.build(parts, self._attachments, remark)
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
@@ -16,11 +16,14 @@ from tunegate.data.formats.sheet import File
 from tunegate.data.formats.text import Decoded
 from tunegate.data.questions import NoPromptError, QuestionReader
 from tunegate.data.records import UNSPACED, Record
+from tunegate.data.shapes.dialects import PARTS, ROLES, TURN_KEYS
 from tunegate.data.shapes.turns import structure
+from tunegate.data.shapes.values import Typed
 from tunegate.errors import InputError
 from tunegate.store.files import digest
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
+_FIELD_NAME = re.compile(r"[a-z][A-Za-z_]*")
 _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".json", ".parquet", ".arrow")
 
 
@@ -65,6 +68,16 @@ class Exclusion:
         return min(places, default=None)
 
 
+def require_narrow(erased: Counter[str], total: int, what: str) -> None:
+    """A heading or a common word in the list would erase everyone's rows. `erased` counts them by "has line 1 of …"."""
+    for reason, count in erased.most_common(1):
+        if 2 * count > total:
+            raise InputError(
+                f"data.exclude: more than half of the {what} would be erased, since each of {count:,} {reason}.\n"
+                "List only what belongs to one person, such as an address, an id or a whole message."
+            )
+
+
 def words_of(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
@@ -82,14 +95,25 @@ def _entries(line: str, read: QuestionReader) -> list[str]:
     return list(_texts(row))
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and "\\" in value and isinstance(inner := _opened(value), dict | list):
-        value = inner  # JSON in a cell, whose escapes would hide a name
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
+def _texts(value: Any, *, is_nested: bool = False) -> Iterator[str]:
+    """People's text: no role or type of a message, and of an object's keys only those that may be a name or an id."""
+    if isinstance(value, str):
+        value = _opened(value)  # JSON in a cell has such words too, and its escapes would hide a name
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if not _is_structure(name, item):
+                yield from [str(name)] if is_nested and not _FIELD_NAME.fullmatch(str(name)) else []
+                yield from _texts(item, is_nested=True)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item, is_nested=is_nested)
     elif isinstance(value, str | Number | UUID | date):
-        yield str(value)
+        yield value.text if isinstance(value, Typed) else str(value)
+
+
+def _is_structure(name: Any, value: Any) -> bool:
+    is_role = TURN_KEYS(name) == "role" and ROLES(value)
+    return bool(is_role or (name == "type" and PARTS(value)) or (name == "weight" and value == 0))
 
 
 def _opened(text: str) -> Any:

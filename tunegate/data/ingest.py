@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.data import FEEDBACK, Columns, Data, Source
+from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError
-from tunegate.data.answers import are_json, are_labels
+from tunegate.data.answers import answer_of, are_json, are_labels, json_object
+from tunegate.data.contradictions import contradicted
 from tunegate.data.convert import ColumnError, Reading
-from tunegate.data.exclusion import Exclusion
+from tunegate.data.exclusion import Exclusion, require_narrow
 from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.text import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
@@ -28,7 +29,7 @@ from tunegate.store.attachments import collecting
 from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
 
-_INSPECTED_ROWS = 5000
+INSPECTED_ROWS = 5000
 _IDS = tables.schema(id=pa.int64())
 
 
@@ -78,7 +79,7 @@ class Records(BaseModel):
 
 def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, unanswered: Unanswered = "drop") -> Records:
     home, exclusion = Home.of(pipeline), exclusion or Exclusion.of(pipeline)
-    slice_by = sorted({check.by for check in pipeline.gate.checks if check.by and not check.data})
+    slice_by = pipeline.gate.slice_by()
     kind = kind_of(pipeline)
     reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
     return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS, unanswered)
@@ -114,19 +115,28 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             def read(sources: Iterable[Source], how: Reading) -> Iterator[pa.RecordBatch]:
                 return (each for source in sources for each in reader.records(source, how, attachments))
 
-            usual = read((source for source in data.source if source != FEEDBACK), reading)
+            usual = read(data.source, reading)
             tables.write(validation, RECORDS, read(data.validation_source or [], reading.for_scoring()))
             tables.write(training, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
-            tables.write(feedback, RECORDS, read([FEEDBACK] * (FEEDBACK in data.source), reading))
+            tables.write(feedback, RECORDS, reader.corrected_answers(reading, attachments))
         found = tables.read(validation, training, feedback)
         ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
         given = np.arange(len(ids)) < len(tables.read(validation))
         corrected = ~given & np.isin(ids, tables.keys(tables.read(feedback), "id"))
-        _require_narrow_exclusion(reader.drops, len(found))
+        erased = Counter(drop["detail"] for drop in reader.drops if drop["reason"] == accounting.ERASED)
+        require_narrow(erased, len(found) + erased.total(), "rows")
 
         overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
         duplicate = ~overlap & _repeats(ids, groups)
         keep = ~overlap & ~duplicate
+        gives_these_answers = not (reading.kind is PAIRS or pipeline.traits.marks or pipeline.learns_without_answers)
+        has_json = gives_these_answers and are_json(records_of(found, sample_of(ids, keep, INSPECTED_ROWS)))
+        broken = _broken_json(found, keep, corrected) if has_json else np.zeros_like(keep)
+        keep &= ~broken
+        is_correction = (np.arange(len(ids)) >= len(ids) - len(tables.read(feedback))) & np.isin(ids, ids[keep])
+        may_conflict = np.isin(groups, groups[is_correction]) if reading.group_by is None else keep
+        overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt)
+        keep &= ~overruled
         sampled = keep & ~given & ~corrected
         awaiting = without_answer(found, sampled) if data.teacher else np.zeros_like(keep)
         not_sampled = sampled & ~_sample(ids, sampled & ~awaiting, awaiting, data.max_examples or len(ids))
@@ -142,6 +152,8 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             reader.drops,
             _drops(found, duplicate, accounting.DUPLICATE, "repeats another row"),
             _drops(found, overlap, accounting.HELD_OUT_OVERLAP, "its group is also in data.validation_source"),
+            _drops(found, broken, "malformed", "most answers are JSON objects, and this one is not valid as one"),
+            _drops(found, overruled, accounting.CORRECTED, "a correction gives this conversation another answer"),
             (_drop(found, at, error) for at, error in taught.drops.items()),
         )
         account = Account.of(len(found) + len(reader.drops)).less(
@@ -150,8 +162,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
         origins = given + 2 * corrected + 4 * taught.answered
         meaning = np.stack([ids, groups, origins], axis=1)[keep][ids[keep].argsort()]
-        inspected, are_marked = sample_of(ids, keep, _INSPECTED_ROWS), pipeline.traits.marks
-        gives_these_answers = not (reading.kind is PAIRS or are_marked or pipeline.learns_without_answers)
+        inspected = sample_of(ids, keep, INSPECTED_ROWS)
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             attachments=tables.parts(reader.home.attachments),
@@ -164,7 +175,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             given=int((given & keep).sum()) if data.validation_source else None,
             grouped_by_prompt=reading.group_by is None,
             are_pairs=reading.kind is PAIRS,
-            are_marked=are_marked,
+            are_marked=pipeline.traits.marks,
             unit=reading.kind.unit,
             slice_by=list(reading.slice_by),
             has_labels=gives_these_answers and are_labels(records_of(found, inspected)),
@@ -180,15 +191,13 @@ def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size
     return chosen | sample_of(ids, awaiting, left) if (left := size - int(chosen.sum())) > 0 else chosen
 
 
-def _require_narrow_exclusion(drops: list[dict[str, Any]], kept: int) -> None:
-    """A heading or a common word in the list would erase the rows of everyone."""
-    erased = Counter(drop["detail"] for drop in drops if drop["reason"] == accounting.ERASED)
-    for detail, count in erased.most_common(1):
-        if 2 * count > kept + erased.total():
-            raise InputError(
-                f"data.exclude: more than half of the rows would be erased, since each of {count:,} {detail}.\n"
-                "List only what belongs to one person, such as an address, an id or a whole message."
-            )
+def _broken_json(found: pa.Table, rows: tables.Mask, corrected: tables.Mask) -> tables.Mask:
+    """Among JSON answers: those that open like one and are not valid, and corrections that are anything else."""
+    broken = np.zeros_like(rows)
+    for at, record in zip(np.flatnonzero(rows), records_of(found, rows), strict=True):
+        answer = answer_of(record).lstrip()
+        broken[at] = (answer.startswith("{") or corrected[at]) and json_object(answer) is None
+    return broken
 
 
 def _store_ids(folder: Path, ids: tables.Keys) -> Path | None:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from tunegate.config.data import Data
-from tunegate.data.records import Chat
+from tunegate.data.records import Chat, Message
 from tunegate.data.shapes.chats import Parts, prompt_turns, untrained, with_request, with_turns
 from tunegate.data.shapes.columns import (
     BESIDE_A_PROMPT,
@@ -19,8 +19,10 @@ from tunegate.data.shapes.columns import (
     plain,
 )
 from tunegate.data.shapes.content import Remark
+from tunegate.data.shapes.dialects import TURN_KEYS
 from tunegate.data.shapes.options import OPTION_PART
-from tunegate.data.shapes.turns import listed_turns, role_of
+from tunegate.data.shapes.turns import fields, listed_turns, role_of, unnested
+from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,10 +35,36 @@ def _ignore(remark: str) -> None:
 
 
 def question(turns: list[Any], parts: Parts, remark: Remark = _ignore) -> Chat:
-    """The turns with the system prompt and the tools among `parts`. Earlier answers are marked as mere context."""
-    chat = with_turns(parts, [*untrained(turns), _ANSWER], remark)
+    """The turns with the system prompt and the tools among `parts`. Earlier answers are marked as mere context.
+
+    A chat UI keeps an aborted reply as an empty turn. Such turns are left out, unless it is the user's last.
+    """
+    last_asked = max((at for at, turn in enumerate(turns) if role_of(turn) == "user"), default=None)
+    said = [turn for at, turn in enumerate(turns) if at == last_asked or not is_blank(turn)]
+    chat = with_turns(parts, [*untrained(said), _ANSWER], remark)
     chat["messages"].pop()
-    return chat
+    return chat if len(said) == len(turns) else {**chat, "messages": _joined(chat["messages"])}
+
+
+def is_blank(turn: Any) -> bool:
+    """Whether it is a turn of the user or the assistant that says and does nothing."""
+    if role_of(turn) not in ("user", "assistant"):
+        return False
+    has = fields(unnested(turn), TURN_KEYS)
+    parts = content if isinstance(content := has.get("content"), list) else [content]
+    texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
+    return not (any(as_text(text).strip() for text in texts) or any(map(has.get, ("calls", "refusal", "media"))))
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    """Adjacent texts of one role become one message, since many templates need the roles to alternate."""
+    joined = messages[:1]
+    for message in messages[1:]:
+        if message["role"] == joined[-1]["role"] != "tool" and "tool_calls" not in joined[-1]:
+            joined[-1] = {**message, "content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
 
 
 def question_of(parts: Parts, remark: Remark = _ignore) -> Chat:

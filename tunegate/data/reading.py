@@ -4,28 +4,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from tunegate.config.data import FEEDBACK, FeedbackSource, Source
+from tunegate.config.data import FeedbackSource, Source
 from tunegate.config.schema import Pipeline
-from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, UNMARKED, Drop, RowError, malformed, place
+from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, NOT_FAULTS, UNMARKED, Drop, RowError, malformed, place
 from tunegate.data.convert import Converted, Converter, Reading
 from tunegate.data.formats.sheet import Sheet
 from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.data.shapes.dialects import SPLITS
 from tunegate.data.sources import open_sheets
-from tunegate.data.sources.feedback import corrections, scores
+from tunegate.data.sources.feedback import corrections, reads_feedback, scores
 from tunegate.data.sources.files import split_in_name
+from tunegate.errors import InputError
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
 from tunegate.store.files import atomic, digest, digest_file, digest_files
 from tunegate.store.home import Home
-from tunegate.wording import counted, printable
+from tunegate.wording import counted, printable, quoted
 
 _SMALLEST_CACHED_BYTES = 2**18
+_MOST_FAULTS = 50_000
 _LEFT_OUT = {
     MARKED_BAD: "the answer is marked as bad, so the row is left out",
     UNMARKED: "the answer is marked neither as good nor as bad, so the row is left out",
@@ -50,6 +52,14 @@ class _Findings(BaseModel):
     notes: list[str] = []
     remarks: dict[str, tuple[int, str]] = {}
     """For each remark, how many rows it is about, and the place of the first."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None if the file is missing or damaged."""
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
 
     def remark(self, text: str, where: str) -> None:
         count, first = self.remarks.get(text, (0, where))
@@ -86,8 +96,7 @@ class SourceReader:
 
     def records(self, source: Source, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         """A source may end early once it has given enough distinct records for `data.max_examples`."""
-        if isinstance(source, FeedbackSource):
-            yield from self._converted(corrections(self.pipeline), reading, attachments)
+        if isinstance(source, FeedbackSource):  # which `corrected_answers` and `scored_answers` read
             return
         sample, distinct = reading.data.max_examples if reading.is_training else None, set[int]()
         for sheet in open_sheets(
@@ -113,9 +122,13 @@ class SourceReader:
                     distinct.update(batch["id"].to_pylist())
                 yield batch
 
+    def corrected_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
+        if reading.is_training and reads_feedback(self.pipeline):
+            yield from self._converted(corrections(self.pipeline), reading, attachments)
+
     def scored_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         """The endpoint's answers that have a score, if the pipeline learns from those."""
-        if FEEDBACK in reading.data.source and self.pipeline.traits.marks:
+        if reading.is_training and self.pipeline.traits.marks and reads_feedback(self.pipeline):
             yield from self._converted(scores(self.pipeline), reading, attachments)
 
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
@@ -123,8 +136,8 @@ class SourceReader:
         settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid"})
         how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training, _own_code()]
         folder = self.home.renderings / digest([sheet.name, digest_file(sheet.file), how, reading.exclusion.digest])
-        if (folder / "findings.json").exists():
-            self._findings.append(_Findings.model_validate_json((folder / "findings.json").read_bytes()))
+        if findings := tables.parts(folder) and _Findings.read(folder / "findings.json"):
+            self._findings.append(findings)
             self._notes += self._findings[-1].notes
         else:
             earlier_notes = len(self._notes)
@@ -139,12 +152,18 @@ class SourceReader:
         found = _Findings(summary=SheetSummary(name=name, rows=0, columns={}, unused=[]))
 
         def rows() -> Iterator[dict[str, Any]]:
-            count = 0
-            for count, (at, converted) in enumerate(converter, 1):  # noqa: B007
+            count = faults = 0
+            for count, (at, converted) in enumerate(converter, 1):
                 source, line = (printable(f"{name}/{at}"), 0) if isinstance(at, str) else (name, at)
                 row = converted if isinstance(converted, RowError) else _table_row(converted, reading.data.forbid)
                 if isinstance(row, RowError):
                     found.drops.append(Drop(source=source, line=line, reason=row.reason, detail=printable(row.detail)))
+                    faults += row.reason not in NOT_FAULTS
+                    if faults > _MOST_FAULTS and faults > max(0.5, reading.data.max_dropped) * count:
+                        raise InputError(
+                            f"{name}: {faults:,} of its first {count:,} rows are unusable, so the rest is not read.\n"
+                            f"  {found.drops[-1]}\nMend them, or raise data.max_dropped."
+                        )
                     if row.reason in _LEFT_OUT:
                         found.remark(_LEFT_OUT[row.reason], place(source, line))
                     continue
@@ -165,7 +184,7 @@ class SourceReader:
 def forbidden_in(record: Record, forbid: list[str]) -> RowError | None:
     for forbidden in forbid:
         if any(forbidden in text for text in strings(record)):
-            return RowError("forbidden", f'contains "{forbidden}", which data.forbid lists')
+            return RowError("forbidden", f"contains {quoted(forbidden)}, which data.forbid lists")
     return None
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from rich.text import Text
 
 from tunegate.data.accounting import Drop, Rows, place
-from tunegate.data.answers import label_of
+from tunegate.data.answers import label_of, repeated_labels
 from tunegate.data.examples import examples_of
 from tunegate.data.inventory import Inventory
 from tunegate.data.reading import SheetSummary
@@ -73,6 +73,11 @@ class Summary(BaseModel):
     conflicts: list[Conflict]
     """The first few prompts with conflicting answers."""
     examples: list[Sample]
+
+    def without_rows(self) -> "Summary":
+        """The summary with the places of its conflicts, and without the parts that show rows."""
+        places = [Conflict(prompt=", ".join(each.answers.values()), answers={}) for each in self.conflicts]
+        return self.model_copy(update={"labels": [], "conflicts": places, "examples": []})
 
 
 def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: int) -> Summary:
@@ -169,9 +174,10 @@ def _label_counts(splits: Splits) -> list[LabelCount]:
     if not splits.records.has_labels:
         return []
     records, usable = tables.read(splits.records.table), Inventory.read(splits.inventory).ids
-    rows = Counter(map(label_of, records_of(records, np.isin(tables.keys(records, "id"), usable))))
+    is_usable = np.isin(tables.keys(records, "id"), usable)
+    rows = Counter(map(label_of, records_of(records, is_usable)))
     held = Counter(map(label_of, records_of(tables.read(splits.validation))))
-    ranked = sorted(filter(None, rows), key=lambda label: (-rows[label], label))
+    ranked = sorted(repeated_labels(records_of(records, is_usable)), key=lambda label: (-rows[label], label))
     return [LabelCount(label=label, rows=rows[label], held_out=held[label]) for label in ranked]
 
 

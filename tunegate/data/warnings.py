@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from tunegate.data.accounting import MIN_ROWS, place
-from tunegate.data.answers import answer_of, json_object, without_case_and_spaces
+from tunegate.data.answers import answer_of, are_closed, as_label, json_object, without_case_and_spaces
 from tunegate.data.ingest import Records
 from tunegate.data.records import records_of
 from tunegate.data.split import Splits
 from tunegate.store import tables
-from tunegate.wording import counted, excerpt, first_few
+from tunegate.wording import counted, first_few, quoted
 
 _LISTED = 10
 _LISTED_ROWS = 20
@@ -28,9 +28,14 @@ class LabelCount(BaseModel):
 def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
     records = splits.records
     strays = dict(_stray_spellings(records))
-    found = [*list(strays.values())[:_LISTED], *_invalid_json(records), *_model_labelled(splits)]
+    found = [
+        *list(strays.values())[:_LISTED],
+        *_invalid_json(records),
+        *_one_off_answers(records, labels),
+        *_model_labelled(splits),
+    ]
     if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL and each.label not in strays]:
-        names = ", ".join(f'"{excerpt(each.label, 60)}" ({counted(each.rows, "row")})' for each in rare[:_LISTED])
+        names = ", ".join(f"{quoted(each.label, 60)} ({counted(each.rows, 'row')})" for each in rare[:_LISTED])
         found.append(
             f"Too rare to judge, with fewer than {_FEW_OF_A_LABEL} held-out rows: {names}"
             + f" and {len(rare) - _LISTED:,} more" * (len(rare) > _LISTED)
@@ -65,13 +70,29 @@ def _answers(records: Records) -> Iterator[tuple[str, str]]:
         yield place(row["source"], row["line"]), answer_of(record)
 
 
+def _one_off_answers(records: Records, labels: list[LabelCount]) -> Iterator[str]:
+    known = {each.label for each in labels}
+    answers = _answers(records) if labels and not records.has_json else ()
+    if places := [where for where, answer in answers if answer and as_label(answer) not in known]:
+        rows = records.account.rows.kept
+        outcome = (
+            "The endpoint never gives such an answer."
+            if are_closed(rows - len(places), rows)
+            else "That is too many to leave out, so the version will answer in free text, without a confidence."
+        )
+        yield (
+            f"The answers of {counted(len(places), 'row')} are no labels, since hardly any other row has them: "
+            f"{first_few(places, _LISTED)}. {outcome}"
+        )
+
+
 def _invalid_json(records: Records) -> Iterator[str]:
     answers = _answers(records) if records.has_json else ()
     if invalid := [(where, answer) for where, answer in answers if answer and json_object(answer) is None]:
         places = first_few([where for where, _ in invalid], _LISTED_ROWS)
         yield (
             f"Most answers are JSON objects, but not those of {counted(len(invalid), 'row')}, "
-            f"which would be learnt as written: {places}. The first is: {excerpt(invalid[0][1], 200)}"
+            f"which would be learnt as written: {places}. The first is: {quoted(invalid[0][1], 200)}"
         )
 
 
@@ -91,6 +112,7 @@ def _stray_spellings(records: Records) -> Iterator[tuple[str, str]]:
         for other in others:
             yield (
                 other,
-                f'The answer "{other}" ({counted(counts[other], "row")}, first at {first_at[other]}) is trained '
-                f'apart from "{usual}" ({counted(counts[usual], "row")}). If they mean the same, spell them alike.',
+                f"The answer {quoted(other)} ({counted(counts[other], 'row')}, first at {first_at[other]}) is trained "
+                f"apart from {quoted(usual)} ({counted(counts[usual], 'row')}). "
+                "If they mean the same, spell them alike.",
             )

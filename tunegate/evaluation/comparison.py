@@ -148,12 +148,18 @@ def _eval_sets(
     eval_sets = {"today": EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)}
     if champion and _has_rows_to_retain(pipeline, champion):
         eval_sets["retained"] = _retention_set(champion, ledgers, with_base=pipeline.traits.has_relative_scores)
-    for place, own in eval_plan.check_sets.items():
+    own_sets = check_sets(policy, eval_plan.check_sets, [*folders, BASE], ledgers)
+    return eval_sets | {str(place): each for place, each in own_sets.items()}
+
+
+def check_sets(policy: Gate, data: dict[int, Records], models: list[str], ledgers: list[Ledger]) -> dict[int, EvalSet]:
+    """The rows of each check that has its own, by its place in `gate.checks`."""
+    found = {}
+    for place, own in data.items():
         check = policy.checks[place]
-        wanted = {m: [check.metric] * (m == CANDIDATE or _needs_baselines(check)) for m in (*folders, BASE)}
-        title = title_of(check.data or [])
-        eval_sets[str(place)] = EvalSet.of(title, own.table, wanted, unseen_by=ledgers, sliced_from=own)
-    return eval_sets
+        wanted = {model: [check.metric] if model == CANDIDATE or _needs_baselines(check) else [] for model in models}
+        found[place] = EvalSet.of(title_of(check.data or []), own.table, wanted, unseen_by=ledgers, sliced_from=own)
+    return found
 
 
 def _has_rows_to_retain(pipeline: Pipeline, champion: VersionFolder) -> bool:

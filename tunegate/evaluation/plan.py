@@ -46,14 +46,9 @@ class EvalPlan(BaseModel):
 
     @classmethod
     def of(cls, pipeline: Pipeline, records: Records) -> Self:
-        policy, check_sets = pipeline.gate, {}
+        policy = pipeline.gate
         require_measurable(pipeline, policy.metrics(), records)
-        for place, check in enumerate(policy.checks):
-            if check.data:
-                check_sets[place] = ingest_check_data(
-                    pipeline, check.data, check.columns, [check.by] if check.by else []
-                )
-                require_measurable(pipeline, [check.metric], check_sets[place])
+        check_sets = read_check_data(pipeline)
         if reward := pipeline.train.reward:
             require_measurable(pipeline, [reward], records)
         if records.are_marked:
@@ -68,6 +63,16 @@ class EvalPlan(BaseModel):
             scorers,
         ]
         return cls(records=records, check_sets=check_sets, fingerprint=digest(parts))
+
+
+def read_check_data(pipeline: Pipeline) -> dict[int, Records]:
+    """The data of each check that has its own, by its place in `gate.checks`."""
+    found = {}
+    for place, check in enumerate(pipeline.gate.checks):
+        if check.data:
+            found[place] = ingest_check_data(pipeline, check.data, check.columns, [check.by] if check.by else [])
+            require_measurable(pipeline, [check.metric], found[place])
+    return found
 
 
 def digest_of_metric(pipeline: Pipeline, metric: str) -> str | None:

@@ -57,11 +57,11 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
             ([spoken(Path(name).name), _figure(own[name]), _figure(baseline.get(name))] for name in own),
         )
     yield "## Use"
-    usage = method(report.method).SCRIPT.usage(repo, None if report.is_full_model else base, report.system_prompt)
+    usage = method(report.method).SCRIPT.usage(repo, None if report.is_full_model else base)
     yield fenced(usage, "python").rstrip()
     if measured := [each for each in exports if each.precision]:
         yield "## Exports"
-        yield "Their chat template supplies any system prompt. Drift is the mean difference from the version's loss."
+        yield "Drift is the mean difference from the version's loss."
         yield table(
             ["Path", "Precision", "Drift a token", "Load with"],
             ([each.name, str(each.precision), _figure(each.drift), _loader(repo, each)] for each in measured),

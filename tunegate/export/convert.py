@@ -70,7 +70,8 @@ def export(job: ExportJob) -> list[Exported]:
         done = [_gguf(job, kind, exact, renderer.chat, meter) for kind in job.gguf_names]
         if done:
             chats = job.is_chat or not renderer.chat.template.is_default
-            (job.output / MODELFILE).write_text(modelfile(done[0].name, renderer.chat, chats=chats), encoding="utf-8")
+            text = modelfile(done[0].name, renderer.chat, chats=chats, has_fixed_prompt=job.has_fixed_prompt)
+            (job.output / MODELFILE).write_text(text, encoding="utf-8")
             done.append(Exported(name=MODELFILE))
         if job.settings.merged:
             if not (narrow := _export_half_precision(job, exact, meter)):
@@ -117,7 +118,7 @@ def _merge_float32(job: ExportJob, renderer: AnswerRenderer, folder: Path) -> Dr
     model.generation_config = GenerationConfig.from_pretrained(rendering.tokenizer)
     model.save_pretrained(folder)
     tokenizer = Template.load(rendering).tokenizer
-    tokenizer.chat_template = served_templates(renderer.chat, rendering.system_prompt)
+    tokenizer.chat_template = served_templates(renderer.chat, rendering.system_prompt, is_fixed=job.has_fixed_prompt)
     tokenizer.save_pretrained(folder)
     for path in job.description.glob("*.model"):  # transformers no longer saves it, and llama.cpp's converter needs it
         shutil.copyfile(path, folder / path.name)

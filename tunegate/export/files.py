@@ -28,11 +28,30 @@ _SHIPPED = (
 )
 
 
-def model_files(folder: VersionFolder) -> dict[str, Path | bytes]:
+def model_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, Path | bytes]:
     """The files of the adapter or full model. They are picked by name, as a version's folder also has held-out rows."""
     paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern) if path.is_file()})
     files = {path.relative_to(folder.path).as_posix(): path for path in paths}
-    return {**files, **portable_files(folder.path)}  # release 0.1.0 stored its versions for transformers 5 alone
+    portable = portable_files(folder.path)  # release 0.1.0 stored its versions for transformers 5 alone
+    return {**files, **portable, **(_template_files(pipeline, folder) if folder.report().is_chat else {})}
+
+
+def shipped_templates(pipeline: Pipeline, folder: VersionFolder) -> str | dict[str, str]:
+    """The version's chat template, such that it gives the prompts that the endpoint would."""
+    from tunegate.data.templates.chat import ChatFormat  # slow to import
+    from tunegate.export.prompting import served_templates
+
+    rendering, is_fixed = folder.rendering(), folder.profile().sets_aside(pipeline.endpoint.system_prompt)
+    return served_templates(ChatFormat.load(rendering), rendering.system_prompt, is_fixed=is_fixed)
+
+
+def _template_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, bytes]:
+    templates = shipped_templates(pipeline, folder)
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    return {
+        "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja": source.encode()
+        for name, source in named.items()
+    }
 
 
 def make_exports(
@@ -51,7 +70,7 @@ def make_exports(
         only_gguf = settings.model_copy(update={"merged": False})
         done += _by_a_worker(pipeline, folder, served, folder.path, only_gguf, output, gguf_name)
     if settings.merged:
-        _copy(model_files(folder), output / MERGED)
+        _copy(model_files(pipeline, folder), output / MERGED)
         done.append(Exported(name=MERGED))
     return done
 
@@ -69,6 +88,7 @@ def _by_a_worker(
     job = ExportJob(
         model=served.as_loaded(),
         is_chat=folder.report().is_chat,
+        has_fixed_prompt=folder.profile().sets_aside(pipeline.endpoint.system_prompt),
         description=description,
         name=pipeline.name,
         records=folder.held_out,
@@ -90,7 +110,7 @@ def export_to(
         if folder.report().is_full_model:
             raise InputError("This version is a full model, and has no adapter. Leave --format out.")
         with atomic(target) as partial:
-            _copy(model_files(folder) | {REPORT: folder.path / REPORT}, partial)
+            _copy(model_files(pipeline, folder) | {REPORT: folder.path / REPORT}, partial)
         return {target: Exported(name=target.name)}
     with scratch(target.parent) as work:
         done = make_exports(pipeline, folder, settings, work, target.name if is_file else None)

@@ -13,6 +13,8 @@ MERGED, MODELFILE = "merged", "Modelfile"
 class ExportJob(BaseModel):
     model: ModelSpec
     is_chat: bool = True
+    has_fixed_prompt: bool = False
+    """Whether the templates set a request's own system prompt aside."""
     description: Path
     """The folder with the base model's configuration and tokenizer."""
     name: str

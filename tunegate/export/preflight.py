@@ -1,7 +1,6 @@
 """Finds out before training whether the result could be exported and published."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from tunegate.config.publishing import Exports
@@ -12,7 +11,6 @@ from tunegate.export.gguf.programs import OWN_TYPES, require_quantizer
 from tunegate.export.hub import Repository
 from tunegate.models.base import MERGEABLE, Base, read_config, stored_quantization
 from tunegate.store.home import Home
-from tunegate.wording import gibibytes
 
 logger = logging.getLogger(__name__)
 _WITHOUT_MERGING = "To ship the version as it is, leave out publish.merged and publish.gguf."
@@ -57,28 +55,11 @@ def require_exportable(settings: Exports, rendering: Rendering, description: Pat
         from tunegate.export.gguf.writer import require_gguf_possible
 
         require_gguf_possible(description, ChatFormat.load(rendering), settings)
-    _require_room(description, rendering.trust_remote_code, output)
+    from tunegate.models.loading import require_room  # slow to import
 
-
-def _require_room(description: Path, trust_remote_code: bool, output: Path) -> None:
-    """Every export starts from all the weights in float32, in the CPU's memory and then on the disk."""
-    from tunegate.models.hardware import CPU, WORKSPACE_BYTES
-    from tunegate.models.loading import load_config
-    from tunegate.models.memory import Size
-
-    base = Base(id=str(description), revision="", quantization="none", trust_remote_code=trust_remote_code)
-    parameters = Size.of(load_config(base), trust_remote_code).parameters
-    disk = next(folder for folder in (output, *output.parents) if folder.exists())
-    for what, needed, free in [
-        ("of the CPU's memory", parameters * 4 + WORKSPACE_BYTES, CPU.free_bytes()),
-        (f"on the disk of {disk}", parameters * 4, shutil.disk_usage(disk).free),
-    ]:
-        if needed > free:
-            raise InputError(
-                f"A merged or GGUF export needs at least {gibibytes(needed)} {what}, and {gibibytes(free)} is free "
-                f"({parameters / 1e6:,.0f}M parameters in float32, however the model was trained).\n"
-                f"Run tunegate export on a larger machine. {_WITHOUT_MERGING}"
-            )
+    base = Base(id=str(description), revision="", quantization="none", trust_remote_code=rendering.trust_remote_code)
+    remedy = f"Run tunegate export on a larger machine. {_WITHOUT_MERGING}"
+    require_room(base, output, "A merged or GGUF export", remedy, in_memory=4, on_disk=4)
 
 
 def with_absolute_converter(pipeline: Pipeline, settings: Exports) -> Exports:

@@ -14,6 +14,7 @@ _ADD_SYSTEM = (
     "{% if messages[0]['role'] != 'system' %}"
     "{% set messages = [{'role': 'system', 'content': PROMPT}] + messages %}{% endif %}"
 )
+_DROP_SYSTEM = "{% set messages = messages | rejectattr('role', 'in', ['system', 'developer']) | list %}"
 _FOLD_SYSTEM = (
     "{% if messages[0]['role'] == 'system' and messages | length > 1 %}{% set messages = "
     "[{'role': messages[1]['role'], 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}]"
@@ -22,9 +23,13 @@ _FOLD_SYSTEM = (
 QUESTION = [Message(role="user", content="A question")]
 
 
-def served_templates(chat: ChatFormat, system_prompt: str | None) -> str | dict[str, str]:
-    """The training template, after lines that supply the system prompt and the date as they were in training."""
-    opening = _ADD_SYSTEM.replace("PROMPT", json.dumps(system_prompt, ensure_ascii=False)) if system_prompt else ""
+def served_templates(chat: ChatFormat, system_prompt: str | None, *, is_fixed: bool = False) -> str | dict[str, str]:
+    """The training template, after lines that supply the system prompt and the date as they were in training.
+
+    With `is_fixed`, a request's own system prompt is set aside.
+    """
+    opening = _DROP_SYSTEM if is_fixed else ""
+    opening += _ADD_SYSTEM.replace("PROMPT", json.dumps(system_prompt, ensure_ascii=False)) if system_prompt else ""
     opening += _FOLD_SYSTEM * chat.dialect().fold_system
 
     def served(source: str) -> str:

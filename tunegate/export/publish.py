@@ -22,7 +22,7 @@ from tunegate.store.files import Stored, atomic, digest, remove, scratch
 
 logger = logging.getLogger(__name__)
 CURRENT, _CONTENTS = "current", "exports.json"
-_LAYOUT = 2  # raise this when a change to tunegate corrects exports or cards, so that they are made again
+_LAYOUT = 3  # raise this when a change to tunegate corrects exports or cards, so that they are made again
 
 
 class _Contents(Stored):
@@ -78,7 +78,9 @@ def _update_current_link(mirror: Mirror, version: Version, settings: Exports) ->
 
 
 def _push(mirror: Mirror, version: Version, settings: Exports, repository: Repository) -> Iterator[str]:
-    manifest = Manifest(pipeline=mirror.pipeline.name, version=version.number, digest=_digest(version, settings))
+    manifest = Manifest(
+        pipeline=mirror.pipeline.name, version=version.number, digest=_digest(mirror, version, settings)
+    )
     if (there := repository.look()) and there.digest == manifest.digest:
         return
     folder, made = mirror.folder(version, repair=True), _folder(mirror, version, settings)
@@ -86,7 +88,8 @@ def _push(mirror: Mirror, version: Version, settings: Exports, repository: Repos
     if not folder.report().is_chat:  # its merged export is only a copy
         exports = [each for each in exports if each.name != MERGED]
     paths = (path for each in exports for path in (made / each.name, *(made / each.name).rglob("*")))
-    files = model_files(folder) | {path.relative_to(made).as_posix(): path for path in paths if path.is_file()}
+    files = model_files(mirror.pipeline, folder)
+    files |= {path.relative_to(made).as_posix(): path for path in paths if path.is_file()}
     card = model_card(repository.id, version, folder.report(), exports)
     repository.push(manifest, {**files, "README.md": card.encode()})
     yield repository.url
@@ -108,8 +111,9 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _folder(mirror: Mirror, version: Version, settings: Exports) -> Path:
-    return mirror.home.exports / f"{version.number}-{_digest(version, settings)[:8]}"
+    return mirror.home.exports / f"{version.number}-{_digest(mirror, version, settings)[:8]}"
 
 
-def _digest(version: Version, settings: Exports) -> str:
-    return digest([_LAYOUT, version.files, settings.model_dump(include={"merged", "gguf", "tolerance"})])
+def _digest(mirror: Mirror, version: Version, settings: Exports) -> str:
+    formats = settings.model_dump(include={"merged", "gguf", "tolerance"})
+    return digest([_LAYOUT, version.files, formats, mirror.pipeline.endpoint.system_prompt])

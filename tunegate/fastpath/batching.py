@@ -1,5 +1,6 @@
 """Continuous batching: requests join and leave between passes, and what they share at their start is read once."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from tunegate.fastpath.losses import Model
 from tunegate.store.tables import chunks
 
 _PASS_TOKENS = 512
+_LONG_TOKENS = 128
+"""A prompt with more left to read is long. On a CPU, a pass reads this much of long prompts, or half beside others."""
 _SHARE_FOR_PREFIXES, _MOST_IN_PREFIXES = 0.25, 16_384
 _COLDEST = 1e-5
 
@@ -30,9 +33,17 @@ class Job:
         """The most tokens that its cache will hold."""
         return len(self.completion.request.prompt) + self.completion.request.limit
 
+    @property
+    def prefix(self) -> tuple[Hashable, tuple[int, ...]]:
+        """The key of what it may share with other jobs."""
+        return self.adapter, tuple(self.completion.request.prompt[: self.completion.request.shared])
+
+    @property
+    def read(self) -> int:
+        return len(self.state.tokens) if self.state else 0
+
     def unread(self) -> list[int]:
-        read = len(self.state.tokens) if self.state else self.completion.request.shared
-        return (self.completion.request.prompt + self.completion.ids)[read:]
+        return (self.completion.request.prompt + self.completion.ids)[self.read :]
 
 
 class Batcher:
@@ -43,25 +54,29 @@ class Batcher:
     ) -> None:
         self.jobs: list[Job] = []
         self._model, self._decoder, self._room, self._use = model, decoder, cached_tokens, use
+        self._long_tokens = _LONG_TOKENS if model.device.type == "cpu" else _PASS_TOKENS
         self._prefixes: LRUCache[tuple[Hashable, tuple[int, ...]], State] = LRUCache(
             min(cached_tokens * _SHARE_FOR_PREFIXES, _MOST_IN_PREFIXES), getsizeof=lambda state: len(state.tokens) + 1
         )
 
-    def next_pass(self) -> dict[Job, list[int]]:
-        """The jobs of the next pass, and the tokens that each reads. A job starts once there is room for its cache."""
-        started = [job for job in self.jobs if job.state]
-        room = self._room * (1 - _SHARE_FOR_PREFIXES) - sum(job.size for job in started)
-        for job in (job for job in self.jobs if not job.state):
-            if started and job.size > room:
-                break
-            started.append(job)
-            room -= job.size
-        adapter = next(job.adapter for job in self.jobs if job in started)
+    def next_pass(self, *, for_throughput: bool = False) -> dict[Job, list[int]]:
+        """The jobs of the next pass, and the tokens that each reads.
+
+        Long prompts are read in small pieces, so that the others' passes stay quick. The pieces go to the prompt that
+        has waited longest, and to the one that is nearest its end.
+        """
+        started = self._start_jobs()
+        ready = {job: self._readable(job) for job in started if job.adapter is started[0].adapter}
+        long = [] if for_throughput else [job for job in ready if len(job.unread()) > _LONG_TOKENS]
         chosen, left = {}, _PASS_TOKENS
-        for job in self.jobs:
-            if left and job.adapter is adapter and job in started:
-                chosen[job] = job.unread()[:left]
+        for job in (job for job in ready if job not in long):
+            if left:
+                chosen[job] = ready[job][:left]
                 left -= len(chosen[job])
+        if long:
+            turns = dict.fromkeys([long[0], min(long, key=lambda job: len(job.unread()))])
+            piece = self._long_tokens // len(turns) // (2 if chosen else 1)
+            chosen |= {job: ready[job][:piece] for job in turns}
         return chosen
 
     @torch.no_grad()
@@ -70,9 +85,10 @@ class Batcher:
         self.jobs = [job for job in self.jobs if job not in chosen]
         if self._use:
             self._use(next(iter(chosen)).adapter)
-        states = [self._started(job) for job in chosen]
-        logits_BV = self._decoder(self._model, states, list(chosen.values()))
+        logits_BV = self._decoder(self._model, [job.state for job in chosen if job.state], list(chosen.values()))
         for job, logprobs_V in zip(chosen, logits_BV.float().log_softmax(-1).cpu(), strict=True):
+            if job.state and job.read == job.completion.request.shared and self._is_worth_keeping(job):
+                self._prefixes[job.prefix] = self._decoder.branch(job.state)
             if not job.unread():
                 job.completion.add(_choose(job, logprobs_V))
         self.jobs += [job for job in chosen if not job.completion.is_done]
@@ -82,25 +98,42 @@ class Batcher:
         for some in chunks(completions, 64):
             self.jobs = [Job(each) for each in some if not each.is_done]
             while self.jobs:
-                self.run(self.next_pass())
+                self.run(self.next_pass(for_throughput=True))
         return completions
 
     def forget(self, adapter: Hashable) -> None:
         for key in [key for key in self._prefixes if key[0] is adapter]:
             del self._prefixes[key]
 
-    def _started(self, job: Job) -> State:
-        if job.state is None:
-            request = job.completion.request
-            key = job.adapter, tuple(request.prompt[: request.shared])
-            if (prefix := self._prefixes.get(key)) is None:
-                prefix = State()
-                for chunk in chunks(key[1], _PASS_TOKENS):
-                    self._decoder(self._model, [prefix], [chunk])
-                if len(prefix.tokens) < self._prefixes.maxsize - 1:
-                    self._prefixes[key] = prefix
-            job.state = self._decoder.branch(prefix)
-        return job.state
+    def _start_jobs(self) -> list[Job]:
+        """The jobs that have started, in the order of the queue. A job starts once there is room for its cache.
+
+        It waits while another reads a prefix that it shares. Each job leaves room for one of half its size, and such a
+        job may pass it in the queue, so large jobs never shut out a small one.
+        """
+        started = [job for job in self.jobs if job.state]
+        room, taken = self._room * (1 - _SHARE_FOR_PREFIXES), sum(job.size for job in started)
+        being_read = {job.prefix for job in started if job.read < job.completion.request.shared}
+        smallest_waiting = math.inf
+        for job in (job for job in self.jobs if not job.state):
+            key = job.prefix
+            if (prefix := self._prefixes.get(key)) is None and key in being_read and self._is_worth_keeping(job):
+                continue
+            if 2 * job.size > smallest_waiting or (taken and taken + 1.5 * job.size > room):
+                smallest_waiting = min(smallest_waiting, job.size)
+            else:
+                job.state = self._decoder.branch(prefix) if prefix else State()
+                taken += job.size
+                being_read.add(key)
+        return [job for job in self.jobs if job.state]
+
+    def _readable(self, job: Job) -> list[int]:
+        """Reading stops at the end of the prefix, so that its state can be kept."""
+        shared = job.completion.request.shared
+        return job.unread()[: shared - job.read] if job.read < shared and self._is_worth_keeping(job) else job.unread()
+
+    def _is_worth_keeping(self, job: Job) -> bool:
+        return 0 < job.completion.request.shared < self._prefixes.maxsize - 1
 
 
 def _choose(job: Job, logprobs_V: Tensor) -> Token:

@@ -8,7 +8,7 @@ from tunegate.config.gate import Check
 from tunegate.gate.findings import PERCENTAGES, ROUNDING, Finding, change, figures, on_rows, spoken, unscored
 from tunegate.gate.scores import CANDIDATE, ScoredSet
 from tunegate.gate.statistics import compare, measure
-from tunegate.wording import counted, excerpt
+from tunegate.wording import counted, quoted
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def apply_check(
 def _in_each_slice(limit: _Limit, column: str, slices: dict[str, ScoredSet], confidence: float | None) -> Finding:
     found = []
     for value, part in slices.items():
-        titled = replace(part, title=f'{part.title} where {column} is "{excerpt(value, 60)}"')
+        titled = replace(part, title=f"{part.title} where {column} is {quoted(value, 60)}")
         found.append(limit.apply(titled, confidence, only_if_clear=True).model_copy(update={"name": value}))
 
     def room(finding: Finding) -> tuple[bool, float]:

@@ -21,7 +21,7 @@ from tunegate.errors import InputError, brief
 from tunegate.gate.scores import MACRO_F1
 from tunegate.gate.tool_calls import calls_match
 from tunegate.store.files import digest
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 _CONTRACT = "A scorer takes (answer, expected) or (answer, expected, messages), and returns a number."
 
@@ -145,10 +145,10 @@ def load_metric(name: str, root: Path) -> Metric:
         try:
             value = function(*arguments[:count])
         except (Exception, SystemExit) as error:
-            problem = f"{type(error).__name__}: {brief(error)}"
-            raise InputError(f'{name} failed on the answer "{excerpt(turn.text)}" with {problem}') from error
+            problem = f"{type(error).__name__}: {quoted(brief(error), 300)}"
+            raise InputError(f"{name} failed on the answer {quoted(turn.text)} with {problem}") from error
         if not isinstance(value, Real | np.bool_):
-            raise InputError(f"{name} returned {excerpt(repr(value))}.\n{_CONTRACT}")
+            raise InputError(f"{name} returned {quoted(repr(value))}.\n{_CONTRACT}")
         return float(value)
 
     return score

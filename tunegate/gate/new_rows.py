@@ -13,7 +13,7 @@ from tunegate.data.lexical import Vectors, centroid_similarities, vectorize
 from tunegate.gate.classification import Texts
 from tunegate.gate.scores import Values
 from tunegate.store.tables import Mask
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 FEWEST_ROWS = 8
 _SIGNIFICANCE = 1e-3
@@ -58,7 +58,7 @@ def diagnose(old: Rows, held_out: AnsweredRows, new: AnsweredRows) -> str | None
     [(commonest, count)] = Counter(new.expected).most_common(1)
     is_one_answer = count >= _DEFAULT_SHARE * len(new.expected)
     how_many = "all" if count == len(new.expected) else f"{count:,}"
-    all_the_same = f'{how_many} of them have the answer "{excerpt(commonest, 60)}"'
+    all_the_same = f"{how_many} of them have the answer {quoted(commonest, 60)}"
     if new.answers is None:
         is_usual = (old.expected == commonest).mean() > 1 - _DEFAULT_SHARE
         if is_alike and is_one_answer and not is_usual:
@@ -74,7 +74,7 @@ def diagnose(old: Rows, held_out: AnsweredRows, new: AnsweredRows) -> str | None
         return None
     expected, answers = new.expected[clear & known], new.answers[clear & known]
     if pair := _swapped(expected, answers, usual_right):
-        return f'the labels "{excerpt(pair[0], 60)}" and "{excerpt(pair[1], 60)}" seem to be swapped'
+        return f"the labels {quoted(pair[0], 60)} and {quoted(pair[1], 60)} seem to be swapped"
     if _is_near_chance(expected, answers, usual_right):
         shuffled = "their labels do not fit their prompts, as if shuffled or shifted by a row"
         return all_the_same if is_one_answer else shuffled

@@ -14,7 +14,7 @@ from tunegate.gate.improvement import Evidence, judge_improvement
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, ScoredSet
 from tunegate.gate.sequential import FIRST_LOOK, Looks
 from tunegate.gate.statistics import chance_of_agreeing, compare
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 
 class Verdict(BaseModel, serialize_by_alias=True):
@@ -89,9 +89,7 @@ def _beats_commonest_label(policy: Gate, scored: ScoredSet, predictions: Predict
     answers, rows = predictions.answers[CANDIDATE], len(predictions.expected)
     right = int((answers == predictions.expected).sum())
     ours, trivial = figures(ACCURACY, right / rows, count / rows)
-    reason = (
-        f'accuracy is {ours} {on_rows(rows, scored.title)}, and {trivial} by always answering "{excerpt(label, 60)}"'
-    )
+    reason = f"accuracy is {ours} {on_rows(rows, scored.title)}, and {trivial} by always answering {quoted(label, 60)}"
     passed = right > count or right == rows  # a few rows cannot show more than that all are right
     if passed and right < rows and policy.confidence:
         chance = chance_of_agreeing(predictions.expected, answers, scored.groups)

@@ -32,8 +32,8 @@ class Script(NamedTuple):
     libraries: tuple[str, ...]
     """The libraries that serving needs besides torch and transformers. The first of them loads the version."""
     task: Literal["text-generation", "text-to-image"]
-    usage: Callable[[str, Base | None, str | None], str]
-    """Makes the example for the model card, from the repository, an adapter's base model and the system prompt."""
+    usage: Callable[[str, Base | None], str]
+    """Makes the example for the model card, from the repository and an adapter's base model."""
 
     def open(self, folder: Path) -> Any:
         """The version, as MLflow would load it."""

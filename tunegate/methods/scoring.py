@@ -13,11 +13,11 @@ from tunegate.models.base import Base
 from tunegate.store import tables
 
 RESULTS = tables.schema(id=pa.int64(), result=pa.string())
-ScoreKind = Literal["loss", "answers", "label"]
+ScoreKind = Literal["loss", "answers", "label", "next_token"]
 """What is asked of a model. A `loss` is a `gate.metrics.Loss`, and `answers` are what `Method.answer_pair` takes.
 
 For a chat model, the answers are a list of `gate.metrics.Answer`. A `label` is its choice among the request's
-`labels`, with the log-probability of that.
+`labels`, with the log-probability of that. A `next_token` is the prompt's tokens, and the likeliest that may follow.
 """
 RowScore = tuple[float, int]
 """A metric's total on one record, and the record's weight in the mean."""

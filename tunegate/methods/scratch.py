@@ -8,7 +8,7 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.examples import Rendering
 from tunegate.errors import InputError
 from tunegate.models import base
-from tunegate.store.files import atomic, digest
+from tunegate.store.files import digest, make_once
 from tunegate.store.home import Home
 
 
@@ -28,13 +28,14 @@ def description_folder(
     """A folder with this config.json and the files that `add` writes. `parts` is the digest of those files."""
     home = Home.of(pipeline)
     folder = home.renderings / digest([config, parts])
+
+    def write(partial: Path) -> None:
+        partial.mkdir()
+        add(partial)
+        (partial / "config.json").write_text(config, encoding="utf-8")
+
     with home.lock(f"scratch-{home.name}"):
-        if not folder.exists():
-            with atomic(folder) as partial:
-                partial.mkdir()
-                add(partial)
-                (partial / "config.json").write_text(config, encoding="utf-8")
-    folder.touch()  # which spares it from the clean-up
+        make_once(folder, write)
     return folder
 
 

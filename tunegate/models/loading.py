@@ -1,5 +1,7 @@
 """Loads a base model's weights."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from tunegate.errors import InputError, brief
 from tunegate.models.base import Base, quantization_settings
-from tunegate.models.hardware import Device
+from tunegate.models.hardware import CPU, WORKSPACE_BYTES, Device
 from tunegate.models.memory import Budget, Size
+from tunegate.wording import gibibytes
 
 
 def load_config(base: Base) -> PreTrainedConfig:
@@ -33,6 +36,24 @@ def budget_for(base: Base, device: Device, *, longest: int, free: int, shards: i
         may_quantize=not stored and shards == 1,
         shards=shards,
     )
+
+
+def require_room(base: Base, output: Path, work: str, remedy: str, *, in_memory: int, on_disk: int) -> None:
+    """Refuse a conversion that takes more than is free, given its bytes for each parameter.
+
+    Every conversion starts from all the weights in float32, in the CPU's memory.
+    """
+    parameters = Size.of(load_config(base), base.trust_remote_code).parameters
+    disk = next(folder for folder in (output, *output.parents) if folder.exists())
+    for what, needed, free in [
+        ("of the CPU's memory", parameters * in_memory + WORKSPACE_BYTES, CPU.free_bytes()),
+        (f"on the disk of {disk}", parameters * on_disk, shutil.disk_usage(disk).free),
+    ]:
+        if needed > free:
+            raise InputError(
+                f"{work} needs at least {gibibytes(needed)} {what}, and {gibibytes(free)} is free "
+                f"({parameters / 1e6:,.0f}M parameters in float32, however the model was trained).\n{remedy}"
+            )
 
 
 def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel:

@@ -92,11 +92,10 @@ def _require_weights(name: str, description: Path) -> None:
                 f"model: {name} has no weights in safetensors format, only as {min(pickles)}, which can run code.\n"
                 "If you trust it, load it with transformers, and call save_pretrained, which writes safetensors."
             )
-        if any(file.endswith((".safetensors", ".gguf")) for file in files):  # `check` does without any weights
-            raise InputError(
-                f"model: {name} has no weights in safetensors format: {missing[0]} is missing.\n"
-                "Name the whole model that it was made from, and not a part of it or a GGUF file."
-            )
+        raise InputError(
+            f"model: {name} has no weights in safetensors format: {missing[0]} is missing.\n"
+            "Name the whole model that it was made from, and not a part of it or a GGUF file."
+        )
     for path in here:
         try:
             with safe_open(path, "numpy"):

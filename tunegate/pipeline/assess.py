@@ -1,21 +1,33 @@
 """Scores a version without training, and without any effect on the registry."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 from pydantic import BaseModel
 
+from tunegate.config.gate import Gate
 from tunegate.config.methods import LIKELIHOODS
 from tunegate.config.schema import Pipeline
-from tunegate.data.ingest import ingest_check_data
+from tunegate.data.ingest import Records, ingest_check_data
 from tunegate.errors import InputError
+from tunegate.evaluation.comparison import check_sets
 from tunegate.evaluation.evaluator import EvalSet, Evaluator
-from tunegate.evaluation.plan import reported_metrics, require_measurable, title_of
+from tunegate.evaluation.plan import read_check_data, reported_metrics, require_measurable, title_of
+from tunegate.gate.checks import apply_check
+from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS
 from tunegate.gate.statistics import measure
 from tunegate.pipeline.prepare import prepare
 from tunegate.registry.lookup import current_champion, find_version
 from tunegate.registry.mirror import Mirror, model_spec, starting_model
 from tunegate.store import tables
+
+
+class CheckResult(BaseModel):
+    name: str
+    passed: bool
+    reason: str
 
 
 class Assessment(BaseModel):
@@ -32,6 +44,8 @@ class Assessment(BaseModel):
     bounds: dict[str, dict[str, tuple[float | None, float | None]]]
     """The interval of each score. A bound is None where there are too few rows."""
     confidence: float
+    checks: list[CheckResult]
+    """The findings of `gate.checks`. A check that has no data of its own is held against these rows."""
 
 
 def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: list[str]) -> Assessment:
@@ -46,7 +60,7 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         folders[CHAMPION] = mirror.folder(champion)
     ledgers = [folder.ledger() for folder in folders.values()]
     if source:
-        records = ingest_check_data(pipeline, [source], None, [])
+        records = _read_with_slices(pipeline, source)
         title, rows = title_of([sheet.name for sheet in records.sheets]), records.table
     else:
         prepared = prepare(pipeline, folders.get(CHAMPION, folders[CANDIDATE]))
@@ -61,14 +75,23 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     judged_on = version.gate_result.metrics[CANDIDATE] if version.gate_result else {}
     wanted = dict.fromkeys(folders, metrics + [each for each in reported_metrics(records) if each in judged_on])
     wanted[BASE] = metrics
-    eval_set = EvalSet.of(title, rows, wanted, unseen_by=ledgers)
+    eval_set = EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)
     if not eval_set.rows:
         raise InputError(f"All the {title} were trained on, so a score on them would mislead. Give other rows.")
-    with Evaluator.start(pipeline, specs, records.attachments) as evaluator:
-        scored = evaluator.score_sets([eval_set])[0].scored()
+    check_data = read_check_data(pipeline)
+    own_sets = check_sets(pipeline.gate, check_data, list(specs), ledgers)
+    attachments = [path for each in (records, *check_data.values()) for path in each.attachments]
+    with Evaluator.start(pipeline, specs, attachments) as evaluator:
+        scored, *of_checks = (each.scored() for each in evaluator.score_sets([eval_set, *own_sets.values()]))
     if not len(scored.groups):
         raise InputError(f"The model can read none of the {title}: they are too long, or hold control tokens.")
 
+    evidence = Evidence(
+        today=scored,
+        champion=champion.number if champion and CHAMPION in folders else None,
+        check_sets=dict(zip(own_sets, of_checks, strict=True)),
+        base_name=own.base_name,
+    )
     means, confidence = scored.means(), pipeline.gate.confidence or 0.95
 
     def bounds(metric: str, model: str) -> tuple[float | None, float | None]:
@@ -88,4 +111,26 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
             m: {name: bounds(name, m) for name, mean in own.items() if mean is not None} for m, own in means.items()
         },
         confidence=confidence,
+        checks=list(_checked(pipeline.gate, evidence)),
     )
+
+
+def _read_with_slices(pipeline: Pipeline, source: str) -> Records:
+    """The file's rows, with the columns that checks slice by if it has them."""
+    if columns := pipeline.gate.slice_by():
+        with suppress(InputError):
+            return ingest_check_data(pipeline, [source], None, columns)
+    return ingest_check_data(pipeline, [source], None, [])
+
+
+def _checked(policy: Gate, evidence: Evidence) -> Iterator[CheckResult]:
+    """A check that cannot be made fails."""
+    for place, check in enumerate(policy.checks):
+        scored = evidence.check_sets.get(place, evidence.today)
+        if (check.metric, CANDIDATE) not in scored.row_scores:
+            yield CheckResult(name=check.metric, passed=False, reason=f"it cannot be measured on the {scored.title}")
+        elif check.by and check.by not in scored.slice_values:
+            yield CheckResult(name=check.metric, passed=False, reason=f"the {scored.title} have no column {check.by}")
+        else:
+            for finding in apply_check(check, scored, evidence.baselines(), policy.confidence):
+                yield CheckResult(name=finding.name, passed=finding.passed, reason=finding.reason)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
-from tunegate.store.files import remove
+from tunegate.store.files import remove, size_of
 from tunegate.store.home import Home
 
 _DAY = 24 * 3600
@@ -36,7 +36,7 @@ def clean_up(
         removable = [] if keep is None else [version for version in unneeded if not version.is_removed][keep:]
         gone = removable + [version for version in unneeded if version.is_removed]
         paths = [*map(mirror.path, gone), *_stale(mirror.home, whole_cache)]
-        size = sum(map(_size, paths)) + sum(map(mirror.registry.size, removable))
+        size = sum(map(size_of, paths)) + sum(map(mirror.registry.size, removable))
         if not dry_run:
             for path in paths:
                 remove(path)
@@ -72,7 +72,3 @@ def _stale(home: Home, whole_cache: bool) -> Iterator[Path]:
             if (whole_cache and folder in cache) or time.time() - path.lstat().st_mtime > days * _DAY:
                 yield path
     yield from home.models.glob("**/.partial-*")  # left by a crash, since every writer there holds the mirror's lock
-
-
-def _size(path: Path) -> int:
-    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if each.is_file())

@@ -4,36 +4,42 @@ import html
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.exclusion import Exclusion, words_of
+from tunegate.data.answers import answer_of
+from tunegate.data.exclusion import Exclusion, require_narrow, words_of
 from tunegate.data.ingest import ingest
 from tunegate.data.inventory import prompt_keys
 from tunegate.data.records import RECORDS, Record, gist, key, normalise, opening, records_of, serialize, strings
 from tunegate.errors import InputError, TunegateError, brief, may_pass
+from tunegate.registry.connection import compact_embedded
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import Promoter
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
-from tunegate.registry.version import ATTACHMENTS, HELD_OUT, Version, VersionFolder
+from tunegate.registry.version import ATTACHMENTS, HELD_OUT, LABELS, Labels, Version, VersionFolder
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
-from tunegate.store.files import atomic, remove
+from tunegate.store.files import atomic, remove, scratch
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
 from tunegate.store.tables import Keys
-from tunegate.store.traffic import Traffic
+from tunegate.store.traffic import Exchange, Traffic
 from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)
 IsErased = Callable[[str], bool]
 _ESCAPE = re.compile(r"\\(?:[nrt]|u00(?:3c|5b))")
+_LIKE_AN_ID = re.compile(r"[\d@]")
+_FEW_REQUESTS = 10
 _SHORTEST_QUOTE = 16
 _QUOTED_CHARACTERS = 40  # every report shows at least this much of a prompt
 
@@ -44,12 +50,19 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
     if not exclusion.digest:
         return
     home = mirror.home
+    requests = _erased_requests(pipeline, exclusion)  # on every run, since the same person may have written again
     unchecked = [version for version in mirror.registry.versions() if version.erasure.checked != exclusion.digest]
     if is_new := bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest:
         remove(home.cache)  # or the rows would not be read again
         _erase_from_versions(mirror, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
-    if Traffic.is_kept(pipeline):  # on every run, since the same person may have written again
-        Traffic.of(pipeline).erase(lambda each: bool(exclusion.find(each.texts())))
+    if requests:
+        Traffic.of(pipeline).erase([each.id for each in requests])
+        corrected = sum(each.correction is not None for each in requests)
+        logger.warning(
+            "data.exclude erases %s, with %s.",
+            counted(len(requests), "logged request"),
+            counted(corrected, "correction"),
+        )
     if is_new:
         if unused := sorted({place for _, place in exclusion.entries} - exclusion.found):
             logger.warning("Nothing has the words on %s. They may be erased already.", excerpt(", ".join(unused), 300))
@@ -57,6 +70,23 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
             remove(path)
         with atomic(home.erased) as partial:
             partial.write_text(exclusion.digest)
+
+
+def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]:
+    """The logged requests that have an entry of the list. An entry that most of them have is refused.
+
+    One person may well have sent most of a few requests, or most of all under their own `user`.
+    """
+    found, total, doubtful = [], 0, Counter[str]()
+    for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
+        total += 1
+        if entry := exclusion.find(each.texts()):
+            found.append(each)
+            is_their_id = each.user and _LIKE_AN_ID.search(each.user) and exclusion.find(each.user)
+            doubtful[f"has {entry}"] += not is_their_id
+    if doubtful.total() >= _FEW_REQUESTS:
+        require_narrow(doubtful, total, "logged requests")
+    return found
 
 
 def _erase_from_versions(
@@ -67,19 +97,32 @@ def _erase_from_versions(
     _mark_trained(mirror, versions, folders, rows)
     held_out = {number: rows.held_out_in(folder) for number, folder in folders.items()}
     quoted = rows.records + [record for own in held_out.values() for record in own.values()]
-    is_erased = _finder_of_quotes(rows.exclusion, quoted, _QUOTED_CHARACTERS)
+    is_erased = _finder_of_quotes(rows, quoted, _QUOTED_CHARACTERS)
     for run in Run.all(home):
         run.withdraw(is_erased)
+    compact_embedded(home)
     withdraw_elsewhere(is_erased)
-    Replies(home.replies).erase(_finder_of_quotes(rows.exclusion, quoted, sys.maxsize))  # which have whole prompts
-    for path in (home.report, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
-        if path.exists() and is_erased(path.read_text("utf-8")):
-            remove(path)
+    Replies(home.replies).erase(_finder_of_quotes(rows, quoted, sys.maxsize))  # which have whole prompts
+    _erase_from_files(home, is_erased)
     for version in (mirror.registry.version(each.number) for each in versions):
-        if ids := list(held_out.get(version.number, ())):
-            version = _purge_held_out(mirror, version, ids)
+        if version.number in folders:
+            version = _purge(mirror, version, rows, held_out[version.number])
         mirror.registry.note_erasure(version, checked=rows.exclusion.digest)
     mirror.renew_purged()
+
+
+def _erase_from_files(home: Home, is_erased: IsErased) -> None:
+    """A service has its log open, so that is rewritten in place."""
+    for path in (home.report, home.overview, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
+        if path.exists() and is_erased(path.read_text("utf-8")):
+            remove(path)
+    for path in home.service_log("*").parent.glob("*.log"):
+        with path.open("rb+") as log:
+            lines = log.readlines()
+            if len(kept := [line for line in lines if not is_erased(line.decode(errors="replace"))]) < len(lines):
+                log.seek(0)
+                log.writelines(kept)
+                log.truncate()
 
 
 def _readable(mirror: Mirror, versions: list[Version]) -> Iterator[tuple[int, VersionFolder]]:
@@ -102,6 +145,7 @@ class _ErasedRows:
     """The keys of their prompts, and of each entry, which may be the whole prompt of a row that is gone."""
     kept_ids: Keys
     kept_prompts: Keys
+    kept_answers: Keys
 
     @classmethod
     def find(cls, pipeline: Pipeline, exclusion: Exclusion) -> Self:
@@ -111,7 +155,13 @@ class _ErasedRows:
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))
-        return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept))
+        answers = np.unique(np.fromiter((key(answer_of(record).strip()) for record in records_of(kept)), np.int64))
+        return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept), answers)
+
+    def own_answers(self, records: Iterable[Record]) -> set[str]:
+        """The answers of these erased records that no row has that stays."""
+        answers = list({answer_of(record).strip() for record in records} - {""})
+        return set(compress(answers, ~np.isin(list(map(key, answers)), self.kept_answers)))
 
     def were_trained_in(self, folder: VersionFolder) -> str:
         """Whether a version has trained on erased rows: yes, no or maybe.
@@ -173,30 +223,44 @@ def mark_descendants(mirror: Mirror) -> None:
         promoter.close_erased()
 
 
-def _purge_held_out(mirror: Mirror, version: Version, ids: list[int]) -> Version:
+def _purge(mirror: Mirror, version: Version, rows: _ErasedRows, held_out: dict[int, Record]) -> Version:
+    """Remove the erased from a version's labels and from its held-out rows."""
     folder, work = mirror.folder(version), mirror.home.tables
-    table = tables.read(folder.held_out)
-    keep, files = ~np.isin(tables.keys(table, "id"), ids), {}
-    if folder.attachments:  # first, since a repeated purge finds its work by the rows
-        keys = [record["attachment"] for record in records_of(table, keep) if "attachment" in record]
-        files[ATTACHMENTS] = Attachments(folder.attachments).store(work, keys)
-    return mirror.replace_rows(version, files | {HELD_OUT: tables.store(work, RECORDS, tables.select(table, keep))})
+    with scratch(work) as fewer_labels:
+        files = {}
+        if (folder.path / LABELS).exists():
+            labels, theirs = Labels.read(folder.path / LABELS), rows.own_answers([*rows.records, *held_out.values()])
+            kept = [each for each in labels.answers if each not in theirs and not rows.exclusion.find(each)]
+            if kept != labels.answers:
+                labels.model_copy(update={"answers": kept}).write(fewer_labels)
+                files[LABELS] = fewer_labels
+        if held_out:
+            table = tables.read(folder.held_out)
+            keep = ~np.isin(tables.keys(table, "id"), list(held_out))
+            if folder.attachments:  # first, since a repeated purge finds its work by the rows
+                keys = [record["attachment"] for record in records_of(table, keep) if "attachment" in record]
+                files[ATTACHMENTS] = Attachments(folder.attachments).store(work, keys)
+            files[HELD_OUT] = tables.store(work, RECORDS, tables.select(table, keep))
+        return mirror.replace_rows(version, files) if files else version
 
 
-def _finder_of_quotes(exclusion: Exclusion, records: list[Record], characters: int) -> IsErased:
-    """A test of whether a text has an entry of the list, or the first `characters` of one of these records' prompts.
+def _finder_of_quotes(rows: _ErasedRows, records: list[Record], characters: int) -> IsErased:
+    """A test of whether a text has an entry of the list, or the first `characters` of a prompt or a reply of theirs.
 
     A report may show only how a row begins, or a row that is listed by a column that the report does not show.
     """
 
-    def openings() -> Iterator[str]:
+    def texts() -> Iterator[str]:
         for record in records:
             turns: Any = record.get("messages", [])
             said = [each["content"] for each in turns if each["role"] == "user"]
             telling = [text for text in said if len(text) >= _SHORTEST_QUOTE]  # any report has a "no" in it
-            for text in telling or [max(said, key=len, default=gist(record)[0])]:
-                words = words_of(text[:characters])
-                yield " ".join(words[:-1] if len(text) > characters else words)
+            yield from telling or [max(said, key=len, default=gist(record)[0])]
+        yield from (text for text in rows.own_answers(records) if len(text) >= _SHORTEST_QUOTE)
 
-    quotes = Exclusion([*exclusion.entries, *((text, "a row") for text in openings())])
+    def opening_of(text: str) -> str:
+        words = words_of(text[:characters])
+        return " ".join(words[:-1] if len(text) > characters else words)
+
+    quotes = Exclusion([*rows.exclusion.entries, *((opening_of(text), "a row") for text in texts())])
     return lambda text: bool(quotes.find(f"{html.unescape(text)} {_ESCAPE.sub(' ', text)}"))

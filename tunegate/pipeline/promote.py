@@ -16,6 +16,7 @@ from tunegate.registry.history import GATE, Action
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.promotion import ConflictError, Promoter, is_rolled_back
 from tunegate.registry.version import Gain, GateResult
+from tunegate.wording import unquoted
 
 
 def action_for(pipeline: Pipeline, verdict: Verdict) -> Action:
@@ -92,7 +93,7 @@ def _gate_result(pipeline: Pipeline, plan: RunPlan, judgement: Judgement, run_id
     verdict = judgement.verdict
     return GateResult(
         gate=plan.eval_plan.fingerprint,
-        reasons=verdict.reasons,
+        reasons=list(map(unquoted, verdict.reasons)),  # the history cannot be edited
         metrics=verdict.metrics,
         run_id=run_id,
         looks=verdict.looks,

@@ -2,13 +2,15 @@
 
 from pydantic import BaseModel
 
+from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError
 from tunegate.evaluation.plan import require_comparable
+from tunegate.models.base import Base
 from tunegate.outcome import Outcome
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.registry.mirror import Mirror, model_spec
 from tunegate.registry.promotion import Promoter
-from tunegate.registry.version import Version
+from tunegate.registry.version import Version, VersionFolder
 
 
 class PreviousRuns(BaseModel):
@@ -27,9 +29,13 @@ def find_previous_runs(mirror: Mirror, plan: RunPlan, *, force: bool) -> Previou
             _refuse_deleted_champion(promoter)
         previous = PreviousRuns(champion=champion) if force else _previous_runs(mirror, promoter, plan, champion)
         if champion and not previous.skip:  # one that cannot be scored stops the run before it trains
-            require_comparable(plan.base, mirror.folder(champion))
-            model_spec(mirror.pipeline, mirror.folder(champion), plan.base)
+            require_scorable(mirror.pipeline, plan.base, mirror.folder(champion))
         return previous
+
+
+def require_scorable(pipeline: Pipeline, base: Base, champion: VersionFolder) -> None:
+    require_comparable(base, champion)
+    model_spec(pipeline, champion, base)
 
 
 def _refuse_deleted_champion(promoter: Promoter) -> None:

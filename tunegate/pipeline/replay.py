@@ -16,7 +16,7 @@ from tunegate.registry.version import Replay, Report, VersionFolder
 from tunegate.store import tables
 from tunegate.store.tables import Keys, Mask
 from tunegate.training.job import TrainJob
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 # docs/training.md has the trials behind both.
 _RATE_FACTOR = 0.1  # at a higher rate, a few steps undo the annealing of many
@@ -73,7 +73,7 @@ def plan_replay(
         return NoReplay(f"{since_full:,} of the {len(ids):,} came after the last such training")
     old_labels, unknown = _labels(splits, ids[is_old], ids[~is_old])
     if unknown:  # a rate that would teach it in a few steps would spoil the other labels
-        return NoReplay(f'the label "{excerpt(min(unknown), 60)}" is new to the champion')
+        return NoReplay(f"the label {quoted(min(unknown), 60)} is new to the champion")
     draw = np.random.default_rng([settings.seed, int(np.bitwise_xor.reduce(ids[~is_old]))])
     sample = np.sort(ids[is_old])[stratified_sample(old_labels, math.ceil(settings.replay * new_rows), draw)]
 

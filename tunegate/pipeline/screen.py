@@ -32,7 +32,7 @@ from tunegate.store import tables
 from tunegate.store.files import atomic, remove
 from tunegate.store.home import Home
 from tunegate.store.tables import Keys, Mask
-from tunegate.wording import excerpt
+from tunegate.wording import excerpt, quoted
 from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)
@@ -156,10 +156,10 @@ def _examples(rows: list[Row], answered: AnsweredRows) -> Iterator[str]:
     """The rows with the highest loss, in the order of their files."""
     worst = np.argsort(-answered.losses)[:_QUOTED_ROWS].tolist()
     for at in sorted(worst, key=lambda at: (rows[at]["source"], rows[at]["line"])):
-        line = f'{place(rows[at]["source"], rows[at]["line"])}: "{excerpt(answered.prompts[at], 70)}"'
-        line += f' has "{excerpt(answered.expected[at], 60)}"'
+        line = f"{place(rows[at]['source'], rows[at]['line'])}: {quoted(answered.prompts[at], 70)}"
+        line += f" has {quoted(answered.expected[at], 60)}"
         if answered.answers is not None:
-            line += f', and the champion says "{excerpt(answered.answers[at], 60)}"'
+            line += f", and the champion says {quoted(answered.answers[at], 60)}"
         yield line
 
 

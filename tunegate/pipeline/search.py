@@ -23,6 +23,7 @@ from tunegate.registry.version import Search, Trial
 from tunegate.store.files import Stored, remove
 from tunegate.store.home import Home
 from tunegate.training.job import CURVES, Curves, Training, TrainJob
+from tunegate.wording import unquoted
 from tunegate.worker.parent import are_devices_free, devices_of, holding_devices
 
 logger = logging.getLogger(__name__)
@@ -171,6 +172,6 @@ def _trial(pipeline: Pipeline, number: int, result: _Result) -> Trial:
         seconds=done.seconds if done else 0,
         is_finished=bool(done and not done.is_paused),
         watched_loss=done.watched_loss if done else None,
-        error=result.error,
+        error=result.error and unquoted(result.error),
         curves=result.curves,
     )

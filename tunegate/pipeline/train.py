@@ -5,16 +5,24 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
+from tunegate.data.examples import Rendering
+from tunegate.data.ingest import INSPECTED_ROWS
+from tunegate.data.profile import Profile
+from tunegate.data.records import records_of, sample_of
 from tunegate.data.split import Splits
 from tunegate.errors import InputError
 from tunegate.evaluation.comparison import scoring_dry_run
 from tunegate.export.portable import make_portable
 from tunegate.libraries import library_versions
+from tunegate.methods import method
 from tunegate.models.base import Base, context_length
 from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
+from tunegate.pipeline.recall import require_scorable
 from tunegate.pipeline.replay import plan_replay
 from tunegate.pipeline.requests import require_judge
 from tunegate.pipeline.search import search
@@ -24,7 +32,6 @@ from tunegate.registry.version import (
     ATTACHMENTS,
     HELD_OUT,
     INVENTORY,
-    LABELS,
     LEDGER,
     REPORT,
     SEARCH,
@@ -34,6 +41,7 @@ from tunegate.registry.version import (
     Version,
     VersionFolder,
 )
+from tunegate.store import tables
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
 from tunegate.training.job import TrainJob
@@ -84,8 +92,7 @@ def train_candidate(
                 trials.write(partial / SEARCH)
             else:
                 training = trainer.train(job, on_step)
-            if labels := calibrate(pipeline, plan, partial, splits, trainer.worker()):
-                labels.write(partial / LABELS)
+            calibrate(pipeline, plan, partial, splits, trainer.worker())
         make_portable(partial)
         context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
         Report(
@@ -99,6 +106,7 @@ def train_candidate(
             base=plan.base,
             context_length=context,
             system_prompt=plan.rendering.system_prompt,
+            profile=_profile(splits, plan.rendering.system_prompt),
             rendering=plan.rendering.digest(),
             own=plan.rendering.own,
             fingerprint=plan.training_fingerprint,
@@ -115,11 +123,30 @@ def train_candidate(
     return VersionFolder(folder)
 
 
+def _profile(splits: Splits, system_prompt: str | None) -> Profile:
+    """Corrections count only if there are no other rows, since an application's own system prompt may be in them."""
+    records = tables.read(splits.records.table)
+    ids = tables.keys(records, "id")
+    rows = np.isin(ids, tables.keys(tables.read(splits.trained), "id"))
+    from_files = rows & ~np.isin(ids, splits.records.correction_ids())
+    rows = from_files if from_files.any() else rows
+    sample = list(records_of(records, sample_of(ids, rows, INSPECTED_ROWS)))
+    return Profile.of(records_of(records, rows), sample, system_prompt)
+
+
 def _teacher_rows(pipeline: Pipeline, splits: Splits) -> TeacherRows | None:
     if not (pipeline.data.teacher and splits.records.model_labelled):
         return None
     trained, held_out = splits.model_labelled()
     return TeacherRows(model=pipeline.data.teacher.model, trained=trained, held_out=held_out)
+
+
+def require_can_follow(pipeline: Pipeline, rendering: Rendering, champion: VersionFolder) -> None:
+    """Refuse, as a run would, a base model under which the champion cannot be scored or continued."""
+    base = method(pipeline.method).pin(pipeline, rendering)
+    require_scorable(pipeline, base, champion)
+    if not pipeline.upstream:  # whose champion a run may replace first
+        weights_to_continue(pipeline, base, champion)
 
 
 def weights_to_continue(pipeline: Pipeline, base: Base, champion: VersionFolder | None) -> Path | None:

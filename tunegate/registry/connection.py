@@ -17,7 +17,7 @@ from mlflow.exceptions import MlflowException
 
 from tunegate.errors import InputError, TransientError, TunegateError
 from tunegate.registry.uris import require_supported_registry, server_uri
-from tunegate.store.files import Stored, scratch
+from tunegate.store.files import Stored, compact_sqlite, require_sound_sqlite, scratch
 from tunegate.store.home import Home
 from tunegate.store.process import Addresses
 from tunegate.wording import excerpt, redacted
@@ -107,6 +107,8 @@ def needing(permission: str, resource: str) -> Iterator[None]:
 
 
 class _Setup(Stored):
+    remedy = "Delete that file, and it is written again."
+
     artifacts: str
     mlflow: str
     """The release that last opened the database."""
@@ -125,6 +127,8 @@ def open_embedded(home: Home) -> MlflowClient:
     with home.lock("mlflow"):  # two first starts would both create the tables
         home.mlflow.mkdir(exist_ok=True)
         before = _Setup.read(marker) if marker.exists() else None
+        if before:
+            _require_sound(home)
         if before and before.mlflow != now.mlflow:
             _migrate(home.mlflow / _DATABASE, before.mlflow)
         client = MlflowClient(embedded_uri(home), registry_uri=embedded_uri(home))
@@ -133,6 +137,23 @@ def open_embedded(home: Home) -> MlflowClient:
         if before != now:
             now.write(marker)
     return client
+
+
+def _require_sound(home: Home) -> None:
+    database = home.mlflow / _DATABASE
+    remedy = (
+        f"Restore it from a backup. Or start afresh: move {home.mlflow} and {home.models.parent} aside. "
+        "The second has the weights of the champions."
+    )
+    if database.exists() and database.stat().st_size < 2:  # which SQLite would take for a new database
+        raise TunegateError(f"{database} is damaged: it is empty.\n{remedy}")
+    require_sound_sqlite(database, remedy)
+
+
+def compact_embedded(home: Home) -> None:
+    """Clear the embedded database of what has been overwritten in it."""
+    if (home.mlflow / _DATABASE).exists():
+        compact_sqlite(home.mlflow / _DATABASE)
 
 
 def _migrate(database: Path, earlier: str) -> None:

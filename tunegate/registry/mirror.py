@@ -78,7 +78,7 @@ class Mirror:
         return None
 
     def replace_rows(self, version: Version, replacements: dict[str, Path]) -> Version:
-        """Replace files of held-out rows, here and in the registry.
+        """Replace files that have the text of rows, here and in the registry.
 
         Each new digest is recorded before its file is sent, so the registry's copy is valid wherever this stops.
         """
@@ -152,7 +152,7 @@ class Mirror:
             adapter_path=folder.path.relative_to(self.home.models).as_posix(),
             is_whole_model=report.is_full_model,
             training_mode=report.method,
-            system_prompt=report.system_prompt,
+            system_prompt=folder.profile().system_prompt,
             dataset_fingerprint=report.data_fingerprint,
             validation_loss=version.gate_result.metrics["candidate"]["loss"] if version.gate_result else None,
             activated_at=activated_at,

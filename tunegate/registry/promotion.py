@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from tunegate.config.schema import Pipeline
-from tunegate.errors import InputError, TunegateError
+from tunegate.errors import InputError, TunegateError, brief
 from tunegate.gate.sequential import Looks
 from tunegate.registry.history import GATE, MLFLOW, Action, Decision, History, this_user
 from tunegate.registry.journal import AliasMove
@@ -50,6 +50,7 @@ class Promoter:
         with mirror.lock:
             promoter = cls(mirror)
             promoter._catch_up()
+            promoter._separate_rows()
             yield promoter
 
     def apply_verdict(
@@ -148,6 +149,13 @@ class Promoter:
         for move in self._moves:
             if move.is_abandoned():
                 self._journal.end_move(move)
+
+    def _separate_rows(self) -> None:
+        try:
+            for version in self.versions.values():
+                self._registry.separate_rows(version)
+        except Exception as error:  # this user may only be allowed to read, and the next command tries again
+            logger.warning("Rows could not be moved out of the models that MLflow serves: %s", brief(error))
 
     def _outside_change(self) -> Decision:
         """The decision that stands for a change of the alias outside tunegate."""

@@ -8,6 +8,7 @@ from typing import Any
 from mlflow.entities import FileInfo
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from tunegate.errors import InputError, TunegateError
@@ -15,16 +16,23 @@ from tunegate.methods import method
 from tunegate.registry import tags
 from tunegate.registry.connection import Pages, connect, is_missing, needing, registered_model, ui_url
 from tunegate.registry.journal import TAG, Journal
-from tunegate.registry.version import ATTACHMENTS, HELD_OUT, GateResult, Report, Version, VersionFolder, VersionStatus
+from tunegate.registry.version import (
+    ATTACHMENTS,
+    HELD_OUT,
+    LABELS,
+    GateResult,
+    Report,
+    Version,
+    VersionFolder,
+    VersionStatus,
+)
 from tunegate.store.files import digest_files, remove, scratch
 from tunegate.store.home import Home
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 _MODEL, _ROWS = "model", "held_out"
-"""The run's two folders of artifacts. MLflow serves and ships the first, so the second has the held-out rows.
-
-Release 0.1.0 kept those in the first too.
-"""
+"""The run's two folders of artifacts. MLflow serves and ships the first, so the second has all text of rows."""
+_WITH_TEXT_OF_ROWS = (HELD_OUT, ATTACHMENTS, LABELS)
 _MLFLOW_FILES = ("MLmodel", "code", "conda.yaml", "python_env.yaml", "requirements.txt", "registered_model_meta")
 
 
@@ -83,7 +91,7 @@ class Registry:
             _write_mlflow_model(staging / _MODEL, report)
             for path in filter(Path.is_file, folder.path.rglob("*")):
                 name = path.relative_to(folder.path)
-                link = staging / (_ROWS if str(name) in (HELD_OUT, ATTACHMENTS) else _MODEL) / name
+                link = staging / (_ROWS if str(name) in _WITH_TEXT_OF_ROWS else _MODEL) / name
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path.resolve())
             self._client.log_artifacts(run_id, str(staging))
@@ -110,8 +118,25 @@ class Registry:
         return version.model_copy(update={"erasure": erasure})
 
     def replace_rows(self, version: Version, file: Path) -> None:
-        """Overwrite one of the version's files of held-out rows."""
-        self._client.log_artifact(version.run_id, str(file), _ROWS if self._files(version, _ROWS) else _MODEL)
+        """Overwrite one of the version's files that have the text of rows."""
+        self.separate_rows(version)
+        self._client.log_artifact(version.run_id, str(file), _ROWS)
+
+    def separate_rows(self, version: Version) -> None:
+        """Move the text of rows out of the model that MLflow serves, where 0.1.0 had held-out rows and 0.2.0 labels.
+
+        A file is copied before it is deleted, so the version is whole wherever this stops.
+        """
+        if version.has_rows_apart:
+            return
+        if self._files(version, _MODEL):
+            store = self._artifacts(version)
+            for file in (each for each in store.list_artifacts(_MODEL) if Path(each.path).name in _WITH_TEXT_OF_ROWS):
+                with scratch(self._home.tables) as place:
+                    place.mkdir()
+                    store.log_artifact(store.download_artifacts(file.path, str(place)), _ROWS)
+                store.delete_artifacts(file.path)
+        self._tag(version, tags.ROWS_APART)
 
     def set_alias(self, alias: str, version: Version) -> None:
         self._client.set_registered_model_alias(self._name, alias, str(version.number))
@@ -158,8 +183,7 @@ class Registry:
         others = (each for each in users if (each.name, int(each.version)) != (self._name, version.number))
         for folder in (_ROWS, _MODEL) if all(map(tags.is_removed, others)) else ():
             if self._files(version, folder):
-                uri = self._client.get_run(version.run_id).info.artifact_uri
-                get_artifact_repository(uri, tracking_uri=self._client.tracking_uri).delete_artifacts(folder)
+                self._artifacts(version).delete_artifacts(folder)
         self._tag(version, tags.REMOVED)
 
     def started_from(self) -> set[int]:
@@ -187,6 +211,10 @@ class Registry:
             if is_missing(error):  # `mlflow gc` has purged its run
                 return []
             raise
+
+    def _artifacts(self, version: Version) -> ArtifactRepository:
+        uri = self._client.get_run(version.run_id).info.artifact_uri
+        return get_artifact_repository(uri, tracking_uri=self._client.tracking_uri)
 
     def _create(self) -> None:
         try:

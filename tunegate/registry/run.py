@@ -25,7 +25,7 @@ from tunegate.store.home import Home
 from tunegate.store.process import Process
 from tunegate.store.progress import LastRun, Progress
 from tunegate.training.job import Curves
-from tunegate.wording import capitalised, counted, escaped, flattened
+from tunegate.wording import capitalised, counted, escaped, flattened, unquoted
 
 logger = logging.getLogger(__name__)
 _SEND_EVERY_SECONDS = 2
@@ -109,7 +109,9 @@ class Run:
 
     def describe(self, text: str) -> None:
         url = self._client.get_run(self.id).data.tags.get(FLOW_RUN_URL)
-        self.log_tags({"mlflow.note.content": escaped(text) + (f" [The run in Prefect]({url})" if url else "")})
+        self.log_tags(
+            {"mlflow.note.content": escaped(unquoted(text)) + (f" [The run in Prefect]({url})" if url else "")}
+        )
 
     def log_params(self, values: Mapping[str, Any]) -> None:
         params = [Param(key, value[:MAX_PARAM_VAL_LENGTH]) for key, value in flattened(values)]
@@ -192,7 +194,7 @@ class Run:
         self._client.set_terminated(self.id, "FINISHED")
 
     def fail(self, reason: str, *, was_killed: bool) -> None:
-        self.log_tags({"error": reason[:1000]})
+        self.log_tags({"error": unquoted(reason)[:1000]})
         self.describe(reason[:1000])
         self._client.set_terminated(self.id, "KILLED" if was_killed else "FAILED")
 

@@ -11,7 +11,7 @@ from tunegate.registry.version import Erasure, GateResult, Report, Version, Vers
 from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
 
-REMOVED = {"files": "removed"}
+REMOVED, ROWS_APART = {"files": "removed"}, {"tunegate.rows": "apart"}
 FLOW_RUN_URL = "prefect_url"
 ABOUT_THE_MODEL = (
     "Trained and judged by tunegate. The version with the alias `champion` is in production, "
@@ -35,6 +35,7 @@ def version_tags(report: Report, digest: str, flow_run_url: str | None) -> dict[
     origin = {"origin": report.origin.uri} if report.origin else {}
     erasure = erasure_tags(Erasure(checked=report.excluded)) if report.excluded else {}
     return {
+        **ROWS_APART,
         **origin,
         **erasure,
         **({FLOW_RUN_URL: flow_run_url} if flow_run_url else {}),
@@ -104,6 +105,7 @@ def parse_version(found: ModelVersion) -> Version:
         run_id=found.run_id,
         description=found.description or "",
         is_removed=is_removed(found),
+        has_rows_apart=ROWS_APART.items() <= own.items(),
         verdict=own["verdict"] if own.get("verdict") in get_args(VersionStatus) else "pending",
         gate_result=GateResult.parse(own[_GATE_RESULT], name) if _GATE_RESULT in own else None,
         origin=own.get("origin"),

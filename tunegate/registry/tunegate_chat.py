@@ -32,11 +32,12 @@ class ChatModel:
         self._spec = json.loads((folder / "serving.json").read_bytes())
         base = self._spec["base"]
         report_path = folder / "training_report.json"
+        report = json.loads(report_path.read_bytes()) if report_path.exists() else {}
+        if profile := report.get("profile"):
+            self._spec |= {key: profile[key] for key in ("system_prompt", "has_fixed_prompt")}
         if is_full_model := (folder / "config.json").exists():
             base |= {"id": str(folder.absolute()), "revision": None}
-        elif not Path(base["id"]).exists() and (
-            foundation := report_path.exists() and json.loads(report_path.read_bytes())["foundation"]
-        ):
+        elif not Path(base["id"]).exists() and (foundation := report.get("foundation")):
             base["id"] = download_artifacts(f"models:/{foundation['pipeline']}/{foundation['version']}")
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=base["trust_remote_code"])
         self._model: Any = _load_base(base, self._spec["revision_files"])
@@ -95,6 +96,8 @@ def prompt_text(tokenizer: Any, spec: Json, messages: list[Json], tools: list[Js
     if token := re.search(spec["control_token"], json.dumps([messages, tools], ensure_ascii=False)):
         raise ValueError(f"they contain the model's control token {token[0]}")
     messages = [_plain(message, dialect["text_arguments"]) for message in messages]
+    if spec.get("has_fixed_prompt"):  # the version was judged under no other system prompt
+        messages = [message for message in messages if message["role"] != "system"]
     if spec["system_prompt"] and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": spec["system_prompt"]})
     if dialect["fold_system"] and messages[0]["role"] == "system":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,10 +11,12 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
-from tunegate.data.answers import without_case_and_spaces
+from tunegate.data.answers import as_label, is_sentence, label_of, without_case_and_spaces
 from tunegate.data.examples import Rendering
 from tunegate.data.inventory import Inventory
 from tunegate.data.ledger import Ledger
+from tunegate.data.profile import Profile
+from tunegate.data.records import records_of
 from tunegate.gate.calibration import Calibration
 from tunegate.gate.sequential import Looks
 from tunegate.methods.scoring import ModelSpec
@@ -26,6 +29,8 @@ from tunegate.wording import counted, flattened
 
 REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
 ATTACHMENTS, LABELS, TRAINED, SEARCH = "held_out_attachments.arrow", "labels.json", "trained.arrow", "search.json"
+KNOWN_SCORES = "known_scores.json"
+_PROFILED_ROWS = 2000
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
@@ -73,6 +78,8 @@ class Version(BaseModel):
     files: str
     """The digest of its folder when it was registered, which identifies it."""
     is_removed: bool
+    has_rows_apart: bool = True
+    """Whether the model that MLflow serves is known to hold no text of rows."""
     parent: int | None
     continues: bool
     verdict: VersionStatus
@@ -180,6 +187,8 @@ class Report(Stored, serialize_by_alias=True):
     base: Base
     context_length: int | None
     system_prompt: str | None
+    profile: Profile | None = None
+    """Read it through `VersionFolder.profile`, since releases up to 0.2.0 stored none."""
     rendering: str | None = None
     """The digest of how its records became tokens. Release 0.1.0 stored none."""
     own: dict[str, Any]
@@ -225,12 +234,22 @@ class Labels(Stored):
 
     answers: list[str]
     calibration: Calibration
+    are_repeated: bool = False
+    """Whether several prompts had each answer. Release 0.2.0 listed one-off replies too."""
 
     def respelled(self, correction: str) -> str | None:
         """The one label that differs from the correction only in case or spacing, if there is one."""
         typed = without_case_and_spaces(correction)
         alike = [answer for answer in self.answers if without_case_and_spaces(answer) == typed]
         return alike[0] if len(alike) == 1 and alike != [correction] else None
+
+
+class KnownScores(Stored):
+    """What an adapter makes of a few prompts on the base that it was judged on. No prompt is a row of the data."""
+
+    prompts: list[list[int]]
+    likeliest: list[dict[int, float]]
+    """For each prompt, the likeliest next tokens with their log-probabilities."""
 
 
 @dataclass(frozen=True)
@@ -263,7 +282,24 @@ class VersionFolder:
         return ids, ids[table["is_correction"].to_numpy()]
 
     def labels(self) -> Labels | None:
-        return Labels.read(self.path / LABELS) if (self.path / LABELS).exists() else None
+        if not (self.path / LABELS).exists():
+            return None
+        labels = Labels.read(self.path / LABELS)
+        if not labels.are_repeated:  # a sentence that a held-out row has too is no one-off reply
+            held_out = set(map(label_of, records_of(tables.read(self.held_out))))
+            labels.answers = [each for each in labels.answers if not is_sentence(each) or as_label(each) in held_out]
+        return labels if labels.answers else None
+
+    def profile(self) -> Profile:
+        """If the version has none stored, its held-out rows stand in for its training rows."""
+        report = self.report()
+        if report.profile:
+            return report.profile
+        records = list(islice(records_of(tables.read(self.held_out)), _PROFILED_ROWS))
+        return Profile.of(records, records, report.system_prompt)
+
+    def known_scores(self) -> KnownScores | None:
+        return KnownScores.read(self.path / KNOWN_SCORES) if (self.path / KNOWN_SCORES).exists() else None
 
     def search(self) -> Search | None:
         return Search.read(self.path / SEARCH) if (self.path / SEARCH).exists() else None
@@ -271,15 +307,17 @@ class VersionFolder:
     def curves(self) -> Curves:
         return Curves.read(self.path / CURVES)
 
-    def spec(self, base_id: str) -> ModelSpec:
-        """The model as it is served. `base_id` is where its base is now."""
+    def rendering(self) -> Rendering:
         report = self.report()
-        base = report.base_as_trained.model_copy(update={"id": base_id})
-        rendering = Rendering(
+        return Rendering(
             tokenizer=self.path,
-            system_prompt=report.system_prompt,
+            system_prompt=self.profile().system_prompt,
             max_length=report.context_length or 2**31 - 1,
-            trust_remote_code=base.trust_remote_code,
+            trust_remote_code=report.base.trust_remote_code,
             own=report.own,
         )
-        return ModelSpec(base=base, rendering=rendering, weights=self.path)
+
+    def spec(self, base_id: str) -> ModelSpec:
+        """The model as it is served. `base_id` is where its base is now."""
+        base = self.report().base_as_trained.model_copy(update={"id": base_id})
+        return ModelSpec(base=base, rendering=self.rendering(), weights=self.path)

@@ -1,12 +1,12 @@
-"""The report's summary for Prefect."""
+"""The report's summary for Prefect. It names rows by file and line, and leaves their text to the full report."""
 
 from collections.abc import Iterator
 
-from tunegate.evaluation.highlights import Case
-from tunegate.report.content import ReportContent, interval
-from tunegate.wording import capitalised, counted, escaped, excerpt, table
+from tunegate.gate.findings import spoken
+from tunegate.report.content import ReportContent, figure, interval
+from tunegate.wording import capitalised, counted, escaped, first_few, table
 
-_CASES, _WRONG_ROWS = 2, 5
+_WRONG_ROWS = 10
 
 
 def as_markdown(content: ReportContent, report_url: str | None) -> str:
@@ -40,23 +40,14 @@ def _blocks(content: ReportContent) -> Iterator[str]:
         yield from (table(coverage[0], coverage[1:]), content.about_coverage())
     if (mistakes := content.mistakes) and mistakes.wrong:
         yield f"### {mistakes.wrong:,} of {counted(mistakes.rows, 'row')} answered wrongly"
-        wrong = ([row.prompt, row.expected, row.answer] for row in mistakes.wrong_rows[:_WRONG_ROWS])
-        yield table(["Prompt", "Expected", "Answered"], ([excerpt(text, 160) for text in row] for row in wrong))
+        yield escaped(first_few([row.place for row in mistakes.wrong_rows], _WRONG_ROWS))
     if changes := content.changes:
         yield f"### Since {content.baseline.lower()}"
         yield changes.sentence()
         if changes.settings:
             yield table(["Setting", "Before", "Now"], ([key, *values] for key, values in changes.settings.items()))
-    for title, _, cases in content.galleries():
-        if cases and not cases[0].are_pictures:
-            yield f"### {title}"
-            header = ["Prompt", "Expected", content.baseline, content.names["candidate"]]
-            yield table(header, (_cells(content, case) for case in cases[:_CASES]))
-            yield from (f"The judge: {escaped(case.reason)}" for case in cases[:_CASES] if case.reason)
-
-
-def _cells(content: ReportContent, case: Case) -> list[str]:
-    marked = (
-        excerpt(text, 160) + " (wrong)" * content.is_wrong(case, text) for text in (case.baseline, case.candidate)
-    )
-    return [excerpt(case.prompt, 160), excerpt(case.expected, 160) + " (marked as bad)" * case.is_bad, *marked]
+    for title, metric, cases in content.galleries():
+        if cases:
+            yield f"### {title}, in {escaped(spoken(metric))}"
+            scores = ([each.place, figure(each.baseline_score), figure(each.candidate_score)] for each in cases)
+            yield table(["Row", content.baseline, content.names["candidate"]], scores)

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,25 +15,26 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tunegate.errors import TransientError, explained
-from tunegate.registry.version import Labels
+from tunegate.data.sources.feedback import reads_feedback
+from tunegate.errors import InputError, TransientError
 from tunegate.serving.access import API_KEY, is_loopback
 from tunegate.serving.completions import Reply
+from tunegate.serving.corrections import Correction
 from tunegate.serving.follower import Follower
-from tunegate.serving.loaded import in_thread
+from tunegate.serving.intake import Intake
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Feedback, Json, as_api_error, parse
-from tunegate.wording import did_you_mean, excerpt
+from tunegate.wording import did_you_mean, excerpt, first_few
 
-MAX_BODY_BYTES = 2**20
 _MODEL = re.compile(r"([^@]+)(?:@([0-9]{1,9}))?")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class Endpoint:
     def __init__(self, followers: list[Follower], api_key: str | None) -> None:
         self._followers = {each.pipeline.name: each for each in followers}
         self._api_key, self._metrics, self._started = api_key, Metrics(), int(time.time())
+        self._intake = Intake()
 
     def app(self) -> Starlette:
         routes = [
@@ -65,35 +67,35 @@ class Endpoint:
         return guarded
 
     async def _chat(self, request: Request) -> Reply:
-        asked = parse(ChatRequest, body := await _body(request))
-        return Reply(asked, len(body), *self._find(asked.model), self._metrics)
+        asked = parse(ChatRequest, body := await self._intake.body(request))
+        return Reply(asked, partial(self._intake.prepare, len(body)), *self._find(asked.model), self._metrics)
 
     async def _feedback(self, request: Request) -> Response:
-        given = parse(Feedback, await _body(request))
-        logged = [each for each in self._followers.values() if each.pipeline.endpoint.log]
-        if not logged:
-            raise ApiError(400, "Feedback needs a log of the requests. Set endpoint.log: true in pipelines.yaml.")
+        given = parse(Feedback, await self._intake.body(request))
         try:
-            follower = await in_thread(lambda: next((each for each in logged if each.traffic.has(given.id)), None))
-            if follower is None:
-                problem = (
-                    f'No logged request has the id "{excerpt(given.id)}". It may have passed endpoint.log.retention.'
-                )
-                raise ApiError(404, problem, "request_not_found", "id")
-            reply: Json = {"id": given.id, "recorded": True}
-            if follower.champion and given.answer:
-                version = follower.champion.version
-                version.refuse_control_tokens(given.answer, "answer")
-                if version.labels and given.answer.strip() not in version.labels.answers:
-                    given.answer, reply["warning"] = _unknown_label(version.labels, given.answer, version.name)
-            await in_thread(follower.traffic.add_feedback, {given.id: (given.answer, given.score)})
-        except ApiError:
-            raise
-        except Exception as error:
-            raise as_api_error(TransientError(f"The feedback was not recorded. {explained(error)}")) from error
+            follower = await self._follower_with(given.id)
+            correction, warning = (None, "") if given.answer is None else _checked(follower, given.answer)
+            if not await follower.log.add_feedback(given.id, correction, given.score):
+                raise _not_logged(given.id)
+        except TransientError as error:
+            raise as_api_error(TransientError(f"The feedback was not recorded. {error}")) from error
         for kind in given.model_dump(exclude={"id"}, exclude_none=True):
             self._metrics.feedback.labels(follower.pipeline.name, kind).inc()
-        return JSONResponse(reply)
+        reply = {"id": given.id, "recorded": True}
+        return JSONResponse(reply | ({"warning": warning} if warning else {}))
+
+    async def _follower_with(self, id_: str) -> Follower:
+        """The follower whose log has this request. That none has it is sure only if every log can be read."""
+        logged, failure = [each for each in self._followers.values() if each.pipeline.endpoint.log], None
+        if not logged:
+            raise ApiError(400, "Feedback needs a log of the requests. Set endpoint.log: true in pipelines.yaml.")
+        for follower in logged:
+            try:
+                if await follower.log.has(id_):
+                    return follower
+            except TransientError as error:
+                failure = error
+        raise failure or _not_logged(id_)
 
     async def _models(self, request: Request) -> Response:
         served = [(name, each.champion.version) for name, each in self._followers.items() if each.champion]
@@ -127,29 +129,35 @@ class Endpoint:
         return self._followers[found[1]], int(found[2]) if found[2] else None
 
 
-def _unknown_label(labels: Labels, correction: str, model: str) -> tuple[str, str]:
-    """What to record for a correction that is none of the labels, and a warning that says so."""
-    if label := labels.respelled(correction):
-        return label, f'It was recorded as "{label}", which is how {model} spells that label.'
-    hint = did_you_mean(correction, labels.answers)
-    return correction, f"{model} has no such label, so it will be trained as a new one.{hint}"
+def _not_logged(id_: str) -> ApiError:
+    problem = f'No logged request has the id "{excerpt(id_)}". It may have passed endpoint.log.retention.'
+    return ApiError(404, problem, "request_not_found", "id")
+
+
+def _checked(follower: Follower, answer: Any) -> tuple[str, str]:
+    """What to record for a correction, and what to warn of."""
+    version, warnings = follower.champion.version if follower.champion else None, []
+    try:
+        correction = Correction.of(answer, version.profile, version.labels) if version else Correction.of(answer)
+    except InputError as error:
+        raise ApiError(400, f"answer: {error}", param="answer") from None
+    if version:
+        version.refuse_control_tokens(correction.text, "answer")
+        if correction.is_respelled:
+            warnings.append(f'It was recorded as "{correction.text}", which is how {version.name} spells that label.')
+        if correction.is_new_label and version.labels:
+            hint = did_you_mean(excerpt(correction.text), version.labels.answers)
+            warnings.append(f"{version.name} has no such label. Once several messages have it, it is a new one.{hint}")
+        if correction.new_keys:
+            warnings.append(f"The answers of {version.name} do not have {first_few(correction.new_keys, 10)} yet.")
+    if not reads_feedback(follower.pipeline):
+        warnings.append("It will not be trained on, since data.source has {feedback: false}.")
+    return correction.text, " ".join(warnings)
 
 
 def _has_key(request: Request, key: str) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())
-
-
-async def _body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

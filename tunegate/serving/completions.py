@@ -3,44 +3,56 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import partial
 
 from starlette.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from tunegate.data.records import Chat
-from tunegate.errors import explained
 from tunegate.serving.follower import Follower
-from tunegate.serving.loaded import in_thread
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Json, as_api_error, as_event
-from tunegate.serving.version import Answer, ServedVersion
+from tunegate.serving.version import Answer
 from tunegate.store.traffic import Exchange
 
-_LARGE_BODY_BYTES = 20_000  # tokenizing more would hold up the other requests
-_LOGGING_SECONDS = 2
+_SENDING_SECONDS = 20
 _HUNG_UP = 499  # as nginx counts it
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_log_writers = ThreadPoolExecutor(2)
+Prepare = Callable[[Callable[[], Answer]], Awaitable[Answer]]
+
+
+class _NotReadError(Exception):
+    """The client has stopped reading its answer."""
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
+    try:
+        async with asyncio.timeout(_SENDING_SECONDS):
+            await send(message)
+    except TimeoutError:
+        raise _NotReadError from None
 
 
 class Reply:
     """An ASGI response. Nothing is sent before the first token, so that a failure until then has its own status."""
 
-    def __init__(self, asked: ChatRequest, size: int, follower: Follower, number: int | None, metrics: Metrics) -> None:
-        self._asked, self._size, self._follower, self._number, self._metrics = asked, size, follower, number, metrics
+    def __init__(
+        self, asked: ChatRequest, prepare: Prepare, follower: Follower, number: int | None, metrics: Metrics
+    ) -> None:
+        self._asked, self._prepare, self._metrics = asked, prepare, metrics
+        self._follower, self._number = follower, number
         self._id, self._at = f"chatcmpl-{uuid.uuid4().hex}", time.time()
         self._answer: Answer | None = None
         self._has_begun, self._status = False, _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         follower, limit = self._follower, self._follower.pipeline.endpoint.max_requests
+        send = partial(_send_in_time, send)
         try:
             if follower.requests >= limit:
                 raise ApiError(429, f"{limit} requests are in progress, which is the limit.", "rate_limit_exceeded")
@@ -55,12 +67,15 @@ class Reply:
                 was_cut_off = answering.cancel()
             if not was_cut_off:
                 answering.result()
+        except _NotReadError:
+            self._status = _HUNG_UP
         except Exception as error:
             refusal = as_api_error(error)
             self._status = refusal.status
             if not self._has_begun:
                 raise refusal from error
-            await send({"type": "http.response.body", "body": as_event(refusal.body())})
+            with suppress(_NotReadError):
+                await send({"type": "http.response.body", "body": as_event(refusal.body())})
         finally:
             self._metrics.count(follower.pipeline.name, self._status, time.time() - self._at, self._answer)
 
@@ -68,9 +83,10 @@ class Reply:
         asked = self._asked
         loaded, draw = await self._follower.choose(self._number, asked.user or self._id)
         with loaded.in_use() as version:
-            is_large = self._size > _LARGE_BODY_BYTES
-            chat, answer = await in_thread(self._begin, version) if is_large else self._begin(version)
-            self._answer = answer
+            ranked = bool(self._follower.pipeline.endpoint.log)
+            self._answer = answer = await self._prepare(lambda: version.answer(asked.chat(), asked, ranked=ranked))
+            if answer.unseen_prompt:
+                self._follower.unseen_prompts[answer.unseen_prompt] += 1
             head = {"id": self._id, "created": int(self._at), "model": version.name}
             if asked.stream:
                 head["object"] = "chat.completion.chunk"
@@ -79,7 +95,7 @@ class Reply:
                         await self._send_events(send, [head | {"choices": [choice]}])
             else:
                 await answer.complete()
-        await self._log(chat, answer, draw)  # first, since feedback may follow the reply at once
+        await self._log(answer, draw)  # first, since feedback may follow the reply at once
         self._status = 200
         confidence = {} if answer.confidence is None else {"confidence": answer.confidence}
         choice = {"index": 0, "logprobs": None, "finish_reason": answer.finish_reason}
@@ -96,10 +112,6 @@ class Reply:
             }
             whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | confidence
             await JSONResponse(whole)(scope, receive, send)
-
-    def _begin(self, version: ServedVersion) -> tuple[Chat, Answer]:
-        chat = self._asked.chat()
-        return chat, version.answer(chat, self._asked, ranked=bool(self._follower.pipeline.endpoint.log))
 
     async def _deltas(self, answer: Answer) -> AsyncGenerator[Json]:
         opening: Json = {"role": "assistant", "content": ""}
@@ -119,7 +131,7 @@ class Reply:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": b"".join(map(as_event, events)), "more_body": True})
 
-    async def _log(self, chat: Chat, answer: Answer, draw: Json) -> None:
+    async def _log(self, answer: Answer, draw: Json) -> None:
         """Record the request in the traffic log. If that fails, the client still gets its answer."""
         if not self._follower.pipeline.endpoint.log:
             return
@@ -128,15 +140,10 @@ class Reply:
             at=self._at,
             version=answer.version.number,
             user=self._asked.user,
-            chat=dict(chat),
+            chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
             answer=answer.message(),
             confidence=answer.confidence if answer.version.labels else answer.mean_probability(),
             **draw,
         )
-        written = asyncio.wrap_future(_log_writers.submit(lambda: self._follower.traffic.record(exchange)))
-        try:
-            await asyncio.wait_for(written, _LOGGING_SECONDS)
-            self._follower.note("log", None)
-        except Exception as error:
+        if not await self._follower.log.record(exchange):
             self._metrics.unlogged.labels(self._follower.pipeline.name).inc()
-            self._follower.note("log", f"Requests are not being logged. {explained(error)}")

@@ -6,6 +6,7 @@ outage of MLflow only delays news.
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
@@ -21,16 +22,19 @@ from tunegate.registry.history import History
 from tunegate.registry.lookup import current_champion
 from tunegate.registry.mirror import Mirror
 from tunegate.registry.pointer import read_pointer
-from tunegate.registry.registry import CHAMPION, Registry
-from tunegate.registry.version import VersionFolder
+from tunegate.registry.registry import Registry
+from tunegate.registry.version import Version, VersionFolder
 from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
 from tunegate.serving.protocol import ApiError
+from tunegate.serving.request_log import RequestLog
+from tunegate.serving.version import UnseenPrompt
 from tunegate.store.endpoint import EndpointStatus
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.store.traffic import Traffic
+from tunegate.store.traffic import expire_requests
+from tunegate.wording import unquoted
 
-_RETRY_SECONDS, _UPKEEP_SECONDS = 10, 600
+_RETRY_SECONDS, _UPKEEP_SECONDS, _ASKING_SECONDS = 10, 600, 2
 
 
 class Follower:
@@ -46,10 +50,7 @@ class Follower:
         self._problems: dict[str, str] = {}
         self._failures: dict[object, tuple[float, str]] = {}
         self._posted: EndpointStatus | None = None
-
-    @cached_property
-    def traffic(self) -> Traffic:
-        return Traffic.of(self.pipeline)
+        self.log, self.unseen_prompts = RequestLog(self.pipeline), Counter[UnseenPrompt]()
 
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
@@ -58,6 +59,8 @@ class Follower:
             ("registry", self._follow_registry, 1),
             ("upkeep", self._upkeep, _UPKEEP_SECONDS),
         ]
+        if self.pipeline.endpoint.log:
+            loops.append(("log", self._write_log, 0.5))
         if self.pipeline.endpoint.canary:
             loops.append(("canary", self._try_canary, 0.25))
         tasks = [asyncio.create_task(self._repeat(*loop)) for loop in loops]
@@ -67,9 +70,11 @@ class Follower:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            await self.log.flush()
             await self._versions.close()
-            if self._posted == EndpointStatus.of(self._home):
-                self._home.endpoint.unlink(missing_ok=True)
+            with suppress(TunegateError):  # the file is damaged
+                if self._posted == EndpointStatus.of(self._home):
+                    self._home.endpoint.unlink(missing_ok=True)
 
     async def choose(self, number: int | None, user: str) -> tuple[Loaded, dict[str, Any]]:
         """The version for a request, and for the log the draw between champion and canary, if there was one."""
@@ -86,7 +91,11 @@ class Follower:
         share = self.pipeline.endpoint.canary
         draw = {"champion": champion.version.number, "canary": canary.version.number, "canary_share": share}
         drawn = key(f"{canary.version.name}/{user}")
-        return canary if drawn < share * 2**63 else champion, draw | {"drawn_for": drawn}
+        if drawn >= share * 2**63:
+            return champion, draw | {"drawn_for": drawn}
+        if await self._knows_erased_rows(canary.version.number):
+            return champion, {}
+        return canary, draw | {"drawn_for": drawn}
 
     def note(self, subject: str, problem: str | None) -> None:
         """Show a problem in `status` and in the log, until the same subject has none."""
@@ -99,7 +108,7 @@ class Follower:
     async def _pinned(self, number: int) -> Loaded:
         is_champion = self.champion and self.champion.version.number == number
         try:
-            if number in self._trained_on_erased and not is_champion:  # it may be loaded, and would not be fetched
+            if not is_champion and await self._knows_erased_rows(number):  # it may be loaded, and not be fetched
                 raise _erased_error(number)
             loaded = await self._versions.get(number, partial(self._fetch, number))
         except InputError as error:
@@ -109,6 +118,15 @@ class Follower:
         # A champion may have been trained on erased rows, and must then go as soon as it is replaced.
         loaded.is_pinned = loaded is not self.champion
         return loaded
+
+    async def _knows_erased_rows(self, number: int) -> bool:
+        """Each request asks the registry, so that an erasure counts at once. In an outage, its last word stands."""
+        if number not in self._trained_on_erased and "registry" not in self._problems:
+            with suppress(Exception):  # the registry's loop tells of an outage, and loading of an unknown version
+                version = await asyncio.wait_for(in_thread(lambda: self._registry.version(number)), _ASKING_SECONDS)
+                if version.knows_erased_rows:
+                    self._trained_on_erased.add(number)
+        return number in self._trained_on_erased
 
     def _fetch(self, number: int) -> VersionFolder:
         mirror = Mirror(self.pipeline)
@@ -122,7 +140,7 @@ class Follower:
                 await step()
                 self.note(subject, None)
             except Exception as error:
-                self.note(subject, explained(error))
+                self.note(subject, unquoted(explained(error)))
             with suppress(OSError):  # a full disk must not end the serving
                 self._post()
             await asyncio.sleep(pause)
@@ -147,12 +165,16 @@ class Follower:
     async def _follow_registry(self) -> None:
         try:
             try:
-                alias, self._undecided = await in_thread(self._read_registry)
+                champion, self._undecided = await in_thread(self._read_registry)
             except Exception as error:
                 raise TunegateError(
                     f"MLflow cannot be read, so a new champion may be missed. {explained(error)}"
                 ) from error
-            is_served = alias == (self.champion and self.champion.version.number) and "champion" not in self._problems
+            alias, served = champion and champion.number, self.champion
+            wanted = champion and (champion.number, champion.digests[-1])  # an erasure may have changed its labels
+            is_served = (
+                wanted == (served and (served.version.number, served.files)) and "champion" not in self._problems
+            )
             if not (is_served and self._has_tried_registry):
                 mirror = partial(in_thread, lambda: current_champion(Mirror(self.pipeline), repair=True))
                 await self._attempt(("alias", alias), mirror, f"The champion, version {alias}, cannot be fetched.")
@@ -163,17 +185,19 @@ class Follower:
     def _registry(self) -> Registry:
         return Registry(self._home)
 
-    def _read_registry(self) -> tuple[int | None, int | None]:
+    def _read_registry(self) -> tuple[Version | None, int | None]:
         """The champion, and the newest undecided version if that is wanted as a canary."""
         undecided = History(self._registry.journal.read().decisions).undecided if self.pipeline.endpoint.canary else []
-        return self._registry.aliases().get(CHAMPION), max(undecided, default=None)
+        return self._registry.champion(), max(undecided, default=None)
 
     async def _try_canary(self) -> None:
         if not (self.champion and (number := self._undecided)):
             self.canary = None
             return
         champion, confidence, started = self.champion.version.number, self.pipeline.gate.confidence, time.monotonic()
-        result = await in_thread(lambda: judge_canary(self.traffic.canary_scores(champion, number), confidence or 0.95))
+        result = await in_thread(
+            lambda: judge_canary(self.log.traffic.canary_scores(champion, number), confidence or 0.95)
+        )
         effort = time.monotonic() - started
         if result.verdict == "worse" or (self.canary and self.canary.version.number != number):
             self.canary = None
@@ -187,15 +211,19 @@ class Follower:
             self.canary = await self._attempt(number, load, f"The canary, version {number}, does not load.")
         await asyncio.sleep(min(10 * effort, _RETRY_SECONDS))
 
+    async def _write_log(self) -> None:
+        await self.log.flush()
+        if problem := self.log.problem:
+            raise TunegateError(problem)
+
     async def _upkeep(self) -> None:
-        if log := self.pipeline.endpoint.log:
-            await in_thread(lambda: self.traffic.expire(log.retention, keeps_scored=self.pipeline.keeps_scores))
         with suppress(Exception):  # the registry's loop tells of an outage
             await in_thread(self._follow_erasures)
+        await in_thread(expire_requests, self.pipeline)
 
     def _follow_erasures(self) -> None:
         mirror = Mirror(self.pipeline)
-        self._trained_on_erased = {each.number for each in mirror.registry.versions() if each.knows_erased_rows}
+        self._trained_on_erased |= {each.number for each in mirror.registry.versions() if each.knows_erased_rows}
         mirror.renew_purged()
 
     async def _attempt(self, subject: object, work: Callable[[], Awaitable[Any]], failure: str) -> Any:
@@ -213,9 +241,15 @@ class Follower:
         version, canary = (each and each.version.number for each in (self.champion, self.canary))
         process, before = self._posted.process if self._posted else Process.this(), self._posted
         status = EndpointStatus(
-            url=self._url, process=process, version=version, canary=canary, problems=[*self._problems.values()]
+            url=self._url,
+            process=process,
+            version=version,
+            canary=canary,
+            problems=[*self._problems.values()],
+            unseen_system_prompts=self.unseen_prompts.total(),
+            set_aside_system_prompts=self.unseen_prompts["set_aside"],
         )
-        if status != before:
+        if status != before or not self._home.endpoint.exists():
             if (version, canary) != ((before.version, before.canary) if before else (None, None)):
                 self._say(f"{self.pipeline.name}: the endpoint {status.standing()}")
             status.write(self._home.endpoint)

@@ -1,6 +1,5 @@
 """Writes the requests that the model was least sure of as a spreadsheet, and reads a person's corrections back."""
 
-import json
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tunegate.data.shapes.columns import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.registry.pointer import mirrored_champion
+from tunegate.serving.corrections import Correction
 from tunegate.store.home import Home
 from tunegate.store.spreadsheet import Cell, as_typed, require_new_spreadsheet, write_spreadsheet
 from tunegate.store.traffic import Exchange, Traffic
@@ -28,6 +28,8 @@ class ReadBack(BaseModel):
     unknown: list[str]
     """The places of the rows whose request is not in the log."""
     new_labels: list[str]
+    new_keys: list[str]
+    """The keys of JSON corrections that the champion's answers lack."""
     respelled: dict[str, str]
     """The corrections that were recorded as a label that is spelled nearly the same."""
 
@@ -36,10 +38,10 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
     """Returns the number of rows. A conversation that came several times, or has a correction, takes no more rows."""
     require_new_spreadsheet(target)
     traffic = _traffic(pipeline)
-    seen = {json.dumps(each.chat) for each in traffic.corrected()}
+    seen = {each.conversation for each in traffic.corrected()}
 
     def is_first(each: Exchange) -> bool:
-        is_new = (chat := json.dumps(each.chat)) not in seen
+        is_new = (chat := each.conversation) not in seen
         seen.add(chat)
         return is_new and "tool_calls" not in each.answer  # a correction is text
 
@@ -58,7 +60,9 @@ def _row(exchange: Exchange) -> list[Cell]:
 
 def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
     """Record all the corrections in the file, or none if a row cannot be read."""
-    home, corrections, places = Home.of(pipeline), {}, {}
+    home, corrections, typed, places = Home.of(pipeline), dict[str, Correction](), {}, {}
+    champion = mirrored_champion(home)
+    profile, labels = (champion.profile(), champion.labels()) if champion else (None, None)
     layout = {"columns": Columns(prompt="id", completion="correction"), "encoding": None}
     for place, cells in read_rows(source, pipeline.data.model_copy(update=layout), home.tables):
         try:
@@ -68,23 +72,26 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
                 raise InputError(f"{source}: it needs the columns id and correction, as `--out` has written them.")
             if text := as_typed(as_text(cells[column])).strip():
                 request = as_text(cells[id_]).strip()
-                corrections[request], places[request] = text, place
+                typed[request], places[request] = text, place
         except RowError as error:
             raise InputError(f"{place}: {error}. Nothing was recorded.") from None
-    if not corrections:
+    if not typed:
         raise InputError(
             f"{source}: the column correction is empty. Type the right answers there, not over the model's."
         )
-    labels = (champion := mirrored_champion(home)) and champion.labels()
-    respelled = {text: label for text in corrections.values() if labels and (label := labels.respelled(text))}
-    corrections = {id_: respelled.get(text, text) for id_, text in corrections.items()}
-    unknown = _traffic(pipeline).add_feedback({id_: (text, None) for id_, text in corrections.items()})
-    new = {text for id_, text in corrections.items() if labels and text not in labels.answers and id_ not in unknown}
+    for request, text in typed.items():
+        try:
+            corrections[request] = Correction.of(text, profile, labels)
+        except InputError as error:
+            raise InputError(f"{places[request]}: {error} Nothing was recorded.") from None
+    unknown = _traffic(pipeline).add_feedback({id_: (each.text, None) for id_, each in corrections.items()})
+    recorded = {id_: each for id_, each in corrections.items() if id_ not in unknown}
     return ReadBack(
-        recorded=len(corrections) - len(unknown),
+        recorded=len(recorded),
         unknown=[places[id_] for id_ in unknown],
-        new_labels=sorted(map(excerpt, new)),
-        respelled=respelled,
+        new_labels=sorted({excerpt(each.text) for each in recorded.values() if each.is_new_label}),
+        new_keys=sorted({excerpt(name) for each in recorded.values() for name in each.new_keys}),
+        respelled={typed[id_]: each.text for id_, each in recorded.items() if each.is_respelled},
     )
 
 

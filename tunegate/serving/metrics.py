@@ -26,7 +26,10 @@ class Metrics:
             return Histogram(f"tunegate_{name}", text, ["pipeline"], registry=registry, buckets=buckets)
 
         self.feedback = counter("feedback", "Corrections and scores.", "kind")
-        self.unlogged = counter("unlogged_requests", "Requests that the traffic log did not take.")
+        self.unlogged = counter("unlogged_requests", "Requests that the traffic log did not take at once.")
+        self._unseen = counter(
+            "unseen_system_prompts", "Requests with a system prompt that is new to their version.", "was"
+        )
         self._requests = counter("requests", "Chat requests. The status 499 is a hang-up.", "version", "status")
         self._tokens = counter("tokens", "Tokens in prompts and in answers.", "kind")
         self._seconds = histogram("request_seconds", "Time until an answer was complete.", _SECONDS)
@@ -37,6 +40,8 @@ class Metrics:
 
     def count(self, pipeline: str, status: int, seconds: float, answer: Answer | None) -> None:
         self._requests.labels(pipeline, answer.version.number if answer else "", status).inc()
+        if answer and answer.unseen_prompt:
+            self._unseen.labels(pipeline, answer.unseen_prompt).inc()
         if answer and status == 200:
             self._seconds.labels(pipeline).observe(seconds)
             for kind in ("prompt", "completion"):

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -69,7 +69,7 @@ class _Predictor:
         from tunegate.serving.protocol import ApiError, Sampling
         from tunegate.serving.version import ServedVersion  # slow to import
 
-        served = ServedVersion(self.pipeline, self.version.number, self.folder)
+        served, unseen = ServedVersion(self.pipeline, self.version.number, self.folder), Counter[str | None]()
 
         async def result(chat: Chat | RowError) -> Cells:
             if isinstance(chat, RowError):
@@ -77,6 +77,7 @@ class _Predictor:
             try:
                 answer = served.answer(chat, Sampling())
                 await answer.complete()
+                unseen[answer.unseen_prompt] += 1
             except ApiError as error:
                 return {"error": str(error)}
             cut = "The answer is cut short, by endpoint.max_tokens or the context." * (answer.finish_reason == "length")
@@ -87,6 +88,7 @@ class _Predictor:
         with start_blocking_portal() as portal:
             waiting = deque[Future[Cells]]()
             try:
+                portal.call(served.try_out)
                 for chat in chats:
                     waiting.append(portal.start_task_soon(result, chat))
                     if len(waiting) >= _ROWS_AT_ONCE:
@@ -97,6 +99,10 @@ class _Predictor:
                 for future in waiting:
                     future.cancel()
                 portal.call(served.engine.unload)
+        for what, outcome in (("set_aside", "It was set aside"), ("used", "The gate has not judged such answers")):
+            if unseen[what]:
+                rows = counted(unseen[what], "row")
+                logger.warning("%s had a system prompt that the version was not trained on. %s.", rows, outcome)
 
 
 def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:

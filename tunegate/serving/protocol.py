@@ -11,7 +11,7 @@ from tunegate.data.accounting import RowError
 from tunegate.data.questions import question
 from tunegate.data.records import Chat
 from tunegate.errors import InputError, TransientError, explained
-from tunegate.wording import excerpt
+from tunegate.wording import excerpt, unquoted
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
@@ -41,7 +41,7 @@ class ApiError(InputError):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    logger.warning("A request has failed. %s", explained(error))
+    logger.warning("A request has failed. %s", unquoted(explained(error)))
     return ApiError(503 if isinstance(error, TransientError) else 500, explained(error))
 
 
@@ -110,7 +110,7 @@ class ChatRequest(Sampling):
 
 class Feedback(_Strict, extra="forbid"):
     id: str = Field(max_length=200)
-    answer: str | None = Field(None, pattern=r"\S")
+    answer: Annotated[str, Field(pattern=r"\S")] | Json | list[Any] | None = None
     score: float | None = Field(None, ge=0, le=1)
 
     @model_validator(mode="after")

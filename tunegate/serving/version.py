@@ -7,10 +7,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
 from threading import Lock
+from typing import Literal
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.completion import Request, Token
 from tunegate.data.examples import shared_length
+from tunegate.data.profile import system_prompt_of, without_system_prompt
 from tunegate.data.records import Chat, Message, strings
 from tunegate.data.templates.dialect import stand_in
 from tunegate.data.templates.template import RejectedError
@@ -22,7 +24,9 @@ from tunegate.serving.engines import load_engine
 from tunegate.serving.parsing import AnswerParser, Parts, ResponseFormat
 from tunegate.serving.protocol import ApiError, Json, Sampling
 
+UnseenPrompt = Literal["used", "set_aside"]
 _LOADING = Lock()  # transformers changes global state while it loads
+_CHARACTERS_A_TOKEN = 6  # more than in usual text
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -32,15 +36,20 @@ class ServedVersion:
         if not folder.report().is_chat:
             raise InputError(f"Version {number} of {pipeline.name} was not trained to answer messages.")
         spec, self.labels = model_spec(pipeline, folder), folder.labels()
+        self.profile = folder.profile()
+        self._sets_aside = self.profile.sets_aside(pipeline.endpoint.system_prompt)
         self._opening = lru_cache(maxsize=64)(self._find_opening)
         with _LOADING:
             renderer = AnswerRenderer(spec.rendering)
             self.chat, self.form = renderer.chat, ResponseFormat.of(renderer.chat)
             self._choices = renderer.choices(self.labels.answers) if self.labels else None
             self._stops = [*self.chat.stop_ids, *_endings_of_calls(renderer)]
-            self.engine = load_engine(pipeline, self.name, spec)
-        self._context = int(min(spec.rendering.max_length, self.engine.context))
-        self._max_tokens = pipeline.endpoint.max_tokens
+            self.engine = load_engine(pipeline, self.name, spec, folder.known_scores())
+        self._max_length, self._max_tokens = spec.rendering.max_length, pipeline.endpoint.max_tokens
+
+    @property
+    def _context(self) -> int:
+        return int(min(self._max_length, self.engine.context))
 
     async def try_out(self) -> None:
         """Answer with one token, which shows that the engine works and puts the system prompt in its cache."""
@@ -49,16 +58,15 @@ class ServedVersion:
 
     def answer(self, chat: Chat, options: Sampling, *, ranked: bool = False) -> "Answer":
         """An answer that is not begun yet. With `ranked`, free text gets a confidence too."""
+        own_prompt, is_seen = system_prompt_of(chat["messages"]), self.profile.has_seen(chat)
+        chat = without_system_prompt(chat) if self._sets_aside else chat
         self.refuse_control_tokens("\n".join(strings(chat)), "messages")
         try:
             text = self.chat.prompt(chat)
         except (RejectedError, InputError) as error:
             problem = str(error).partition("\n")[0].rstrip(".")
             raise ApiError(400, f"The model cannot read this conversation: {problem}.", param="messages") from None
-        [prompt] = self.chat.template.encode([text])
-        if len(prompt) >= self._context:
-            problem = f"The conversation has {len(prompt):,} tokens, and the model reads {self._context:,}."
-            raise ApiError(400, problem, "context_length_exceeded", "messages")
+        prompt = self._encoded(text)
         system = [message for message in chat["messages"][:1] if message["role"] == "system"]
         request = Request(
             prompt,
@@ -72,7 +80,25 @@ class ServedVersion:
         )
         if options.logprobs or (ranked and not self.labels):
             request = replace(request, alternatives=options.top_logprobs)
-        return Answer(self, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
+        answer = Answer(self, chat, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
+        if not is_seen:
+            answer.unseen_prompt = "set_aside" if self._sets_aside else "used"
+            answer.set_aside = own_prompt if self._sets_aside else ""
+        return answer
+
+    def _encoded(self, text: str) -> list[int]:
+        """A text that is far too long is refused by its start, so the context bounds the cost."""
+        size = _CHARACTERS_A_TOKEN * self._context
+        while True:
+            [tokens] = self.chat.template.encode([text[:size]])
+            is_whole = size >= len(text)
+            if is_whole and len(tokens) < self._context:
+                return tokens
+            if is_whole or len(tokens) > self._context + _CHARACTERS_A_TOKEN:  # a cut word may take a few tokens more
+                count = f"{len(tokens):,}" if is_whole else f"about {len(tokens) * len(text) // size:,}"
+                problem = f"The conversation has {count} tokens, and the model reads {self._context:,}."
+                raise ApiError(400, problem, "context_length_exceeded", "messages")
+            size *= 2
 
     def refuse_control_tokens(self, text: str, param: str) -> None:
         if token := self.chat.control_token.search(text):
@@ -94,7 +120,13 @@ def _endings_of_calls(renderer: AnswerRenderer) -> list[int]:
 
 
 class Answer:
-    def __init__(self, version: ServedVersion, request: Request, parser: AnswerParser) -> None:
+    def __init__(self, version: ServedVersion, chat: Chat, request: Request, parser: AnswerParser) -> None:
+        self.chat = chat
+        """The conversation that the model is given."""
+        self.unseen_prompt: UnseenPrompt | None = None
+        """What became of the request's system prompt, if the version was not trained on it."""
+        self.set_aside = ""
+        """Its text, if the model is not given it."""
         self.version, self.parts, self.tokens = version, Parts(), list[Token]()
         self._request, self._parser, self._decode = request, parser, version.chat.template.decode
         self._window = self._decoded = 0

@@ -1,18 +1,26 @@
-"""What a running endpoint serves of a pipeline, in a file that `status` can read."""
+"""What a running endpoint serves of a pipeline, and how it logs, in files that other commands can read."""
 
+from collections.abc import Iterator
 from typing import Self
 
-from tunegate.store.files import Stored
+from tunegate.config.endpoint import Log
+from tunegate.config.schema import Pipeline
+from tunegate.store.files import Posted
 from tunegate.store.home import Home
 from tunegate.store.process import Process
+from tunegate.wording import counted
 
 
-class EndpointStatus(Stored):
+class EndpointStatus(Posted):
     url: str
     process: Process
     version: int | None
     canary: int | None
     problems: list[str]
+    unseen_system_prompts: int = 0
+    """How many requests had a system prompt that their version was not trained on."""
+    set_aside_system_prompts: int = 0
+    """How many of those were answered under the trained one instead."""
 
     @classmethod
     def of(cls, home: Home) -> Self | None:
@@ -24,6 +32,28 @@ class EndpointStatus(Stored):
         """An endpoint that is stopped removes the file, and one that is killed leaves it."""
         return cls.of(home) is None and home.endpoint.exists()
 
+    def about_system_prompts(self) -> Iterator[str]:
+        unseen = "a system prompt that the version was not trained on"
+        if used := self.unseen_system_prompts - self.set_aside_system_prompts:
+            yield f"{counted(used, 'request')} had {unseen}, and the gate has not judged such answers."
+        if self.set_aside_system_prompts:
+            yield f"{counted(self.set_aside_system_prompts, 'request')} had {unseen}. That was set aside."
+
     def standing(self) -> str:
         serving = f"serves version {self.version}" if self.version else "serves no version"
         return serving + f", and version {self.canary} as a canary" * bool(self.canary)
+
+
+class _LogSettings(Posted):
+    log: Log
+
+
+def log_settings(pipeline: Pipeline) -> Log | None:
+    """The settings that the pipeline's requests are stored under, also if its log has been switched off since."""
+    path = Home.of(pipeline).log_settings
+    return pipeline.endpoint.log or (_LogSettings.read(path).log if path.exists() else None)
+
+
+def remember_log_settings(pipeline: Pipeline) -> None:
+    if pipeline.endpoint.log:
+        _LogSettings(log=pipeline.endpoint.log).write(Home.of(pipeline).log_settings)

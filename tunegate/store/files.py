@@ -7,17 +7,20 @@ import os
 import shutil
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
 from tunegate.errors import TunegateError, brief
+from tunegate.wording import excerpt
 
 DIGEST_LENGTH = 32
 _CHUNK = 2**20
+_POSTED_BYTES, _CHECKED_BYTES = 8192, 2**28
+_sound: set[Path] = set()
 
 
 def digest_bytes(content: bytes) -> str:
@@ -64,6 +67,42 @@ def compact_sqlite(database: str | Path) -> None:
         connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
+def require_sound_sqlite(database: Path, remedy: str) -> None:
+    """Refuse a damaged database. Unless it is large, each process reads all of it once, and then only its schema."""
+    if not database.exists():
+        return
+    reads_all = database not in _sound and database.stat().st_size < _CHECKED_BYTES
+    check = "PRAGMA quick_check(1)" if reads_all else "SELECT 'ok' FROM sqlite_master"
+    try:
+        with closing(sqlite3.connect(database, timeout=60)) as connection:
+            [problem] = connection.execute(check).fetchone() or ["ok"]
+    except sqlite3.OperationalError:  # a lock or a full disk, which the caller will meet and report
+        return
+    except sqlite3.DatabaseError as error:
+        problem = str(error)
+    if problem != "ok":
+        raise TunegateError(f"{database} is damaged: {excerpt(problem)}\n{remedy}")
+    _sound.add(database)
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file, or of all the files in a folder."""
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+
+
+def make_once(target: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make a file or a folder of the cache, unless it is there with the size that it was made with."""
+    stamp = target.with_name(f"{target.name}.size")
+    if not (target.exists() and stamp.exists() and stamp.read_bytes() == b"%d" % size_of(target)):
+        with atomic(target) as partial, atomic(stamp) as size:
+            write(partial)
+            size.write_bytes(b"%d" % size_of(partial))
+            if target.is_dir():
+                remove(target)
+    for path in (target, stamp):
+        path.touch()  # which spares it from the clean-up
+
+
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """An unused path in `folder`. Whatever is left there afterwards is removed."""
@@ -101,6 +140,7 @@ class Stored(BaseModel):
     """A JSON document that later releases must be able to read."""
 
     format: Literal[1] = 1
+    remedy: ClassVar[str] = "Upgrade tunegate, or restore that from a backup."
 
     def write(self, path: Path) -> None:
         with atomic(path) as partial:
@@ -115,4 +155,22 @@ class Stored(BaseModel):
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
-            raise TunegateError(f"{place} is damaged, or was written by a newer tunegate: {brief(error)}") from error
+            problem = f"{place} is damaged, or was written by a newer tunegate: {brief(error)}"
+            raise TunegateError(f"{problem}\n{cls.remedy}") from error
+
+
+class Posted(Stored):
+    """A document in which a process says how it is doing. It has to get through when the disk is full, too."""
+
+    remedy: ClassVar[str] = "Delete that file. Nothing is lost, and it is written again."
+
+    def write(self, path: Path) -> None:
+        """The file is padded, so that it can be overwritten in place if there is no room for a new one."""
+        content = self.model_dump_json(indent=2).encode().ljust(_POSTED_BYTES)
+        try:
+            with atomic(path) as partial:
+                partial.write_bytes(content)
+        except OSError:
+            with path.open("r+b") as file:
+                file.write(content)
+                file.truncate()

@@ -53,10 +53,13 @@ class Home:
     erased = _Location("cache/{name}/erased")
     """The digest of the list in `data.exclude` that the stored copies were last purged of."""
     endpoint = _Location("endpoint/{name}.json")
+    log_settings = _Location("endpoint/{name}.log.json")
     traffic = _Location("endpoint/traffic.db")
     gguf_bases = _Location("endpoint/gguf")
     mlflow = _Location("mlflow")
     prefect = _Location("prefect")
+    prefect_database = _Location("prefect/prefect.db")
+    overview = _Location("overview.html")
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:

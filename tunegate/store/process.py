@@ -12,10 +12,11 @@ import psutil
 from pydantic import BaseModel
 
 from tunegate.errors import InputError
-from tunegate.store.files import Stored, digest
+from tunegate.store.files import Posted, digest
 from tunegate.store.home import Home
 
 LOOPBACK, OVERVIEW_PORT, PREFECT_PORT, MLFLOW_PORT, ENDPOINT_PORT = "127.0.0.1", 4100, 4200, 5000, 8000
+_UNREAD_MILLISECONDS = 120_000
 
 
 def listen(port: int = 0, flag: str = "", host: str = LOOPBACK) -> socket.socket:
@@ -26,6 +27,8 @@ def listen(port: int = 0, flag: str = "", host: str = LOOPBACK) -> socket.socket
         problem = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used on {host}: {error.strerror}"
         raise InputError(f"Port {port} {problem}. Choose another with {flag}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms behind its head
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads would keep its connection for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
     return listener
 
 
@@ -74,7 +77,7 @@ def _machine() -> str:
     return f"{socket.gethostname()}/{digest(marks)[:8]}"
 
 
-class Addresses(Stored):
+class Addresses(Posted):
     """Where `tunegate up` serves a state folder, or last did."""
 
     prefect: str = f"http://{LOOPBACK}:{PREFECT_PORT}"

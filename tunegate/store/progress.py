@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tunegate.store.files import Stored
+from tunegate.errors import TunegateError
+from tunegate.store.files import Posted
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.wording import duration
+from tunegate.wording import duration, unquoted
 
 Status = Literal[
     "idle",
@@ -62,7 +63,7 @@ class LastRun(BaseModel):
     """Its page in Prefect."""
 
 
-class _Posted(Stored):
+class _Posted(Posted):
     progress: Progress
     process: Process
     error: str | None = None
@@ -72,7 +73,9 @@ class _Posted(Stored):
 def post(home: Home, status: Status, *, error: str | None = None, url: str | None = None, **figures: Any) -> Progress:
     progress = Progress(status=status, **figures)
     with suppress(OSError):  # a full disk must not end the run here
-        _Posted(progress=progress, process=Process.this(), error=error, url=url).write(home.progress)
+        _Posted(progress=progress, process=Process.this(), error=error and unquoted(error), url=url).write(
+            home.progress
+        )
     return progress
 
 
@@ -80,7 +83,11 @@ def last_run(home: Home, *, only_own: bool = False) -> LastRun | None:
     """The run that is going on here, or else the last one."""
     if not home.progress.exists():
         return None
-    posted, at = _Posted.read(home.progress), datetime.fromtimestamp(home.progress.stat().st_mtime, UTC)
+    at = datetime.fromtimestamp(home.progress.stat().st_mtime, UTC)
+    try:
+        posted = _Posted.read(home.progress)
+    except TunegateError as error:
+        return LastRun(progress=Progress(), at=at, error=str(error), url=None)
     if only_own and posted.process.pid != os.getpid():
         return None
     if posted.progress.is_active and posted.process.has_ended():

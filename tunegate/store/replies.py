@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunegate.store.files import atomic, remove
+from tunegate.store.files import atomic, remove, require_sound_sqlite
 
 _SETUP = """
 PRAGMA secure_delete=ON;
@@ -64,6 +64,7 @@ class Replies:
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        require_sound_sqlite(self.path, "Restore it from a backup, or delete it, and the server is asked again.")
         with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
             database.executescript(_SETUP)
             yield database

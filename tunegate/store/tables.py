@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tunegate.errors import TunegateError
-from tunegate.store.files import digest_file, flush, scratch
+from tunegate.store.files import digest_file, flush, remove, scratch
 
 T = TypeVar("T")
 Keys = NDArray[np.int64]
@@ -74,10 +75,22 @@ def store_rows(folder: Path, layout: pa.Schema, rows: Iterable[dict[str, Any]]) 
 
 
 def parts(folder: Path) -> list[Path]:
-    """The tables in a folder of the cache. Asking marks it as used, which spares it from the clean-up."""
+    """The tables in a folder of the cache. A damaged one is removed, so that its rows are made again.
+
+    Asking marks the folder as used, which spares it from the clean-up.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     folder.touch()
+    for path in folder.glob("*.arrow"):
+        if not _has_its_digest(path, path.stat().st_size, path.stat().st_mtime_ns):
+            remove(path)
     return sorted(folder.glob("*.arrow"))
+
+
+@lru_cache(maxsize=4096)
+def _has_its_digest(path: Path, size: int, modified: int) -> bool:
+    """A stream that is cut between two batches reads without an error. The size and the time only key the cache."""
+    return digest_file(path) == path.stem
 
 
 def read(*paths: Path) -> pa.Table:

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -14,7 +16,8 @@ from pydantic import BaseModel
 from tunegate.config.endpoint import TRAFFIC_URL, Log
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, brief
-from tunegate.store.files import compact_sqlite
+from tunegate.store.endpoint import log_settings, remember_log_settings
+from tunegate.store.files import compact_sqlite, require_sound_sqlite
 from tunegate.store.home import Home
 from tunegate.store.tables import chunks
 
@@ -53,7 +56,10 @@ class Exchange(BaseModel):
     version: int
     user: str | None = None
     chat: dict[str, Any]
-    """The messages and the tools, in the form of a record."""
+    """The messages and the tools as they were answered, in the form of a record.
+
+    `set_aside` has the request's own system prompt, if the model did not get it.
+    """
     answer: dict[str, Any]
     confidence: float | None = None
     """Calibrated for a label. For free text, the mean probability of a token, which serves only to rank answers."""
@@ -67,8 +73,13 @@ class Exchange(BaseModel):
     score: float | None = None
 
     def texts(self) -> list[Any]:
-        """The values in which `data.exclude` is searched for."""
-        return [self.id, self.user, self.chat, self.answer, self.correction]
+        """The values in which `data.exclude` is searched for. The tools' definitions are nobody's text."""
+        return [self.id, self.user, self.chat.get("set_aside"), self.chat["messages"], self.answer, self.correction]
+
+    @property
+    def conversation(self) -> str:
+        """The same for all requests that the model was given alike."""
+        return json.dumps([self.chat["messages"], self.chat.get("tools")])
 
 
 class Usage(BaseModel):
@@ -84,15 +95,18 @@ class Usage(BaseModel):
 class Traffic:
     """One pipeline's part of the log. A write is on the disk when its call returns."""
 
-    def __init__(self, engine: sa.Engine, name: str) -> None:
-        self._engine, self._name, self._own = engine, name, _COLUMN.pipeline == name
+    def __init__(self, engine: sa.Engine, home: Home) -> None:
+        self._engine, self._home, self._own = engine, home, _COLUMN.pipeline == home.name
+        self._file = Path(str(engine.url.database)) if engine.name == "sqlite" else None
+        self._create()
+        self.was_deleted = False
+        """Whether the SQLite file has gone missing since, and was begun anew."""
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
-        home, variable = Home.of(pipeline), (pipeline.endpoint.log or Log()).url_env
+        home, variable = Home.of(pipeline), (log_settings(pipeline) or Log()).url_env
         if not (url := os.environ.get(variable)) and variable != TRAFFIC_URL:
             raise InputError(f"endpoint.log: set the environment variable {variable} to the database's URL.")
-        home.traffic.parent.mkdir(exist_ok=True)
         try:
             address = sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home.traffic))
             engine = _engine(address.set(password=os.environ.get("TUNEGATE_TRAFFIC_PASSWORD")) if url else address)
@@ -100,18 +114,21 @@ class Traffic:
             raise InputError(f"{variable}: {brief(error)}. Install tunegate with its extra `postgres`.") from None
         except (sa.exc.ArgumentError, ValueError):  # their messages can quote the password
             raise InputError(f"{variable} is not a database's URL, such as postgresql://user@host/database.") from None
-        with home.lock("traffic"):
-            _REQUESTS.create(engine, checkfirst=True)
-        return cls(engine, pipeline.name)
+        return cls(engine, home)
 
     @staticmethod
     def is_kept(pipeline: Pipeline) -> bool:
         """Whether there is a log, even if it has been switched off since."""
-        return bool(pipeline.endpoint.log or os.environ.get(TRAFFIC_URL) or Home.of(pipeline).traffic.exists())
+        return bool(log_settings(pipeline) or os.environ.get(TRAFFIC_URL) or Home.of(pipeline).traffic.exists())
 
-    def record(self, exchange: Exchange) -> None:
-        with self._engine.begin() as connection:
-            connection.execute(_REQUESTS.insert(), exchange.model_dump() | {"pipeline": self._name})
+    def record(self, *exchanges: Exchange) -> None:
+        """Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated."""
+        rows = {each.id: each.model_dump() | {"pipeline": self._home.name} for each in exchanges}
+        with self._transaction() as connection:
+            for id_ in connection.scalars(sa.select(_COLUMN.id).where(_COLUMN.id.in_(rows))).all():
+                del rows[id_]
+            if rows:
+                connection.execute(_REQUESTS.insert(), list(rows.values()))
 
     def has(self, id_: str) -> bool:
         return bool(_ID.fullmatch(id_) and list(self._select(sa.select(_REQUESTS).where(_COLUMN.id == id_))))
@@ -119,7 +136,7 @@ class Traffic:
     def add_feedback(self, feedback: Mapping[str, tuple[str | None, float | None]]) -> list[str]:
         """Record a correction, a score or both for each id, over earlier ones. Returns the ids that are unknown."""
         unknown = []
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             for id_, (correction, score) in feedback.items():
                 values: dict[str, Any] = {}
                 if correction is not None:
@@ -132,11 +149,12 @@ class Traffic:
         return unknown
 
     def corrected(self) -> list[Exchange]:
-        """The requests that have a correction. Of several with the same conversation, only the last corrected."""
-        found = self._select(
-            sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_not(None)).order_by(_COLUMN.corrected_at)
-        )
-        return list({json.dumps(each.chat): each for each in found}.values())
+        """The requests that have a correction, in the order of those. Of one conversation, only the last."""
+        query = sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_not(None)).order_by(_COLUMN.corrected_at.desc())
+        latest: dict[str, Exchange] = {}
+        for each in self._select(query):
+            latest.setdefault(each.conversation, each)
+        return list(reversed(latest.values()))
 
     def scored(self) -> Iterator[Exchange]:
         """The requests that have a score and no correction."""
@@ -151,7 +169,7 @@ class Traffic:
             count(_COLUMN.score),
             mean(_COLUMN.score),
         )
-        with self._engine.connect() as connection:
+        with self._transaction() as connection:
             row = connection.execute(sa.select(*figures).where(self._own, _COLUMN.at >= start, _COLUMN.at < end)).one()
         return Usage(**dict(zip(Usage.model_fields, row, strict=True)))
 
@@ -169,7 +187,7 @@ class Traffic:
             self._own, _COLUMN.scored_at.is_not(None), _COLUMN.champion == champion, _COLUMN.canary == canary
         )
         firsts: dict[int, tuple[bool, float, float]] = {}
-        with self._engine.connect() as connection:
+        with self._transaction() as connection:
             for user, version, share, score in connection.execute(query.order_by(_COLUMN.scored_at)):
                 firsts.setdefault(user, (version == canary, share, score))
         return list(firsts.values())
@@ -183,23 +201,44 @@ class Traffic:
         old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
         old += [_COLUMN.scored_at.is_(None)] * keeps_scored
         is_evidence = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             connection.execute(_REQUESTS.update().where(*old, is_evidence).values(user=None, chat=None, answer=None))
             connection.execute(_REQUESTS.delete().where(*old))
 
-    def erase(self, is_erased: Callable[[Exchange], bool]) -> int:
-        ids = [each.id for each in self._select(sa.select(_REQUESTS)) if is_erased(each)]
-        with self._engine.begin() as connection:
+    def requests(self) -> Iterator[Exchange]:
+        return self._select(sa.select(_REQUESTS))
+
+    def erase(self, ids: list[str]) -> None:
+        with self._transaction() as connection:
             for some in chunks(ids):
                 connection.execute(_REQUESTS.delete().where(_COLUMN.id.in_(some)))
-        if ids and self._engine.name == "sqlite":
-            compact_sqlite(str(self._engine.url.database))
-        return len(ids)
+        if ids and self._file:
+            compact_sqlite(self._file)
+
+    def _transaction(self) -> AbstractContextManager[sa.Connection]:
+        if self._file and not self._file.exists():
+            self.was_deleted = True
+            self._create()
+        return self._engine.begin()
+
+    def _create(self) -> None:
+        with self._home.lock("traffic"):
+            if self._file:
+                self._file.parent.mkdir(exist_ok=True)
+                require_sound_sqlite(self._file, "Restore it from a backup. Deleting it loses all the corrections.")
+            _REQUESTS.create(self._engine, checkfirst=True)
 
     def _select(self, query: sa.Select[Any]) -> Iterator[Exchange]:
-        with self._engine.connect() as connection:
+        with self._transaction() as connection:
             for row in connection.execution_options(yield_per=1000).execute(query.where(self._own, _HAS_TEXT)):
                 yield Exchange.model_validate(row._asdict())
+
+
+def expire_requests(pipeline: Pipeline) -> None:
+    """Apply the retention that the requests were stored under, also if the log has been switched off since."""
+    remember_log_settings(pipeline)
+    if Traffic.is_kept(pipeline):
+        Traffic.of(pipeline).expire((log_settings(pipeline) or Log()).retention, keeps_scored=pipeline.keeps_scores)
 
 
 @cache
@@ -207,7 +246,8 @@ def _engine(url: sa.URL) -> sa.Engine:
     create = partial(sa.create_engine, url, hide_parameters=True)  # or an error in a log would quote a request
     if url.get_backend_name() != "sqlite":
         return create(pool_pre_ping=True, connect_args={"connect_timeout": 5})
-    engine = create(connect_args={"timeout": 30})
+    # A connection that was kept open would go on writing to a file that has been deleted.
+    engine = create(poolclass=sa.NullPool, connect_args={"timeout": 30})
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:

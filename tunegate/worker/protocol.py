@@ -67,11 +67,11 @@ def perform(request: Request, send: Send) -> Any:
 
 def _result(request: Request, send: Send) -> Any:
     chosen = method(request.method)
+    gc.collect()  # an earlier job's model would count as memory in use
     match request.verb:
         case "train":
             from tunegate.training.loop import train
 
-            gc.collect()  # an earlier job's model would count as memory in use
             job = TrainJob.model_validate(request.job)
             return train(
                 job, chosen.make_recipe, lambda step: send({"step": step.model_dump(mode="json")})

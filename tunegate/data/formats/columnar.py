@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tunegate.data.formats.sheet import (
@@ -19,21 +21,55 @@ from tunegate.data.formats.sheet import (
 from tunegate.data.shapes.values import as_structure
 from tunegate.errors import InputError, brief
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 2**26
+_VALUE_BYTES = 32  # about what the smallest value takes in Python
+_SCANNED_BYTES = 2**28
+_COMPRESSED_FRAMES = (0xFD2FB528, 0x184D2204)  # how zstd and LZ4 begin
 
 
 def read_parquet(file: File, array: str | None = None) -> Iterator[Sheet]:
     def batches() -> Iterator[pa.RecordBatch]:
         with pq.ParquetFile(file.path) as parquet:
-            groups = (parquet.metadata.row_group(at) for at in range(parquet.num_row_groups))
-            require_modest_inflation(file.name, file.path.stat().st_size, sum(g.total_byte_size for g in groups))
-            yield from parquet.iter_batches(_BATCH_ROWS)
+            groups = [parquet.metadata.row_group(at) for at in range(parquet.num_row_groups)]
+            chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+            unpacked = sum(chunk.total_uncompressed_size + _VALUE_BYTES * chunk.num_values for chunk in chunks)
+            require_modest_inflation(file.name, file.path.stat().st_size, unpacked)
+            for at, group in enumerate(groups):
+                decoded = sum(_repeated_bytes(file, parquet, at))
+                require_modest_inflation(file.name, file.path.stat().st_size, decoded)
+                size = _BATCH_ROWS if _is_even(group, decoded) else 1
+                yield from parquet.iter_batches(size, row_groups=[at])
 
     yield Sheet(file.name, _rows(file, batches(), array))
 
 
+def _repeated_bytes(file: File, parquet: pq.ParquetFile, group: int) -> Iterator[int]:
+    """For each column with a dictionary, the size that its values will have. The metadata counts each only once.
+
+    Of a very large column only the start is read, since this reading holds all its distinct values in memory.
+    """
+    columns = parquet.metadata.row_group(group)
+    for at, chunk in enumerate(map(columns.column, range(columns.num_columns))):
+        if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
+            yield chunk.num_values * parquet.schema.column(at).length
+        elif chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+            path, is_large = chunk.path_in_schema, chunk.total_uncompressed_size > _SCANNED_BYTES
+            with pq.ParquetFile(file.path, metadata=parquet.metadata, read_dictionary=[path]) as encoded:
+                size = _BATCH_ROWS if is_large else max(1, columns.num_rows)
+                for batch in islice(encoded.iter_batches(size, row_groups=[group], columns=[path]), 1):
+                    yield _decoded_bytes(batch.to_struct_array()) * columns.num_rows // max(1, len(batch))
+
+
+def _is_even(group: pq.RowGroupMetaData, decoded: int) -> bool:
+    """Whether a batch of the usual size is sure to fit. A delta encoding may repeat all of a column in each row."""
+    chunks = map(group.column, range(group.num_columns))
+    deltas = sum(chunk.total_uncompressed_size for chunk in chunks if "DELTA_BYTE_ARRAY" in chunk.encodings)
+    return (decoded // max(1, group.num_rows) + deltas) * min(_BATCH_ROWS, group.num_rows) <= 4 * _BATCH_BYTES
+
+
 def read_arrow(file: File, array: str | None = None) -> Iterator[Sheet]:
     def batches() -> Iterator[pa.RecordBatch]:
+        require_modest_inflation(file.name, file.path.stat().st_size, _compressed_bytes(file))
         with pa.memory_map(str(file.path)) as source:
             is_stream = source.read(6) != b"ARROW1"
             source.seek(0)
@@ -46,25 +82,67 @@ def read_arrow(file: File, array: str | None = None) -> Iterator[Sheet]:
     yield Sheet(file.name, _rows(file, batches(), array))
 
 
+def _compressed_bytes(file: File) -> int:
+    """What an Arrow file's compressed buffers unpack to. pyarrow tells that only by unpacking them.
+
+    Such a buffer starts at a multiple of 8, with that size and then a frame of zstd or LZ4.
+    """
+    total = 0
+    with file.path.open("rb") as stream:
+        while len(words := np.fromfile(stream, "<i8", 2**20)):
+            sizes = words[:-1][np.isin(words[1:] & 0xFFFFFFFF, _COMPRESSED_FRAMES)]
+            total += int(sizes[(sizes > 0) & (sizes < 2**40)].sum())
+    return total
+
+
+def _decoded_bytes(values: pa.Array) -> int:
+    """The size of the values once each is written out, where a dictionary, a run or a view shares them."""
+    kind, own = values.type, _VALUE_BYTES * len(values)
+    if isinstance(values, pa.ExtensionArray):
+        return _decoded_bytes(values.storage)
+    if isinstance(values, pa.DictionaryArray) and not pa.types.is_nested(kind.value_type):
+        is_text = kind.value_type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
+        lengths = pc.binary_length(values.dictionary).take(values.indices) if is_text else pa.array([0])
+        return own + (pc.sum(lengths).as_py() or 0)
+    if isinstance(values, pa.DictionaryArray | pa.RunEndEncodedArray):
+        shared = values.dictionary if isinstance(values, pa.DictionaryArray) else values.values
+        return len(values) * _decoded_bytes(shared) // max(1, len(shared))
+    if isinstance(values, pa.StructArray):
+        return own + sum(map(_decoded_bytes, values.flatten()))
+    if isinstance(values, pa.MapArray):
+        start, end = (values.offsets[at].as_py() for at in (0, -1))
+        return own + _decoded_bytes(values.values[start:end])
+    if pa.types.is_nested(kind) and not pa.types.is_union(kind):
+        return own + _decoded_bytes(values.flatten())
+    if isinstance(values, pa.StringViewArray | pa.BinaryViewArray):  # each view starts with its length
+        views = np.frombuffer(values.buffers()[1], "<i4")[4 * values.offset :: 4][: len(values)]
+        return own + int(views.sum(dtype=np.int64))
+    return own + int(values.nbytes)
+
+
 def _rows(file: File, batches: Iterable[pa.RecordBatch], array: str | None) -> Iterator[Row]:
     """The table's rows. The column `array` stays in numpy, as it has too many numbers to convert."""
     number = unpacked = 0
     try:
         for batch in batches:
-            unpacked += batch.nbytes
-            require_modest_inflation(file.name, file.path.stat().st_size, unpacked)
             features = _features(batch.schema)
-            arrays = {name: batch[name] for name in batch.schema.names if name == array}
-            for start in range(0, len(batch), _BATCH_ROWS):
-                part = batch.drop_columns([*arrays]).slice(start, _BATCH_ROWS)
-                for at, row in enumerate(part.to_pylist(maps_as_pydicts="strict"), start):
-                    row |= {name: _as_array(column.slice(at, 1)) for name, column in arrays.items()}
-                    number += 1
-                    if _characters(row) > MAX_RECORD_CHARACTERS:
-                        raise too_large(file.name, number)
-                    yield number, {name: _restore(value, features.get(name)) for name, value in row.items()}
+            for part in (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS)):
+                unpacked += (size := _decoded_bytes(part.to_struct_array()))
+                require_modest_inflation(file.name, file.path.stat().st_size, unpacked)
+                for piece in [part] if size <= _BATCH_BYTES else (part.slice(at, 1) for at in range(len(part))):
+                    for row in _as_dictionaries(piece, array):
+                        number += 1
+                        if _characters(row) > MAX_RECORD_CHARACTERS:
+                            raise too_large(file.name, number)
+                        yield number, {name: _restore(value, features.get(name)) for name, value in row.items()}
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{file.name}: damaged or cut short: {brief(error)}\nExport it again.") from error
+
+
+def _as_dictionaries(batch: pa.RecordBatch, array: str | None) -> Iterator[dict[str, Any]]:
+    arrays = {name: batch[name] for name in batch.schema.names if name == array}
+    for at, row in enumerate(batch.drop_columns([*arrays]).to_pylist(maps_as_pydicts="strict")):
+        yield row | {name: _as_array(column.slice(at, 1)) for name, column in arrays.items()}
 
 
 def _as_array(cell: pa.Array) -> np.ndarray | None:

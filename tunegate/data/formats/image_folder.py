@@ -13,6 +13,7 @@ from tunegate.data.formats.text import Decoded
 from tunegate.data.shapes.columns import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
+from tunegate.wording import quoted
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _NOT_READ = (".gif", ".tif", ".tiff", ".heic", ".avif")
@@ -46,7 +47,7 @@ def _rows(folder: File, paths: list[Path], images: set[Path]) -> Iterator[Row]:
             if image in images:
                 yield inner(image), cells | {"image": image}
             else:
-                yield f"{inner(listing)}:{line}", malformed(f'there is no image "{name}" in the folder')
+                yield f"{inner(listing)}:{line}", malformed(f"there is no image {quoted(name, 200)} in the folder")
     captions = {path.with_suffix(".txt"): path for path in paths if path.suffix.lower() == ".txt"}
     for image in sorted(images - listed):
         usual = image.with_suffix(".txt")

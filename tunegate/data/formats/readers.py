@@ -1,20 +1,25 @@
 """The reader for each kind of file. A compressed file is unpacked first."""
 
 import gzip
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path, PurePath
 
 from tunegate.data.formats.columnar import read_arrow, read_parquet
 from tunegate.data.formats.delimited import read_delimited
 from tunegate.data.formats.json_rows import read_json
 from tunegate.data.formats.prose import read_markdown, read_text
-from tunegate.data.formats.sheet import File, Sheet, cut_short, require_modest_inflation
+from tunegate.data.formats.sheet import File, Row, Sheet, cut_short, require_modest_count, require_modest_inflation
 from tunegate.data.formats.workbook import read_workbook
-from tunegate.errors import InputError, brief
+from tunegate.errors import InputError, TransientError, brief
 from tunegate.store.files import scratch
 
+_VERSION = attrgetter("st_ino", "st_size", "st_mtime_ns")
+_VALUES_A_BYTE = 30
 Reader = Callable[[File], Iterator[Sheet]]
 
 
@@ -50,27 +55,60 @@ ROWS = Readers(
 
 
 def read_file(file: File, readers: Readers, temporary: Path) -> Iterator[Sheet]:
+    """The file's sheets. The rows of each end in an error if the file has been written to meanwhile."""
     reader = readers.of(file.name)
     if reader is None:
         raise InputError(f"{file.name}: unknown kind of file. Save it as one of {', '.join(readers.by_suffix)}.")
     try:
+        before = file.path.stat()
         with file.path.open("rb") as stream:
             is_packed = stream.read(2) == b"\x1f\x8b"
     except (PermissionError, FileNotFoundError) as error:
         raise InputError(f"{file.name}: cannot be read: {error.strerror}.") from error
-    if not is_packed:
-        yield from reader(file)
-        return
-    with scratch(temporary) as unpacked:
-        _unpack(file, unpacked)
-        yield from reader(replace(file, path=unpacked))
+
+    def watched(rows: Iterator[Row]) -> Iterator[Row]:
+        with _unchanged(file, before):
+            for count, row in enumerate(rows, 1):
+                require_modest_count(file.name, before.st_size, count, "rows", for_each_byte=1)
+                yield row
+
+    with _unchanged(file, before), scratch(temporary) as unpacked:
+        if is_packed:
+            _unpack(file, unpacked)
+        for sheet in reader(replace(file, path=unpacked) if is_packed else file):
+            yield replace(sheet, rows=watched(sheet.rows))
+
+
+@contextmanager
+def _unchanged(file: File, before: os.stat_result) -> Iterator[None]:
+    """A file that was written to during the block may have given only a part of its rows, or seemed damaged.
+
+    Its digest would not tell, since an export may write the same bytes again.
+    """
+
+    def require_unchanged() -> None:
+        if not file.path.exists() or _VERSION(file.path.stat()) != _VERSION(before):
+            raise TransientError(
+                f"{file.name} has changed while it was being read.\n"
+                "Try again once it is complete. An export should write to another name, and then rename the file."
+            )
+
+    try:
+        yield
+    except InputError:
+        require_unchanged()
+        raise
+    require_unchanged()
 
 
 def _unpack(file: File, target: Path) -> None:
     try:
         with gzip.open(file.path) as source, target.open("wb") as sink:
+            packed, values = file.path.stat().st_size, 0
             while block := source.read(2**20):
                 sink.write(block)
-                require_modest_inflation(file.name, file.path.stat().st_size, sink.tell())
+                values += sum(map(block.count, b"\n\r,[{"))
+                require_modest_inflation(file.name, packed, sink.tell())
+                require_modest_count(file.name, packed, values, "lines and values", for_each_byte=_VALUES_A_BYTE)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise cut_short(file.name, brief(error).lower()) from error

@@ -8,12 +8,13 @@ from typing import Any
 
 from tunegate.config.data import Columns, Data
 from tunegate.data.accounting import RowError, malformed, place
-from tunegate.data.shapes.columns import recognised
+from tunegate.data.shapes.columns import listed, recognised
 from tunegate.errors import InputError
 
 MAX_RECORD_CHARACTERS = 2**20
 MAX_INFLATION = 200
 ALWAYS_INFLATED_BYTES = 64 * 2**20
+_ALWAYS_COUNTED_BYTES = 50_000
 Row = tuple[int | str, dict[str, Any] | RowError]
 """The line that a row starts on, or its file in a folder of them, and its cells by column."""
 HEADER_WITHIN = 30
@@ -64,6 +65,15 @@ def require_modest_inflation(name: str, packed: int, unpacked: int) -> None:
         )
 
 
+def require_modest_count(name: str, packed: int, count: int, what: str, *, for_each_byte: int) -> None:
+    """Many tiny things take far more time and memory than their bytes suggest."""
+    if count > (most := for_each_byte * max(packed, _ALWAYS_COUNTED_BYTES)):
+        raise InputError(
+            f"{name}: it unpacks to more than {most:,} {what}, which is the limit for a file of its size.\n"
+            "If you trust it, save it as JSON Lines or CSV, uncompressed."
+        )
+
+
 def under_header(
     name: str, header: Sequence[str], rows: Iterable[tuple[int, Sequence[Any] | RowError]]
 ) -> Iterator[Row]:
@@ -72,7 +82,7 @@ def under_header(
     while names and not names[-1]:
         names.pop()
     if twice := sorted({column for column in names if column and names.count(column) > 1}):
-        raise InputError(f'{name}: two columns are called "{twice[0]}". Rename one.')
+        raise InputError(f"{name}: two columns are called {listed(twice[:1])}. Rename one.")
     for line, cells in rows:
         if isinstance(cells, RowError):
             yield line, cells

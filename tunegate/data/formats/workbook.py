@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -27,6 +27,7 @@ _LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[\$[^\]]*\]|[$€£¥ ()+%-])*'
 _NUMBER = re.compile(rf"({_LITERAL})([#,]*)(0*)(?:\.(0*)(#*))?({_LITERAL})")
 _DATE_PART = re.compile(r'"[^"]*"|\\.|\[\$[^\]]*\]|am/pm|y+|m+|d+|h+|s+|.', re.IGNORECASE)
 _DATE_CODES = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a", "am/pm": "%p"}
+_MOST_ROWS, _MOST_COLUMNS = 1_048_576, 2000
 # Excel shows these two in the reader's own locale, which the file does not record.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 
@@ -59,8 +60,8 @@ class _Grid:
         self.title = sheet.title
         self.name = f"{file.name}[{sheet.title}]"
         sheet.reset_dimensions()  # some writers state a size that is too small, which would hide rows
-        self._cells = self._read(sheet)
-        self._head = list(islice(self._cells, HEADER_WITHIN))
+        self._sheet = sheet
+        self._head = [cells for _, cells in self._read(1, HEADER_WITHIN, None)]
         texts = [[cell if isinstance(cell, str) else "" for cell in cells] for cells in self._head] or [[]]
         ratings = list(rate_headers(texts, file.data.columns))
         self._at = ratings.index(max(ratings))
@@ -69,14 +70,24 @@ class _Grid:
 
     def rows(self) -> Iterator[Row]:
         width = max(at for at, cell in enumerate(self.header) if cell) + 1
-        below = enumerate(chain(self._head[self._at + 1 :], self._cells), self._at + 2)
+        if width > _MOST_COLUMNS:
+            raise InputError(
+                f"{self.name}: its header has {width:,} columns, and the limit is {_MOST_COLUMNS:,}.\n"
+                "Delete the cells to the right of the table."
+            )
         # Cells to the right of the header are remarks: unlike in a CSV file, they cannot have shifted there.
-        return under_header(self.name, self.header[:width], ((n, (cells + [""] * width)[:width]) for n, cells in below))
+        return under_header(self.name, self.header[:width], self._read(self._at + 2, None, width))
 
-    def _read(self, sheet: Any) -> Iterator[list[Any]]:
+    def _read(self, first: int, last: int | None, width: int | None) -> Iterator[tuple[int, list[Any]]]:
+        """openpyxl fills the gap before a far row with one empty row over and over, which is passed over quickly."""
+        previous = None
         try:
-            for cells in sheet.iter_rows():
-                yield [shown(cell) for cell in cells]
+            for number, cells in enumerate(self._sheet.iter_rows(first, last, max_col=width), first):
+                if number > _MOST_ROWS:
+                    raise _damaged(self.name, ValueError(f"it has a row beyond Excel's last, {_MOST_ROWS:,}."))
+                if last or cells is not previous:
+                    yield number, [shown(cell) for cell in cells]
+                previous = cells
         except (zipfile.BadZipFile, ValueError, ParseError) as error:
             raise _damaged(self.name, error) from error
 

@@ -16,6 +16,7 @@ from tunegate.data.shapes.dialects import MARKS
 from tunegate.data.shapes.marks import BAD_MARK, MARK, verdict_of
 from tunegate.data.shapes.values import as_text
 from tunegate.store.attachments import Collector
+from tunegate.wording import quoted
 
 _NAME_IT = "Name the column that marks an answer as good or bad as label in data.columns."
 
@@ -45,11 +46,13 @@ def _is_good(cell: Any) -> bool:
     try:
         score = float(text.replace(",", ".") or 0.5)
     except ValueError:
-        raise malformed(f'its mark "{text[:40]}" is neither good nor bad') from None
+        raise malformed(f"its mark {quoted(text, 40)} is neither good nor bad") from None
     if score == 0.5:
         raise RowError(UNMARKED, "its answer is marked neither as good nor as bad")
     if not 0 <= score <= 1:
-        raise unsure(f"its mark is {text[:40]}, on a scale that is not known.\nGive true or false, or a score up to 1.")
+        raise unsure(
+            f"its mark is {quoted(text, 40)}, on a scale that is not known.\nGive true or false, or a score up to 1."
+        )
     return score > 0.5
 
 

@@ -15,7 +15,7 @@ from tunegate.data.formats.image_folder import read_image_folder
 from tunegate.data.formats.readers import Readers
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.records import Picture
-from tunegate.data.shapes.columns import Cells, ShapeError, find, text_column
+from tunegate.data.shapes.columns import Cells, ShapeError, find, listed, text_column
 from tunegate.data.shapes.content import Remark, said_as_json
 from tunegate.errors import brief
 from tunegate.store.attachments import Collector, key_of
@@ -30,7 +30,7 @@ def _detect(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> d
         found = {part: name for part in parts if (name := find(part, names))}
         if len(found) == len(parts):
             return caption | found
-    raise ShapeError(f"no picture among the columns {', '.join(names)}.\nIt takes image, or vae, width and height.")
+    raise ShapeError(f"no picture among the columns {listed(names)}.\nIt takes image, or vae, width and height.")
 
 
 def _build(parts: dict[str, Any], attachments: Collector, remark: Remark) -> Picture:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tunegate.config.data import FIELD, Columns
 from tunegate.data.formats.readers import ROWS
 from tunegate.data.kinds.kind import Kind
-from tunegate.data.questions import NoPromptError, prompt_shape, question_of
+from tunegate.data.questions import NoPromptError, is_blank, prompt_shape, question_of
 from tunegate.data.records import Message, Record
 from tunegate.data.shapes.chats import Parts, last_answer_alone, with_request
 from tunegate.data.shapes.columns import (
@@ -24,8 +24,7 @@ from tunegate.data.shapes.columns import (
     locate,
 )
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.dialects import TURN_KEYS
-from tunegate.data.shapes.turns import fields, listed_turns, role_of, unnested
+from tunegate.data.shapes.turns import listed_turns, role_of
 from tunegate.data.shapes.values import as_text
 from tunegate.store.attachments import Collector
 
@@ -80,8 +79,6 @@ def _awaits_answer(parts: Parts) -> bool:
         turns = listed_turns(with_request(parts, "messages")["messages"], "the messages")
         if not (turns and isinstance(last := turns[-1], dict)):
             return False
-        said = fields(unnested(last), TURN_KEYS)
-        is_blank = not (as_text(said.get("content")).strip() or said.get("calls") or said.get("refusal"))
-        return role_of(last) in ("user", "tool") or (role_of(last) == "assistant" and is_blank)
+        return role_of(last) in ("user", "tool") or is_blank(last)
     answers = (cell for part, cell in parts.items() if part == "completion" or part.startswith(FIELD))
     return "prompt" in parts and not any(as_text(cell).strip() for cell in answers)

@@ -24,7 +24,7 @@ from tunegate.data.shapes.dialects import COLUMNS, MARKS, ROLES, Names
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.turns import listed_turns, parsed, turns_in
 from tunegate.data.shapes.values import as_text
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 _LIKELY = Names(
     input="subject headline hypothesis sentence2 details",
@@ -219,11 +219,11 @@ def _tried(shape: Shape, sample: Sequence[Cells], read: Reader) -> str | None:
     if len(records) < _USABLE_SHARE * len(sample):
         return None
     first: Any = records[0]
-    prompt, answer = (excerpt(text, 120) for text in gist(first))
+    prompt, answer = (quoted(text, 120) for text in gist(first))
     if "text" in first:
-        return f'That trains on all of "{prompt}".'
-    worse = f' rather than "{excerpt(first["rejected"][-1]["content"], 120)}"' if "rejected" in first else ""
-    return f'That trains "{answer}"{worse} as the answer to "{prompt}".'
+        return f"That trains on all of {prompt}."
+    worse = f" rather than {quoted(first['rejected'][-1]['content'], 120)}" if "rejected" in first else ""
+    return f"That trains {answer}{worse} as the answer to {prompt}."
 
 
 def _yaml(name: str) -> str:

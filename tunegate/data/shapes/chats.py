@@ -33,6 +33,7 @@ from tunegate.data.shapes.turns import (
     unnested,
 )
 from tunegate.data.shapes.values import as_flag, as_json_object, as_text
+from tunegate.wording import quoted
 
 Parts = dict[str, Any]
 _ENDS_IN_A_TOKEN = re.compile(rf"(?:{SEQUENCE_TOKEN})\Z")
@@ -63,6 +64,8 @@ def chat_of(parts: Parts, remark: Remark) -> Chat:
         return with_turns(parts, _flagged(listed_turns(parts["messages"], "the messages"), parts.get("flags")), remark)
     parts = with_request(parts, "prompt")
     columns = {part.removeprefix(FIELD): cell for part, cell in parts.items() if part.startswith(FIELD)}
+    if columns and not any(as_text(cell).strip() for cell in columns.values()):
+        remark("all the cells of the answer are empty, which is trained as an object of nulls")
     prompt = prompt_turns(parts, remark)
     answer = answer_turns(
         as_json_object(columns) if columns else parts["completion"], prompt, remark, parts.get("reasoning")
@@ -214,7 +217,7 @@ def _flagged(turns: list[Any], cell: Any) -> list[Any]:
     is_inverted = len(flags) == len(turns) > len(answers) and flags[0] and not flags[-1]  # 1 may stand for masked
     if len(flags) != len(places) or None in flags or is_inverted:
         raise unsure(
-            f"its mask {as_text(cell)[:60]} is not 1 for each answer to train on, and 0 for the other turns.\n"
+            f"its mask {quoted(as_text(cell), 60)} is not 1 for each answer to train on, and 0 for the other turns.\n"
             "Give the answers that are only context weight: 0, or list the mask's column in data.ignore."
         )
     off = {at for at, flag in zip(places, flags, strict=True) if not flag}

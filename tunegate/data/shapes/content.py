@@ -9,6 +9,7 @@ from tunegate.data.accounting import RowError, malformed, unsure
 from tunegate.data.shapes.dialects import ABOUT_THE_LOSS, PART_KEYS, PARTS, TURN_KEYS, VERDICTS
 from tunegate.data.shapes.turns import Turn, fields
 from tunegate.data.shapes.values import as_flag, as_object, as_text
+from tunegate.wording import quoted
 
 Remark = Callable[[str], None]
 """Takes a clause about how a row was read, for the user to hear."""
@@ -86,8 +87,8 @@ class Content:
         elif kind == "result":
             self.results.append(fields(as_object(body, "a tool result"), PART_KEYS))
         elif kind != "nothing":
-            spelt = as_text(part.get("type") or next(iter(part), ""))[:40]
-            raise RowError("not_text", f'a message has a part of type "{spelt}", and only text is trained')
+            spelt = as_text(part.get("type") or next(iter(part), ""))
+            raise RowError("not_text", f"a message has a part of type {quoted(spelt, 40)}, and only text is trained")
 
 
 def as_one_part(content: Any) -> Any:
@@ -117,7 +118,7 @@ def is_trained(turn: Turn) -> bool:
             continue
         if meaning in ("trained", "untrained"):
             if (flag := as_flag(value)) is None:
-                raise malformed(f"a message has the {key} {as_text(value)[:20]}, and only 0 and 1 are known")
+                raise malformed(f"a message has the {key} {quoted(as_text(value), 20)}, and only 0 and 1 are known")
             trained &= flag == (meaning == "trained")
         elif meaning == "label":
             trained &= VERDICTS(value) != "bad" and (key != "label" or as_flag(value) is not False)

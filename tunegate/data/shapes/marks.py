@@ -10,6 +10,7 @@ from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.dialects import COLUMNS, MARKS, MEDIA_PLACEHOLDER, SPLITS, VERDICTS, squashed
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.values import as_flag, as_text
+from tunegate.wording import quoted
 
 MARK, BAD_MARK = "mark", "bad mark"
 """The parts of a row that say whether its answer is good, or whether it is bad, for a method that learns from both."""
@@ -140,7 +141,7 @@ def _is_number(cell: Any) -> bool:
 
 
 def _says(name: str, cells: Cells) -> str:
-    return f'"{name}" is {as_text(cell_at(name, cells))[:40]}'
+    return f'"{name}" is {quoted(as_text(cell_at(name, cells)), 40)}'
 
 
 def _how_to_ignore(name: str) -> str:

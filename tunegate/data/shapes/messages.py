@@ -20,6 +20,7 @@ from tunegate.data.shapes.content import (
 from tunegate.data.shapes.dialects import PART_KEYS, TURN_KEYS, squashed
 from tunegate.data.shapes.turns import Turn, fields, role_of, spelt_roles, structure, unnested
 from tunegate.data.shapes.values import as_list, as_object, as_structure, as_text
+from tunegate.wording import quoted
 
 _PLAIN_ROLES = ("system", "user", "assistant")
 _CALL_TAGS, _RESULT_TAGS = (
@@ -216,5 +217,5 @@ class _Conversation:
 
 def _without_role(turn: Turn) -> RowError:
     if roles := spelt_roles(turn):
-        return malformed(f'a message has the unknown role "{as_text(roles[0])[:40]}". Call it user or assistant')
-    return malformed(f"a message has no role among its keys {as_text(list(turn)[:10])[:200]}")
+        return malformed(f"a message has the unknown role {quoted(as_text(roles[0]), 40)}. Call it user or assistant")
+    return malformed(f"a message has no role among its keys {quoted(', '.join(list(turn)[:10]), 200)}")

@@ -9,6 +9,7 @@ from tunegate.data.accounting import RowError, malformed, unsure
 from tunegate.data.shapes.dialects import OPTION, squashed
 from tunegate.data.shapes.turns import structure
 from tunegate.data.shapes.values import as_text
+from tunegate.wording import quoted
 
 OPTION_PART = "option."
 
@@ -55,7 +56,7 @@ def listed_options(parts: Mapping[str, Any], prompt: str) -> str:
         return ""
     if is_number:
         raise unsure(
-            f"the answer {answer[:20]} is the number of an option, and that may count from 0 or from 1.\n"
+            f"the answer {quoted(answer, 20)} is the number of an option, and that may count from 0 or from 1.\n"
             "Give the option's letter or its text instead."
         )
     return "\n".join(f"{letter}. {text}" if letter else text for letter, text in options.items())

@@ -90,7 +90,7 @@ def _as_json(value: Any) -> str:
 
 
 def as_json_object(cells: dict[str, Any]) -> str:
-    """Cells as the text of one JSON object, or no text if all are empty.
+    """Cells as the text of one JSON object.
 
     A spreadsheet has only text for true, false and null, so those are recognised. Other text stays text.
     """
@@ -100,8 +100,7 @@ def as_json_object(cells: dict[str, Any]) -> str:
         literals = {"true": True, "false": False, "": None}
         return literals.get(text.lower(), text if isinstance(cell, str) else cell)
 
-    values = {name: value(cell) for name, cell in cells.items()}
-    return "" if all(each is None for each in values.values()) else as_text(values)
+    return as_text({name: value(cell) for name, cell in cells.items()})
 
 
 def as_flag(value: Any) -> bool | None:

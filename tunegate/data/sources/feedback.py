@@ -1,9 +1,21 @@
 """The feedback that the endpoint has collected, as rows. An answer without feedback is never among them."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
+from tunegate.config.data import FeedbackSource
 from tunegate.config.schema import Pipeline
 from tunegate.data.formats.sheet import Row, Sheet
+from tunegate.store.endpoint import log_settings
+
+if TYPE_CHECKING:
+    from tunegate.store.traffic import Exchange
+
+
+def reads_feedback(pipeline: Pipeline) -> bool:
+    """Unless `data.source` says otherwise, a pipeline that has logged requests learns from the feedback on them."""
+    said = [source.feedback for source in pipeline.data.source if isinstance(source, FeedbackSource)]
+    return all(said) if said else pipeline.traits.is_chat and log_settings(pipeline) is not None
 
 
 def corrections(pipeline: Pipeline) -> Sheet:
@@ -15,7 +27,7 @@ def corrections(pipeline: Pipeline) -> Sheet:
         chain = pipeline.chain() if pipeline.traits.marks else [pipeline]
         for each in (each for served in chain for each in Traffic.of(served).corrected()):
             asked, right = each.chat["messages"], {"role": "assistant", "content": (each.correction or "").strip()}
-            row = {"tools": each.chat.get("tools"), "user_id": each.user}
+            row = _beside(each)
             if pipeline.traits.pairs:
                 yield each.id, row | {"prompt": asked, "chosen": [right], "rejected": [each.answer]}
             elif pipeline.traits.marks:
@@ -35,7 +47,12 @@ def scores(pipeline: Pipeline) -> Sheet:
         from tunegate.store.traffic import Traffic
 
         for each in (each for served in pipeline.chain() for each in Traffic.of(served).scored()):
-            row = {"tools": each.chat.get("tools"), "user_id": each.user, "label": each.score}
+            row = _beside(each) | {"label": each.score}
             yield each.id, row | {"messages": [*each.chat["messages"], each.answer]}
 
     return Sheet("scores", rows(), is_prose=True)
+
+
+def _beside(exchange: "Exchange") -> dict[str, Any]:
+    """The tools, and the cells that are only there for `data.exclude` to search."""
+    return {"tools": exchange.chat.get("tools"), "user_id": exchange.user, "metadata": exchange.chat.get("set_aside")}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tunegate.config.data import SqlSource
 from tunegate.data.formats.sheet import Row, Sheet, under_header
 from tunegate.errors import InputError, brief
+from tunegate.wording import quoted
 
 
 def query(source: SqlSource) -> Sheet:
@@ -37,4 +38,4 @@ def _rows(name: str, source: SqlSource) -> Iterator[Row]:
         except exc.DBAPIError as error:
             if error.connection_invalidated or "locked" in str(error.orig):
                 raise
-            raise InputError(f"{name}: the database refused it: {brief(error.orig or error)}") from None
+            raise InputError(f"{name}: the database refused it: {quoted(brief(error.orig or error), 300)}") from None

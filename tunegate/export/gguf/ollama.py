@@ -11,8 +11,8 @@ from tunegate.export.gguf.vocabulary import adds_bos
 
 logger = logging.getLogger(__name__)
 _MARKER = marker("content", 0)
-_TEMPLATE = (
-    "{{ if .System }}<0>{{ .System }}<1>{{ else }}<2>{{ end }}"
+_OWN_SYSTEM, _FIXED_SYSTEM = "{{ if .System }}<0>{{ .System }}<1>{{ else }}<2>{{ end }}", "<2>"
+_TURNS = (
     "{{ range $i, $_ := .Messages }}"
     '{{ if eq .Role "user" }}{{ .Content }}{{ if eq (len (slice $.Messages $i)) 1 }}<3>{{ else }}<4>{{ end }}'
     '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if ne (len (slice $.Messages $i)) 1 }}<5>{{ end }}{{ end }}'
@@ -20,7 +20,7 @@ _TEMPLATE = (
 )
 
 
-def modelfile(gguf_name: str, chat: ChatFormat, *, chats: bool = True) -> str:
+def modelfile(gguf_name: str, chat: ChatFormat, *, chats: bool = True, has_fixed_prompt: bool = False) -> str:
     """A model that chats decodes greedily, as the gate did, and completes an answer that a request has begun.
 
     Any other model continues its prompt.
@@ -28,7 +28,7 @@ def modelfile(gguf_name: str, chat: ChatFormat, *, chats: bool = True) -> str:
     lines = [f'FROM "./{gguf_name}"']
     if not chats:
         return f'{lines[0]}\nTEMPLATE """{{{{ .Prompt }}}}"""\n'
-    if template := _go_template(chat):
+    if template := _go_template(chat, _FIXED_SYSTEM if has_fixed_prompt else _OWN_SYSTEM):
         lines.append(f'TEMPLATE """{template}"""')
     else:
         logger.warning("The chat template has no form for the Modelfile, so Ollama picks one. Check its prompts.")
@@ -36,7 +36,7 @@ def modelfile(gguf_name: str, chat: ChatFormat, *, chats: bool = True) -> str:
     return "\n".join([*lines, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1", ""])
 
 
-def _go_template(chat: ChatFormat) -> str | None:
+def _go_template(chat: ChatFormat, start: str) -> str | None:
     def around(*roles: str) -> list[str]:
         prompt = chat.prompt({"messages": [Message(role=role, content=_MARKER) for role in roles]})
         return prompt.removeprefix(chat.template.tokenizer.bos_token if adds_bos(chat) else "").split(_MARKER)
@@ -46,7 +46,7 @@ def _go_template(chat: ChatFormat) -> str | None:
             last == last_too and opening == opening_too
         ):
             pieces = [system, user, opening, last, answer, question]
-            return re.sub(r"<(\d)>", lambda found: _literal(pieces[int(found[1])]), _TEMPLATE)
+            return re.sub(r"<(\d)>", lambda found: _literal(pieces[int(found[1])]), start + _TURNS)
     return None
 
 

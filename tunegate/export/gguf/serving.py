@@ -13,8 +13,8 @@ from tunegate.fastpath.shared_base import Adapter
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base
 from tunegate.models.hardware import CPU
-from tunegate.models.loading import load_base, load_config
-from tunegate.store.files import atomic
+from tunegate.models.loading import load_base, load_config, require_room
+from tunegate.store.files import make_once
 
 
 def write_base(target: Path, base: Base) -> int:
@@ -23,16 +23,20 @@ def write_base(target: Path, base: Base) -> int:
     is_known = config.model_type in writer.FAMILIES
     if problem := writer.architecture_obstacle(config) if is_known else f"its architecture is {config.model_type}":
         raise InputError(f"endpoint.engine: llama.cpp cannot be given this model, since {problem}. Choose builtin.")
-    if not target.exists():
+
+    def convert(partial: Path) -> None:
+        remedy = "Serve on a larger machine, or choose another endpoint.engine."
+        require_room(base, target, "Converting the model for llama.cpp", remedy, in_memory=4 + 2, on_disk=2)
         model: Model = load_base(base, CPU)
         if getattr(model, "is_quantized", False):  # the adapter has learnt on the rounded weights
             model = model.dequantize(torch.float32)
-        with atomic(target) as partial:
-            file = writer.begin(partial, config, "f16", base.name)
-            _describe_numbered_tokens(file, config.vocab_size)
-            weights = ((name, weight.detach().numpy()) for name, weight in model.named_parameters())
-            writer.add_weights(file, config, weights, "f16")
-            writer.finish(file)
+        file = writer.begin(partial, config, "f16", base.name)
+        _describe_numbered_tokens(file, config.vocab_size)
+        weights = ((name, weight.detach().numpy()) for name, weight in model.named_parameters())
+        writer.add_weights(file, config, weights, "f16")
+        writer.finish(file)
+
+    make_once(target, convert)
     return writer.context(config)
 
 

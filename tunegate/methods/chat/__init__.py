@@ -29,11 +29,10 @@ repo = {repo!r}
 model, tokenizer = AutoModelForCausalLM.from_pretrained(repo, device_map="auto"), AutoTokenizer.from_pretrained(repo)"""
 
 
-def usage(repo: str, base: Base | None, system_prompt: str | None) -> str:
+def usage(repo: str, base: Base | None) -> str:
     """The example for the model card."""
-    system = [{"role": "system", "content": system_prompt}] * bool(system_prompt)
     return f"""{_loading_the_adapter(repo, base) if base else _FULL_MODEL.format(repo=repo)}
-messages = {[*system, {"role": "user", "content": "Your message"}]!r}
+messages = [{{"role": "user", "content": "Your message"}}]  # the template supplies the system prompt of training
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 output = model.generate(**inputs.to(model.device), max_new_tokens=256)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""

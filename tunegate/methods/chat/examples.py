@@ -12,6 +12,7 @@ from tunegate.data.shapes.dialects import TEMPLATED
 from tunegate.data.templates.chat import ChatFormat, Turn
 from tunegate.data.templates.template import RejectedError
 from tunegate.errors import InputError
+from tunegate.wording import quoted
 
 _LaidOut = RowError | str | tuple[list[Turn], tuple[str, ...]]
 _SPARE_TOKENS = 32
@@ -87,7 +88,7 @@ class AnswerRenderer:
                 return RowError("template", problem)
             if isinstance(error, InputError):
                 return RowError("template", str(error), fatal=True)
-            return RowError("template", f"the chat template rejects it: {error}")
+            return RowError("template", f"the chat template rejects it: {quoted(str(error), 300)}")
 
     def _role_that_must_not_repeat(self, chat: Chat) -> str | None:
         """The role of two adjacent turns, if the template takes the conversation without the first of them."""

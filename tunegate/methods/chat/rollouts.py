@@ -24,7 +24,7 @@ from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, Tokenized
 from tunegate.store import tables
 from tunegate.store.tables import chunks
 from tunegate.training.job import TrainJob
-from tunegate.wording import excerpt
+from tunegate.wording import quoted
 
 _LEAST_SPREAD = 1e-4
 
@@ -72,7 +72,7 @@ class Reward:
         rewards = [float(self._metric(turn)) for turn in turns]
         for turn, reward in zip(turns, rewards, strict=True):
             if not math.isfinite(reward):
-                raise InputError(f'{self._name} gave {reward} for "{excerpt(turn.text)}". A reward must be finite.')
+                raise InputError(f"{self._name} gave {reward} for {quoted(turn.text)}. A reward must be finite.")
         return rewards
 
 

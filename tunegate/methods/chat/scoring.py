@@ -13,7 +13,7 @@ import torch
 from peft import PeftModel
 
 from tunegate.data.answers import has_expected_answer
-from tunegate.data.completion import Request
+from tunegate.data.completion import Completion, Request
 from tunegate.data.examples import Example, Rendered, Rendering, shared_length
 from tunegate.data.records import Record
 from tunegate.fastpath.batching import Batcher
@@ -31,7 +31,7 @@ from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base, load_config
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
-_LONGEST_LABEL = 256
+_LONGEST_LABEL, _LIKELIEST_TOKENS = 256, 5
 # Below log 2, an answer is likelier than all others together, so greedy decoding gives it. The rest is for rounding.
 _SURE_LOSS = 0.5
 
@@ -71,7 +71,7 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
     if job.dry_run:
         return
     bare = load_base(base, device, shards=group.shards)
-    is_checked = any(rendered.request.kind != "label" for rendered in rendered_requests)
+    is_checked = any(rendered.request.kind in ("loss", "answers") for rendered in rendered_requests)
     losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens) if is_checked else Plain("unused")
     if not isinstance(losses, Fused):
         plan = budget.plan(fused=False)
@@ -85,11 +85,12 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
         if request.kind == "loss":
             results = dict(rendered.losses(model, losses))
             own_sure.update(id_ for id_, loss in results.items() if loss["total"] < _SURE_LOSS)
-        elif request.kind == "label":
-            results = dict(rendered.labels(Batcher(model, choose_decoder(model), plan.cached_tokens)))
-        else:
+        elif request.kind == "answers":
             generation = choose_generation(bare, losses, cached_tokens=plan.cached_tokens)
             results = dict(rendered.answers(model, generation, own_sure))
+        else:
+            batcher = Batcher(model, choose_decoder(model), plan.cached_tokens)
+            results = dict(rendered.labels(batcher) if request.kind == "label" else rendered.next_tokens(batcher))
         if group.is_main:
             request.store_results(results)
         if tuned:
@@ -161,17 +162,26 @@ class _RenderedRequest:
 
     def labels(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
         """Each record's last turn is answered as the endpoint would."""
-        choices, context = self._renderer.choices(self.request.labels), self.request.spec.rendering.max_length
+        choices = self._renderer.choices(self.request.labels)
+        for id_, done in self._completed(batcher, Request([], _LONGEST_LABEL, choices=choices)):
+            label = self._renderer.chat.visible(self._renderer.decode(done.ids))
+            yield id_, [label, choices.log_probability(done.tokens)]
+
+    def next_tokens(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
+        for id_, done in self._completed(batcher, Request([], 1, alternatives=_LIKELIEST_TOKENS)):
+            yield id_, [done.request.prompt, done.tokens[0].alternatives]
+
+    def _completed(self, batcher: Batcher, options: Request) -> Iterator[tuple[int, Completion]]:
+        """Each record's last prompt, completed under these options."""
+        context = self.request.spec.rendering.max_length
         prompts = {id_: turn.prompt.tokens for id_ in self._examples for turn in self._turns(id_)[-1:]}
         first, last = (end(prompts.values(), default=[]) for end in (min, max))
         shared = shared_length(first[:-1], last)
         requests = (
-            Request(each, min(_LONGEST_LABEL, context - len(each)), shared=shared, choices=choices)
+            replace(options, prompt=each, limit=min(options.limit, context - len(each)), shared=shared)
             for each in prompts.values()
         )
-        for id_, done in zip(prompts, batcher.complete(requests), strict=True):
-            label = self._renderer.chat.visible(self._renderer.decode(done.ids))
-            yield id_, [label, choices.log_probability(done.tokens)]
+        return zip(prompts, batcher.complete(requests), strict=True)
 
     def _chosen_examples(self, id_: int) -> list[Example]:
         """A record's examples, less the rejected one of a pair."""

@@ -118,6 +118,10 @@ def _existing(pipeline: Pipeline) -> _Described:
     scheduler = _json(folder / "scheduler/scheduler_config.json")
     if "FlowMatch" not in scheduler.get("_class_name", "") and scheduler.get("prediction_type") != "flow_prediction":
         raise InputError(f"model: by its scheduler, {name} was not trained by flow matching.")
+    weighted = (part for part in ("transformer", "text_encoder", "vae") if part in parts)
+    is_local = Path(base.locate(str(name), pipeline.root)[0]).is_absolute()
+    if is_local and (bare := [part for part in weighted if not any((folder / part).glob("*.safetensors"))]):
+        raise InputError(f"model: the {bare[0]} of {name} has no weights in safetensors format. Download it whole.")
     transformer = _json(folder / "transformer/config.json")
     vae = _json(folder / "vae/config.json") if "vae" in parts else None
     usual = {"pixels": index.get("default_sample_size"), "latents": transformer.get("sample_size", 64)}

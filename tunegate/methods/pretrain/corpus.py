@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from tunegate.data.records import by_id, record_at
 from tunegate.methods.pretrain.model import encode
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
-from tunegate.store.files import atomic, digest, remove
+from tunegate.store.files import digest, make_once, remove
 from tunegate.training.job import TrainJob
 
 _CHARACTERS_AT_ONCE = 2**18
@@ -47,8 +48,8 @@ class Corpus:
             if (left := left - len(text)) <= 0:
                 return
 
-    def write(self, path: Path, vocabulary: int, tokenizer: Any, attachments: Attachments) -> None:
-        with atomic(path) as partial, partial.open("wb") as file:
+    def write(self, vocabulary: int, tokenizer: Any, attachments: Attachments, path: Path) -> None:
+        with path.open("wb") as file:
             for tokens in self._tokens(tokenizer, attachments):
                 file.write(np.asarray(tokens, token_type(vocabulary)).tobytes())
 
@@ -75,10 +76,11 @@ def token_files(job: TrainJob, tokenizer: Any, vocabulary: int) -> list[Path]:
     key = [tokenizer and tokenizer.backend_tokenizer.to_str(), vocabulary, job.records.name]
     folder = job.cache / "tokens"
     files = {rows: folder / f"{digest([key, rows.name])}.bin" for rows in (job.examples, job.watched) if rows}
-    for stale in {*folder.glob("*.bin")} - {*files.values()} if not files[job.examples].exists() else []:
-        remove(stale)
+    if not files[job.examples].exists():
+        for stale in {*folder.glob("*.bin*")} - {*files.values()}:
+            remove(stale)
+    attachments = Attachments(job.attachments)
     for rows, path in files.items():
-        if not path.exists():
-            Corpus(*job.rows_of(rows)).write(path, vocabulary, tokenizer, Attachments(job.attachments))
+        make_once(path, partial(Corpus(*job.rows_of(rows)).write, vocabulary, tokenizer, attachments))
     folder.touch()
     return list(files.values())

@@ -33,6 +33,8 @@ def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
     if last.progress.status in ("failed", "interrupted"):
         ending = "failed" if last.progress.status == "failed" else "was interrupted"
         yield Concern(f"The last run {ending}. {excerpt(last.error or '', 400)}".strip(), url=last.url)
+    elif last.error:  # its progress file is damaged
+        yield Concern(last.error)
     if last.progress.is_active and now - last.at > _SILENCE:
         yield Concern(f"The last run has not ended, and last reported {span(now - last.at)} ago.", url=last.url)
     if not (schedule and own.runs_here) or last.progress.is_active:

@@ -7,6 +7,7 @@ from tunegate.config.endpoint import Vllm
 from tunegate.config.schema import Pipeline
 from tunegate.data.completion import Request, Token
 from tunegate.methods.scoring import ModelSpec
+from tunegate.registry.version import KnownScores
 from tunegate.serving.engines.builtin import BuiltinEngine
 from tunegate.serving.engines.llama_cpp import LlamaCppEngine
 from tunegate.serving.engines.vllm import VllmEngine
@@ -17,7 +18,7 @@ class Engine(Protocol):
     """One version's weights, loaded."""
 
     context: float
-    """The most tokens that it can hold of one conversation, whatever the model could read."""
+    """The most tokens that it can hold of one conversation, whatever the model could read. Its first answer tells."""
 
     def generate(self, request: Request) -> AsyncGenerator[Token]:
         """Closing the generator cancels the request."""
@@ -27,11 +28,11 @@ class Engine(Protocol):
     async def unload(self) -> None: ...
 
 
-def load_engine(pipeline: Pipeline, name: str, spec: ModelSpec) -> Engine:
+def load_engine(pipeline: Pipeline, name: str, spec: ModelSpec, known: KnownScores | None) -> Engine:
     spec = spec.as_loaded()
     match pipeline.endpoint.engine:
         case Vllm(vllm=url):
-            return VllmEngine(url, name, spec)
+            return VllmEngine(url, name, spec, known)
         case "llama.cpp":
             return LlamaCppEngine(spec, Home.of(pipeline))
     return BuiltinEngine(spec)

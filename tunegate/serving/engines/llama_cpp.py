@@ -1,23 +1,30 @@
-"""A llama-server for each version. Adapters map one file of the base model, so they share its memory."""
+"""llama.cpp's server as the engine. The adapters of one base model share its weights.
+
+On a CPU, each version has a server, and all map one file. A GPU would hold a copy for each server, so there the
+adapters share one. It takes adapters only as it starts, so it is started again for a new one, and requests wait.
+"""
 
 import asyncio
+import re
 import shutil
 import subprocess
 import time
-from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Lock
 
 import httpx
 import torch
 
 from tunegate.data.completion import Request, Token
-from tunegate.errors import InputError, TunegateError
+from tunegate.errors import InputError, TransientError
 from tunegate.export.gguf.serving import write_adapter, write_base
 from tunegate.methods.scoring import ModelSpec
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RemoteEngine
-from tunegate.store.files import digest
+from tunegate.store.files import digest, remove
 from tunegate.store.home import Home
 
 _SERVER = "llama-server"
@@ -25,6 +32,9 @@ _SLOTS, _CONTEXT = 8, 16_384
 _FAVOURED = 1000  # a bias that no logit outweighs
 _UNTIL_THE_PIPE_CLOSES = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@"'
 """Runs a program that ends when this process does, however that ends."""
+_SPARE_TOKENS = 256  # the server takes a moment to notice that a request was cancelled
+_SHARING = Lock()
+_running: dict[Hashable, "_Server"] = {}
 
 
 class LlamaCppEngine(RemoteEngine):
@@ -37,29 +47,16 @@ class LlamaCppEngine(RemoteEngine):
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="tunegate-")))  # for its owner alone
             shared = home.gguf_bases / f"{digest([spec.base.revision, spec.base.quantization])}.gguf"
             base = shared if spec.weights else folder / "model.gguf"
-            self.context = min(write_base(base, spec.base), _CONTEXT)
-            if spec.weights:
-                write_adapter(folder / "adapter.gguf", spec)
-            address, log = str(folder / "server.sock"), home.service_log(_SERVER)
-            options = f"--parallel {_SLOTS} --ctx-size {_CONTEXT} --kv-unified --cache-ram 0 --no-jinja --no-webui"
-            options += f" --offline --log-verbosity 1 --threads {torch.get_num_threads()}"
-            options += " --lora adapter.gguf" * bool(spec.weights)
-            command = [_SERVER, "--model", str(base), "--host", address, *options.split()]
-            log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("ab") as sink:
-                self._process = stack.enter_context(
-                    subprocess.Popen(
-                        ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *command],
-                        cwd=folder,
-                        stdin=subprocess.PIPE,
-                        stdout=sink,
-                        stderr=sink,
-                        start_new_session=True,
-                    )
-                )
-            self._wait_until_ready(address, log)
-            self._ending = stack.pop_all()
-        transport = httpx.AsyncHTTPTransport(uds=address, limits=UNLIMITED, verify=False)
+            self.context = min(write_base(base, spec.base), _CONTEXT - _SPARE_TOKENS)
+            self._adapter = folder / "adapter.gguf" if spec.weights else None
+            if self._adapter:
+                write_adapter(self._adapter, spec)
+            self._key = base if has_gpu() else object()
+            with _SHARING:
+                self._server = _running[self._key] = _running.get(self._key) or _Server(base, home.service_log(_SERVER))
+                self._server.wanted.append(self._adapter)
+            self._files = stack.pop_all()
+        transport = httpx.AsyncHTTPTransport(uds=self._server.address, limits=UNLIMITED, verify=False)
         self.http = httpx.AsyncClient(base_url="http://localhost", transport=transport, timeout=TIMEOUT)
 
     async def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
@@ -74,7 +71,10 @@ class LlamaCppEngine(RemoteEngine):
             "logit_bias": [[token, _FAVOURED] for token in allowed or []],
             "n_probs": 0 if request.alternatives is None and not allowed else max(1, alternatives),
         }
-        async with aclosing(self.events("/completion", body)) as events:
+        async with (
+            self._server.slot(self._adapter, len(request.prompt) + request.limit) as scales,
+            aclosing(self.events("/completion", body | {"lora": scales})) as events,
+        ):
             async for event in events:
                 if event["stop"]:
                     return
@@ -83,17 +83,107 @@ class LlamaCppEngine(RemoteEngine):
                     yield Token(chosen["id"], chosen.get("logprob"), tuple(others))
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._server.has_died()
 
     async def unload(self) -> None:
         await self.http.aclose()
-        await asyncio.to_thread(self._ending.close)
+        await asyncio.to_thread(self._leave)
 
-    def _wait_until_ready(self, address: str, log: Path) -> None:
-        with httpx.Client(transport=httpx.HTTPTransport(uds=address, verify=False)) as http:
-            while self.is_alive():
+    def _leave(self) -> None:
+        with _SHARING, self._server.starting, self._files:
+            self._server.wanted.remove(self._adapter)
+            if not self._server.wanted:
+                _running.pop(self._key).close()
+
+
+@cache
+def has_gpu() -> bool:
+    """Whether llama.cpp will use one. It lists each with its memory, and lists BLAS with none."""
+    listed = subprocess.run([_SERVER, "--list-devices"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    return bool(re.search(r"\([1-9]\d* MiB", listed.stdout))
+
+
+class _Server:
+    def __init__(self, base: Path, log: Path) -> None:
+        self.wanted: list[Path | None] = []
+        """The adapter of each engine that uses it. None stands for a full model."""
+        self.starting = Lock()
+        self._base, self._log, self._folder = base, log, TemporaryDirectory(prefix="tunegate-")
+        self.address = str(Path(self._folder.name, "server.sock"))
+        self._process: subprocess.Popen[bytes] | None = None
+        self._loaded: list[Path | None] = []
+        self._door, self._changed = asyncio.Lock(), asyncio.Event()
+        self._requests, self._held = 0, list[int]()
+
+    @asynccontextmanager
+    async def slot(self, adapter: Path | None, tokens: int) -> AsyncIterator[list[dict[str, int]]]:
+        """Wait until the server has the adapter, and room for this many tokens. Yields the adapters' scales.
+
+        The slots share one cache, and if that fills up, the server ends every request that is in progress.
+        """
+        async with self._door:
+            if adapter not in self._loaded or self.has_died():
+                await self._until(lambda: not self._requests)
+                await asyncio.to_thread(self._start)
+            self._requests += 1
+        try:
+            await self._until(lambda: len(self._held) < _SLOTS and sum(self._held) + tokens <= _CONTEXT - _SPARE_TOKENS)
+            self._held.append(tokens)
+            try:
+                yield [{"id": at, "scale": int(each == adapter)} for at, each in enumerate(filter(None, self._loaded))]
+            finally:
+                self._held.remove(tokens)
+        finally:
+            self._requests -= 1
+            self._changed.set()
+
+    def has_died(self) -> bool:
+        return (process := self._process) is not None and process.poll() is not None
+
+    def close(self) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _start(self) -> None:
+        with self.starting:
+            if self._loaded == self.wanted and not self.has_died():  # started for a request that was cancelled
+                return
+            self._stop()
+            adapters = self.wanted[:]
+            options = f"--parallel {_SLOTS} --ctx-size {_CONTEXT} --kv-unified --cache-ram 0 --no-jinja --no-webui"
+            options += f" --offline --log-verbosity 1 --threads {torch.get_num_threads()}"
+            command = [_SERVER, "--model", str(self._base), "--host", self.address, *options.split()]
+            if any(adapters):
+                command += ["--lora", ",".join(map(str, adapters))]
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            with self._log.open("ab") as sink:
+                self._process = subprocess.Popen(
+                    ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *command],
+                    stdin=subprocess.PIPE,
+                    stdout=sink,
+                    stderr=sink,
+                    start_new_session=True,
+                )
+            self._wait_until_ready()
+            self._loaded = adapters
+
+    def _stop(self) -> None:
+        process, self._process, self._loaded = self._process, None, []
+        if process:
+            process.communicate()  # which closes its pipe
+        remove(Path(self.address))
+
+    def _wait_until_ready(self) -> None:
+        with httpx.Client(transport=httpx.HTTPTransport(uds=self.address, verify=False)) as http:
+            while not self.has_died():
                 with suppress(httpx.HTTPError):
                     if http.get("http://localhost/health").is_success:
                         return
                 time.sleep(0.05)
-        raise TunegateError(f"{_SERVER} did not start. Details: {log}")
+        self._stop()
+        raise TransientError(f"{_SERVER} did not start. Details: {self._log}")

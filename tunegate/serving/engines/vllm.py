@@ -1,9 +1,12 @@
 """A vLLM server that has the base model, and loads each version's adapter by its own routes."""
 
+import asyncio
+import math
 import os
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from pathlib import PurePath
+from statistics import fmean
 from typing import Any
 
 import httpx
@@ -11,17 +14,27 @@ import httpx
 from tunegate.data.completion import Request, Token
 from tunegate.errors import InputError, TransientError, brief
 from tunegate.methods.scoring import ModelSpec
+from tunegate.registry.version import KnownScores
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RefusedError, RemoteEngine
+from tunegate.serving.protocol import ApiError
 from tunegate.store.files import digest_files
 from tunegate.wording import redacted
 
 _UNCHANGED = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}  # vLLM takes its defaults from the model's own
+_LIKELIEST = 20  # vLLM's limit, unless it is raised
+_MOST_DRIFT = 0.1
 
 
 class VllmEngine(RemoteEngine):
-    def __init__(self, url: str, name: str, spec: ModelSpec) -> None:
+    def __init__(self, url: str, name: str, spec: ModelSpec, known: KnownScores | None) -> None:
         if not spec.weights:
             raise InputError(f"{name} is a full model, and a running vLLM loads only adapters. Choose another engine.")
+        if not known and spec.base.added_quantization == "nf4":
+            raise InputError(
+                f"{name} was judged on a base in nf4, and has no scores by which vLLM's base could be checked.\n"
+                "Train it again with tunegate run --force, or choose another engine."
+            )
+        self._known, self._loading = known, asyncio.Lock()
         self.server, self._base = f"vLLM at {redacted(url)}", spec.base
         # vLLM's prefix cache goes by the adapter's name, so other weights must never come under the same one.
         self._name = f"{name}-{digest_files(spec.weights, ['adapter_*'])[:12]}"
@@ -30,6 +43,23 @@ class VllmEngine(RemoteEngine):
         self.http = httpx.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT, limits=UNLIMITED)
 
     async def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
+        for may_reload in (True, False):
+            async with self._loading:
+                if not self._is_loaded:
+                    await self._load()
+            try:
+                async with aclosing(self._complete(request, allowed)) as tokens:
+                    async for token in tokens:
+                        yield token
+                return
+            except RefusedError as error:
+                if error.status == 400:
+                    raise ApiError(400, str(error)) from None
+                if not (error.status == 404 and may_reload):
+                    raise
+                self._is_loaded = False  # vLLM was restarted, or another endpoint has unloaded the adapter
+
+    async def _complete(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
         body = _UNCHANGED | {
             "model": self._name,
             "prompt": request.prompt,
@@ -43,20 +73,12 @@ class VllmEngine(RemoteEngine):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        for may_reload in (True, False):
-            if not self._is_loaded:
-                await self._load()
-            try:
-                async with aclosing(self.events("/v1/completions", body)) as events:
-                    async for event in events:
-                        for token in _tokens(choice := event["choices"][0], request.alternatives or 0):
-                            yield token
-                        if choice["finish_reason"] in ("stop", "length"):
-                            return
-            except RefusedError as error:  # vLLM was restarted, or another endpoint has unloaded the adapter
-                if not (error.status == 404 and may_reload):
-                    raise
-                self._is_loaded = False
+        async with aclosing(self.events("/v1/completions", body)) as events:
+            async for event in events:
+                for token in _tokens(choice := event["choices"][0], request.alternatives or 0):
+                    yield token
+                if choice["finish_reason"] in ("stop", "length"):
+                    return
 
     def is_alive(self) -> bool:
         return True
@@ -71,7 +93,9 @@ class VllmEngine(RemoteEngine):
             listing = await self.http.get("/v1/models")
             if listing.is_error:
                 raise RefusedError(self.server, listing.status_code, listing.text)
-            self._require_own_base([card for card in listing.json()["data"] if not card.get("parent")])
+            bases = [card for card in listing.json()["data"] if not card.get("parent")]
+            self._require_own_base(bases)
+            self.context = min(card.get("max_model_len") or math.inf for card in bases)
             adapter = {"lora_name": self._name, "lora_path": self._path}
             response = await self.http.post("/v1/load_lora_adapter", json=adapter)
         except httpx.HTTPError as error:
@@ -81,7 +105,26 @@ class VllmEngine(RemoteEngine):
                 f"{RefusedError(self.server, response.status_code, response.text)}\n"
                 f"It needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must be able to read {self._path}"
             )
+        if self._known:
+            await self._require_known_scores(self._known)
         self._is_loaded = True
+
+    async def _require_known_scores(self, known: KnownScores) -> None:
+        """A base of the right name may have another revision or quantization, which only its scores show."""
+        differences = []
+        for prompt, expected in zip(known.prompts, known.likeliest, strict=True):
+            if len(prompt) < self.context:
+                [token] = [each async for each in self._complete(Request(prompt, 1, alternatives=_LIKELIEST), None)]
+                found = dict(token.alternatives)
+                differences += [abs(found.get(id_, min(found.values())) - own) for id_, own in expected.items()]
+        if differences and not (drift := fmean(differences)) <= _MOST_DRIFT:
+            is_nf4 = self._base.added_quantization == "nf4"
+            how = "with --quantization bitsandbytes, since it was judged in nf4" if is_nf4 else "without quantization"
+            raise InputError(
+                f"{self.server} does not compute the model that was judged: its log-probabilities differ by "
+                f"{drift:.2f}, and rounding explains {_MOST_DRIFT}.\n"
+                f"Start it on the revision {self._base.revision[:12]} of {self._base.name}, {how}."
+            )
 
     def _require_own_base(self, cards: list[Any]) -> None:
         """vLLM would put the adapter on any model of the same shape."""

@@ -1,0 +1,71 @@
+"""Finds the rows that a correction contradicts. The correction wins, or training would undo it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tunegate.data.answers import as_label, is_unanswered
+from tunegate.data.records import Message, records_of, with_system_prompt
+from tunegate.store.tables import Mask
+
+
+class _Claim(NamedTuple):
+    """What a record says of one answer to one conversation."""
+
+    conversation: str
+    answer: str
+    is_good: bool
+
+
+def contradicted(table: pa.Table, rows: Mask, corrections: Mask, system_prompt: str | None) -> Mask:
+    """Those of `rows` that a correction contradicts. Of two corrections of a conversation, the later one counts.
+
+    A plain row is contradicted by another answer. Pairs and marks allow several good answers, so such a row is only if
+    it calls the correction bad, or the corrected answer good.
+    """
+    right, wrong = dict[str, str](), defaultdict[str, set[str]](set)
+    for claim in (claim for record in records_of(table, corrections) for claim in _claims(record, system_prompt)):
+        if claim.is_good:
+            right[claim.conversation] = claim.answer
+        else:
+            wrong[claim.conversation].add(claim.answer)
+
+    def is_contradicted(record: Any) -> bool:
+        allows_others = bool(record.keys() & {"rejected", "is_good"})
+        for conversation, answer, is_good in _claims(record, system_prompt):
+            if conversation not in right:
+                continue
+            is_right = answer == right[conversation]
+            is_wrong = not is_right and (answer in wrong[conversation] or not allows_others)
+            if is_wrong if is_good else is_right:
+                return True
+        return False
+
+    found = np.zeros_like(rows)
+    if right:
+        found[rows] = np.fromiter(map(is_contradicted, records_of(table, rows)), bool)
+    return found
+
+
+def _claims(record: Any, system_prompt: str | None) -> Iterator[_Claim]:
+    if "messages" not in record or is_unanswered(record):
+        return
+    sides = [(record["messages"], record.get("is_good", True))]
+    if "rejected" in record:
+        sides.append((record["rejected"], False))
+    for (*asked, answer), is_good in sides:
+        conversation = [*map(_wording, with_system_prompt(asked, system_prompt)), record.get("tools")]
+        yield _Claim(json.dumps(conversation), as_label(answer["content"]) + _calls(answer), is_good)
+
+
+def _wording(message: Message) -> str:
+    """Case, spacing and a final mark do not count. Other punctuation does, as in 2*3 and 2/3."""
+    return " ".join(message["content"].casefold().split()).rstrip(".!? ") + _calls(message)
+
+
+def _calls(message: Message) -> str:
+    return "".join(json.dumps(call["function"]) for call in message.get("tool_calls", []))

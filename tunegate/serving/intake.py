@@ -1,0 +1,61 @@
+"""Takes requests in such that no client's large or slow one holds up the others."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from tunegate.serving.loaded import in_thread
+from tunegate.serving.protocol import ApiError
+
+T = TypeVar("T")
+MAX_BODY_BYTES = 2**20
+_LARGE_BYTES = 20_000  # reading and tokenizing more would hold up the event loop
+_UPLOAD_SECONDS, _UPLOADING_BYTES = 20, 2**25
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._uploading = 0
+        """The bytes that have arrived of the bodies that are not complete."""
+        self._large_turn, self._rested_at = asyncio.Lock(), 0.0
+
+    async def body(self, request: Request) -> bytes:
+        """A large body for which there is no room is read to its end and dropped, so that its client hears why."""
+        too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit.")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body, size, has_room = bytearray(), 0, True
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                        raise too_large
+                    has_room &= size <= _LARGE_BYTES or self._uploading + len(chunk) <= _UPLOADING_BYTES
+                    if has_room:
+                        body += chunk
+                        self._uploading += len(chunk)
+        except TimeoutError:
+            raise ApiError(408, f"The body has not arrived within {_UPLOAD_SECONDS} s, which is the limit.") from None
+        finally:
+            self._uploading -= len(body)
+        if not has_room:
+            raise ApiError(429, "Too many large bodies are being sent at once.", "rate_limit_exceeded")
+        return bytes(body)
+
+    async def prepare(self, size: int, work: Callable[[], T]) -> T:
+        """The result of work on a body of this size. Large ones take turns in a thread, and rest as long as they work.
+
+        Python code in another thread slows each of the model's operations, which has to wait for the interpreter.
+        """
+        if size <= _LARGE_BYTES:
+            return work()
+        async with self._large_turn:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            started = time.monotonic()
+            try:
+                return await in_thread(work)
+            finally:
+                self._rested_at = 2 * time.monotonic() - started
