@@ -196,7 +196,7 @@ def bystander(config: Path, rows: list[workloads.Pair]) -> None:
         return f"{head}\r\n\r\n".encode() + content
 
     def with_system_prompt(number: int) -> dict[str, Any]:
-        messages = [{"role": "system", "content": text(number, 6600)}, {"role": "user", "content": "Hello"}]
+        messages = [{"role": "system", "content": text(number, 6750)}, {"role": "user", "content": "Hello"}]
         return chat("", "prose", max_tokens=1) | {"messages": messages}
 
     turns = [{"role": ("user", "assistant")[n % 2], "content": text(n, 85)} for n in range(2047)]

@@ -73,7 +73,10 @@ def test_an_export_that_a_pattern_misses_for_its_suffix_is_named(project):
     [note] = project.ingest("weeks/*.csv").notes
     assert note.startswith('"weeks/*.csv" does not match weeks/2.CSV, weeks/3.jsonl. ')
     assert project.ingest(["weeks/*.csv", "weeks/*.CSV", "weeks/3.jsonl"]).notes == []
-    assert project.ingest("weeks/[34].*").notes[0].endswith("is not read. Save it as .xlsx.")
+    with pytest.raises(InputError, match=r"weeks/4\.xls: this kind of spreadsheet is not read"):
+        project.ingest("weeks/[34].*")
+    tiny.write_csv(project.root / "weeks/4.csv", ROWS[:40])
+    assert project.ingest("weeks/[34].*").account.rows.kept == 80
 
 
 def test_a_name_with_brackets_is_a_file_before_it_is_a_pattern(project):

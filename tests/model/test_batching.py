@@ -79,7 +79,7 @@ def test_weights_are_packed_only_if_that_loses_nothing(tmp_path, architecture, i
 
 
 def test_requests_wait_until_their_cache_fits(tiny_model):
-    batcher = Batcher(load(tiny_model), Ragged(), cached_tokens=60)
+    batcher = Batcher(load(tiny_model), Ragged(), cached_tokens=70)
     batcher.jobs, sizes = [Job(Completion(Request(SYSTEM, 11))) for _ in range(5)], []
     while batcher.jobs:
         sizes.append(len(chosen := batcher.next_pass()))
@@ -129,6 +129,7 @@ def test_long_prompts_do_not_hold_up_a_short_one(tmp_path, shared):
     batcher.run(batcher.next_pass())
     sizes = answered_after(batcher, Job(Completion(Request([5, 6, 7], 3))))
     assert (len(sizes), max(sizes)) == (3, 3 + 64)
+    assert len(answered_after(batcher, Job(Completion(Request([5, 6, 7], 3)), adapter="another"))) == 2 * 3
     assert len(answered_after(batcher, Job(Completion(Request(list(range(200)), 1))))) < 10
     while batcher.jobs:
         batcher.run(batcher.next_pass())

@@ -1,6 +1,7 @@
 """Every chat template that TRL ships, on a tiny tokenizer that knows the template's own control tokens."""
 
 import re
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tunegate.data.examples import Rendering
 from tunegate.data.shapes.messages import convert_tools, convert_turns
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.template import STOPPED_CLOCK, Template
+from tunegate.export.prompting import served_templates
 from tunegate.gate.tool_calls import calls_match
 from tunegate.methods.chat.examples import AnswerRenderer
 from tunegate.registry.tunegate_chat import prompt_text
@@ -136,3 +138,13 @@ def is_handed_over_unchanged(name, rendered, tokenizer):
 def test_the_docs_count_the_templates_that_work(kind):
     assert f"{len(NAMES)} templates" in PAGE
     assert documented_refusals(kind)[0] == sum(not is_listed(name, kind) for name in NAMES)
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_shipped_template_gives_the_prompts_of_training_by_itself(subject, is_fixed):
+    template = copy(subject[1].chat.template)
+    trained, asked = ChatFormat(template, 'Be "brief".'), CONVERSATIONS["chat"][:-1]
+    expected = [trained.prompt({"messages": each}) for each in (asked[1:], asked[1:] if is_fixed else asked)]
+    template.tokenizer, source = copy(template.tokenizer), served_templates(trained, 'Be "brief".', is_fixed=is_fixed)
+    template.tokenizer.chat_template = source
+    assert [template(each, prompt=True) for each in (asked[1:], asked)] == expected

@@ -241,6 +241,16 @@ def test_an_erased_label_leaves_the_versions_and_the_running_endpoint(promoted):
     assert holders(promoted.home.root, MARKER) == []
 
 
+def test_a_list_that_release_0_2_applied_is_applied_again_and_marks_no_clean_version(promoted):
+    list_for_erasure(promoted, MARKER)
+    marks(promoted)
+    registry = Registry(promoted.home)
+    registry.note_erasure(registry.version(1), is_thorough=False)
+    promoted.home.overview.write_text(MARKER)
+    tiny.write_csv(promoted.root / "data/rows.csv", tiny.pairs(150))  # rows that have gone since were not theirs
+    assert (marks(promoted), promoted.home.overview.exists()) == (["no"], False)
+
+
 def as_release_0_2_reported(project):
     """Prefect was sent the text of rows: in an artifact, in the log, and in the error of a task."""
 

@@ -108,7 +108,7 @@ def _erasure(pipeline: Pipeline, versions: list["Version"]) -> Part:
     lines += [f"Trained on rows that have changed or gone, and may be erased: {versions_listed(unsure)}"] * bool(unsure)
     try:
         listed = Exclusion.of(pipeline).digest
-        if listed and any(version.erasure.checked != listed for version in versions):
+        if listed and not all(version.erasure.is_done(listed) for version in versions):
             lines.append("data.exclude has changed, and the next run applies it.")
     except InputError as error:
         lines.append(str(error))

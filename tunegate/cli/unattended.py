@@ -124,6 +124,8 @@ def deploy(
         out.print(sentences.pop(pipeline.name))
         if pipeline.notify:
             out.print(f"  Workers need {pipeline.notify.url_env} to send notifications.")
+        if pipeline.endpoint.log:
+            out.print(f"  Workers need the endpoint's {pipeline.endpoint.log.url_env} to train on its corrections.")
         if deployed.has_secret(file, pipeline.name):
             out.print(
                 f"  A source's URL may hold a secret, so its settings were not sent. Workers need {deployed.FILE}."

@@ -20,6 +20,12 @@ _FOLD_SYSTEM = (
     "[{'role': messages[1]['role'], 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}]"
     " + messages[2:] %}{% endif %}"
 )
+_AS_PARTS = (
+    "{% set converted = namespace(messages=[]) %}{% for each in messages %}"
+    "{% set parts = [{'type': 'text', 'text': each['content']}] if each['content'] is string else each['content'] %}"
+    "{% set converted.messages = converted.messages + [dict(each, content=parts)] %}"
+    "{% endfor %}{% set messages = converted.messages %}"
+)
 QUESTION = [Message(role="user", content="A question")]
 
 
@@ -30,7 +36,9 @@ def served_templates(chat: ChatFormat, system_prompt: str | None, *, is_fixed: b
     """
     opening = _DROP_SYSTEM if is_fixed else ""
     opening += _ADD_SYSTEM.replace("PROMPT", json.dumps(system_prompt, ensure_ascii=False)) if system_prompt else ""
-    opening += _FOLD_SYSTEM * chat.dialect().fold_system
+    dialect = chat.dialect()
+    opening += _FOLD_SYSTEM if dialect.fold_system else ""
+    opening += _AS_PARTS if dialect.content_parts else ""
 
     def served(source: str) -> str:
         return STOPPED_CLOCK * ("strftime_now" in source) + opening + source

@@ -75,16 +75,20 @@ class Batcher:
                 left -= len(chosen[job])
         if long:
             turns = dict.fromkeys([long[0], min(long, key=lambda job: len(job.unread()))])
-            piece = self._long_tokens // len(turns) // (2 if chosen else 1)
+            piece = self._long_tokens // len(turns) // (2 if len(started) > len(long) else 1)
             chosen |= {job: ready[job][:piece] for job in turns}
         return chosen
 
     @torch.no_grad()
     def run(self, chosen: dict[Job, list[int]]) -> None:
-        """Make one pass. Its jobs go to the back of the queue, or leave it if they are done or the pass fails."""
+        """Make one pass. Its jobs leave the queue if they are done or the pass fails.
+
+        Otherwise they go to its back, and all jobs of their adapter go behind those of the others.
+        """
         self.jobs = [job for job in self.jobs if job not in chosen]
+        adapter = next(iter(chosen)).adapter
         if self._use:
-            self._use(next(iter(chosen)).adapter)
+            self._use(adapter)
         logits_BV = self._decoder(self._model, [job.state for job in chosen if job.state], list(chosen.values()))
         for job, logprobs_V in zip(chosen, logits_BV.float().log_softmax(-1).cpu(), strict=True):
             if job.state and job.read == job.completion.request.shared and self._is_worth_keeping(job):
@@ -92,6 +96,7 @@ class Batcher:
             if not job.unread():
                 job.completion.add(_choose(job, logprobs_V))
         self.jobs += [job for job in chosen if not job.completion.is_done]
+        self.jobs.sort(key=lambda job: job.adapter is adapter)
 
     def complete(self, requests: Iterable[Request]) -> list[Completion]:
         completions = list(map(Completion, requests))

@@ -51,7 +51,7 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
         return
     home = mirror.home
     requests = _erased_requests(pipeline, exclusion)  # on every run, since the same person may have written again
-    unchecked = [version for version in mirror.registry.versions() if version.erasure.checked != exclusion.digest]
+    unchecked = [version for version in mirror.registry.versions() if not version.erasure.is_done(exclusion.digest)]
     if is_new := bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest:
         remove(home.cache)  # or the rows would not be read again
         _erase_from_versions(mirror, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
@@ -94,7 +94,7 @@ def _erase_from_versions(
 ) -> None:
     """The held-out rows go last, since the reports that quote them are found by them."""
     home, folders = mirror.home, dict(_readable(mirror, versions))
-    _mark_trained(mirror, versions, folders, rows)
+    _mark_trained(mirror, [each for each in versions if each.erasure.checked != rows.exclusion.digest], folders, rows)
     held_out = {number: rows.held_out_in(folder) for number, folder in folders.items()}
     quoted = rows.records + [record for own in held_out.values() for record in own.values()]
     is_erased = _finder_of_quotes(rows, quoted, _QUOTED_CHARACTERS)
@@ -107,7 +107,7 @@ def _erase_from_versions(
     for version in (mirror.registry.version(each.number) for each in versions):
         if version.number in folders:
             version = _purge(mirror, version, rows, held_out[version.number])
-        mirror.registry.note_erasure(version, checked=rows.exclusion.digest)
+        mirror.registry.note_erasure(version, checked=rows.exclusion.digest, is_thorough=True)
     mirror.renew_purged()
 
 

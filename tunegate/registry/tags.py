@@ -33,7 +33,7 @@ class _Facts(Stored):
 def version_tags(report: Report, digest: str, flow_run_url: str | None) -> dict[str, str]:
     facts = _Facts(fingerprint=report.fingerprint, files=digest, parent=report.parent, continues=report.continues)
     origin = {"origin": report.origin.uri} if report.origin else {}
-    erasure = erasure_tags(Erasure(checked=report.excluded)) if report.excluded else {}
+    erasure = erasure_tags(Erasure(checked=report.excluded, is_thorough=True)) if report.excluded else {}
     return {
         **ROWS_APART,
         **origin,

@@ -67,7 +67,12 @@ class Erasure(Stored):
     was_trained: Literal["no", "maybe", "yes"] = "no"
     """Whether its weights have learnt from erased rows. Rows that have left the data can no longer be searched."""
     purged: list[str] = Field(default_factory=list)
-    """The digest of its folder after each removal of held-out rows."""
+    """The digest of its folder after each removal of held-out rows or labels."""
+    is_thorough: bool = False
+    """Whether labels and Prefect's store were purged too, which release 0.2.0 did not do."""
+
+    def is_done(self, listed: str) -> bool:
+        return self.checked == listed and self.is_thorough
 
 
 class Version(BaseModel):

@@ -162,7 +162,7 @@ def _data_files(
             if is_data_file(PurePosixPath(match).name, readers):
                 found.append(match)
             elif match.lower().endswith(_OTHER_SPREADSHEETS):
-                note(f"{shown(match)} was skipped: this kind of spreadsheet is not read. Save it as .xlsx.")
+                _require_converted(match, matches, readers, shown)
             else:
                 note(f"{shown(match)} was skipped: it is not a data file.")
         elif saved := _saved_dataset(system, match):
@@ -172,6 +172,17 @@ def _data_files(
             visible = [str(entry) for entry in inside if entry != PurePosixPath(match) and not is_hidden(entry.name)]
             found += _data_files(system, visible, named=False, readers=readers, note=note, shown=shown)
     return list(dict.fromkeys(found))
+
+
+def _require_converted(spreadsheet: str, beside: list[str], readers: Readers, shown: Callable[[str], str]) -> None:
+    """An export in a format that is not read would be missed, unless it has been saved again under the same name."""
+    stem = os.path.splitext(spreadsheet)[0]
+    is_converted = any(os.path.splitext(other)[0] == stem and readers.of(other) for other in beside)
+    if not (is_converted or is_hidden(PurePosixPath(spreadsheet).name)):
+        raise InputError(
+            f"{shown(spreadsheet)}: this kind of spreadsheet is not read.\n"
+            "Save it as .xlsx under the same name, or move it out of the data."
+        )
 
 
 def _saved_dataset(system: Any, folder: str) -> list[str]:

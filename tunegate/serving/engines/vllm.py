@@ -22,7 +22,7 @@ from tunegate.wording import redacted
 
 _UNCHANGED = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}  # vLLM takes its defaults from the model's own
 _LIKELIEST = 20  # vLLM's limit, unless it is raised
-_MOST_DRIFT = 0.1
+_MOST_DRIFT = 0.2  # on SmolLM2-135M, bf16 moves them by 0.07 and nf4 by 0.6
 
 
 class VllmEngine(RemoteEngine):
