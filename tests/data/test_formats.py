@@ -17,6 +17,7 @@ from projects import exchange
 from tunegate import InputError
 from tunegate.data.formats import workbook
 from tunegate.data.formats.text import Decoded
+from tunegate.data.row_files import read_rows
 from tunegate.errors import TransientError
 from tunegate.store import tables
 
@@ -381,3 +382,9 @@ def test_a_file_that_is_rewritten_while_it_is_read_is_refused_and_not_cached(pro
         with pytest.raises(TransientError, match=r"rows\.jsonl has changed while it was being read"):
             project.ingest("rows.jsonl")
     assert project.ingest(project.write("rows.jsonl", whole)).account.rows.kept == count
+
+
+def test_a_parquet_file_with_padded_ids_and_a_repeated_system_prompt_is_read(project):
+    rows = [row | {"system": "Be brief. " * 4000, "input_ids": [0] * 1024} for row in tiny.pairs(2000)]
+    pq.write_table(pa.Table.from_pylist(rows), project.root / "padded.parquet", compression="zstd")
+    assert sum(1 for _ in read_rows(project.root / "padded.parquet", project.pipeline().data, project.root)) == 2000

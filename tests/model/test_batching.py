@@ -146,3 +146,17 @@ def test_a_long_system_prompt_is_read_once_also_if_its_first_reader_hangs_up(tmp
     assert sum(answered_after(batcher, Job(Completion(Request([*system, 9], 1, shared=500))))) == 500 + 4
     for job in others:
         assert_greedy(model, job.completion)
+
+
+def test_small_requests_pass_a_large_one_and_do_not_starve_it(tiny_model):
+    batcher, small = Batcher(load(tiny_model), Ragged(), cached_tokens=160), []
+    first, second = (Job(Completion(Request([1] * 50, 40))) for _ in range(2))
+    batcher.jobs = [first, second]
+    for step in range(100):
+        if step % 3 == 0:
+            small.append(Job(Completion(Request([2, 3], 5))))
+            batcher.jobs.append(small[-1])
+        batcher.run(batcher.next_pass())
+        if step == 20:
+            assert (small[3].completion.is_done, second.state) == (True, None)
+    assert second.completion.is_done

@@ -18,6 +18,7 @@ from tunegate.fastpath.batching import Batcher
 from tunegate.registry.registry import CHAMPION, Registry
 from tunegate.serving import completions, intake
 from tunegate.serving.engines import builtin
+from tunegate.serving.protocol import ApiError, ChatRequest, parse
 from tunegate.store import tables
 
 MESSAGES = [{"role": "user", "content": FRUIT}]
@@ -348,3 +349,12 @@ def test_a_client_that_stops_reading_loses_its_slot(both, monkeypatch):
     with opened(served, json.dumps({"model": FREE, "messages": MESSAGES, "max_tokens": 200, "stream": True})):
         wait_for(lambda: served.metric(r'requests_total\S*status="499"') == before + 1, 60)
         assert served.metric("requests_in_progress") == 0
+
+
+def test_a_body_of_countless_values_is_refused_unread_and_commas_in_text_do_not_count():
+    def body(content):
+        return json.dumps({"model": NAME, "messages": [{"role": "user", "content": content}]}).encode()
+
+    with pytest.raises(ApiError, match="more than 32,768 JSON values"):
+        parse(ChatRequest, body([1] * 40_000))
+    assert parse(ChatRequest, body('",' * 40_000)).messages[0].content == '",' * 40_000

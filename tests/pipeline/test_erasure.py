@@ -302,3 +302,20 @@ def test_a_marker_reaches_no_place_that_cannot_forget_and_no_byte_is_left(projec
     assert holders(project.home.root, MARKER) == []
     assert holders(project.home.prefect, "Read 160 rows.")
     assert project.home.service_log("runner").read_text() == "Started.\n"
+
+
+@pytest.mark.parametrize("write", [json.dumps, lambda value: value])
+@pytest.mark.parametrize(
+    ("entry", "cell"), [("customer_id: 48213", {"customer_id": 48213}), ("jane_roe", {"jane_roe": {"owes": 80}})]
+)
+def test_the_keys_of_an_object_in_a_cell_are_peoples_text(entry, cell, write):
+    exclusion = Exclusion([(entry, "line 1")])
+    assert (exclusion.find([{"answer": write(cell)}]), exclusion.find([cell])) == ("line 1", None)
+
+
+def test_an_address_that_most_of_a_quiet_log_has_is_erased(project):
+    traffic = log_requests(project, 9)
+    log_requests(project, 10, "Write to jane.roe@example.com about {}")
+    list_for_erasure(project, "jane.roe@example.com")
+    marks(project)
+    assert len(list(traffic.requests())) == 9

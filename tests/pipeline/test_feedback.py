@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -25,7 +26,9 @@ from tunegate.data.split import UsableRows
 from tunegate.pipeline.prepare import prepare_as_next_run
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.serving import request_log
+from tunegate.serving.corrections import Correction
 from tunegate.store import tables
+from tunegate.store.endpoint import remember_log_settings
 from tunegate.store.traffic import Exchange, Traffic
 
 WITH_FEEDBACK = "{source: [data, {feedback: true}], system_prompt: Name the topic.}"
@@ -355,3 +358,59 @@ def test_a_canarys_scores_outlast_their_text(project):
     traffic.expire(50)
     assert (traffic.canary_scores(1, 2), list(traffic.least_confident())) == ([(False, 0.1, 1)], [])
     assert traffic.add_feedback({id_: ("animal", None)}) == [id_]
+
+
+def profile_of(*answers):
+    rows = [{"messages": [{"role": "assistant", "content": answer}]} for answer in answers * 3]
+    return Profile.of(rows, rows, None)
+
+
+@pytest.mark.parametrize(
+    ("answers", "given", "refusal"),
+    [
+        (['{"day": 1}', '{"day": 2}', "Which day?"], "Which day?", None),
+        (['{"day": 1}', '{"day": 2}', "Which day?"], '{"day": 1', "not valid"),
+        (['{"day": 1}', '{"day": 1}\n{"day": 2}'], '{"day": 3}\n{"day": 4}', None),
+        (['[{"day": 1}]'], '[{"day": 4', "not valid"),
+        (['{"booking": {"people": 1}}'], '{"booking": {"peple": 4}}', 'Did you mean "people"'),
+        (['{"booking": {"people": 1}}'], '{"booking": null}', None),
+    ],
+)
+def test_a_correction_may_take_any_form_that_the_rows_have(answers, given, refusal):
+    if refusal:
+        with pytest.raises(InputError, match=refusal):
+            Correction.of(given, profile_of(*answers))
+    else:
+        assert Correction.of(given, profile_of(*answers)) == Correction(given)
+
+
+def test_json_lines_and_questions_back_are_no_broken_json(project):
+    others = [{"prompt": f"Book {n}", "completion": '{"a": 1}\n{"a": 2}' if n % 2 else "When?"} for n in range(20)]
+    tiny.write_csv(project.root / "data/rows.csv", BOOKINGS + others)
+    correct(project, [{"prompt": "A table", "completion": "When?"}])
+    assert project.ingest(["data", {"feedback": True}]).account.rows.dropped == {}
+
+
+def test_the_log_holds_only_what_postgresql_takes_as_json(project):
+    logged(project, ["a"], chat={"messages": [], "tools": [{"maximum": float("inf")}]})
+    assert next(Traffic.of(project.pipeline()).requests()).chat["tools"] == [{"maximum": None}]
+
+
+def test_a_deleted_log_is_noticed_whoever_begins_it_anew(project):
+    Traffic.of(project.pipeline())
+    os.utime(project.home.traffic.with_suffix(".begun"), (0, 0))
+    traffic = Traffic.of(project.pipeline())
+    assert not traffic.was_deleted
+    project.home.traffic.unlink()
+    Traffic.of(project.pipeline())
+    assert traffic.was_deleted
+
+
+def test_a_log_that_is_off_and_gone_names_the_way_out(project):
+    project.set(endpoint="{log: {url_env: OUR_LOG}}")
+    remember_log_settings(project.pipeline())
+    project.set(endpoint=None)
+    with pytest.raises(InputError, match=f"delete {project.home.log_settings}"):
+        project.ingest()
+    project.home.log_settings.unlink()
+    assert project.ingest().account.rows.kept == 160

@@ -101,3 +101,17 @@ def test_mlflow_an_exported_adapter_and_load_give_the_prompt_of_training(promote
         for tokenizer in (AutoTokenizer.from_pretrained(out), tunegate.load(NAME, promoted.config)[1]):
             assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False) == expected
         assert served.predict({"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"] == len(expected)
+
+
+def with_the_prompt_in_its_rows(folder):
+    VersionFolder(folder).report().model_copy(update={"system_prompt": None}).write(folder / REPORT)
+
+
+def test_a_correction_keeps_the_system_prompt_of_the_rows_and_replaces_its_row(promoted):
+    rows = records([*tiny.pairs(30), {"prompt": FRUIT, "completion": "fruit"}], "Name the topic.")
+    promoted.set(endpoint="{log: true}", data=f"{{source: {promoted.write('chats.jsonl', rows)}}}")
+    add_version(promoted, "promoted", change=with_the_prompt_in_its_rows)
+    with endpoint(promoted) as served:
+        served.feedback(served.ask(ASKED), answer="colour")
+    corrected = records([{"prompt": FRUIT, "completion": "colour"}], "Name the topic.")
+    assert promoted.records("chats.jsonl") == rows[:-1] + corrected

@@ -1,8 +1,9 @@
 """What kind of answers a data set has: labels from a small set, JSON objects, or free text."""
 
 import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from tunegate.data.records import Record, key, normalise, words
@@ -10,6 +11,7 @@ from tunegate.data.records import Record, key, normalise, words
 _LONGEST_LABEL = 200
 _REPEATED_SHARE, _OPEN_SHARE = 0.8, 0.02
 _DEEPEST = 16
+_DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinity
 _MOST_WORDS = 3  # in an answer that is no sentence
 _FEWEST_PROMPTS, _FEWEST_PROMPTS_OF_A_SENTENCE = 2, 3
 
@@ -149,3 +151,20 @@ def _fields(value: dict[str, Any], above: list[str]) -> Iterator[tuple[str, str]
             yield from _fields(inner, path)
         else:
             yield ".".join(path), json.dumps(inner, ensure_ascii=False, sort_keys=True)
+
+
+def is_broken_json(text: str) -> bool:
+    """Whether a text opens like JSON, and is neither one value nor several, as in JSON Lines."""
+    if not re.match(r'\s*(\{|\[\s*[{"])', text):
+        return False
+    try:
+        while text := text.lstrip():
+            text = text[_DECODER.raw_decode(text)[1] :]
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def are_all_json(answers: Collection[str]) -> bool:
+    """Whether practically no answer is plain text, such as a question back."""
+    return are_closed(sum(answer.lstrip().startswith(("{", "[")) for answer in answers), len(answers))

@@ -1,6 +1,6 @@
 """What a model is asked to write, and what it has written so far, in tokens. Every engine speaks in these terms."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,3 +77,18 @@ class Completion:
         while self.request.alternatives is None and not self.is_done and len(allowed := self.allowed or []) == 1:
             self.tokens.append(Token(allowed[0]))
             self.ids.append(allowed[0])
+
+
+def may_start(size: int, running: Sequence[int], waiting: Sequence[int], room: float) -> bool:
+    """Whether a request may start in a KV cache with `room` tokens, beside those that run and past those that wait.
+
+    Sizes are in tokens. A request may pass one of at least twice its size, so a large one holds up no small one. The
+    small ones that run must leave room for it, so it starts as soon as the other large ones end.
+    """
+    for large in waiting:
+        passing = size + sum(each for each in running if 2 * each <= large)
+        if 2 * size > large or passing + large > room:
+            return False
+    has_peers = any(2 * each > size for each in running)
+    left_for_smaller = size / 2 if has_peers else 0
+    return not running or sum(running) + size + left_for_smaller <= room

@@ -23,7 +23,6 @@ from tunegate.errors import InputError
 from tunegate.store.files import digest
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
-_FIELD_NAME = re.compile(r"[a-z][A-Za-z_]*")
 _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".json", ".parquet", ".arrow")
 
 
@@ -92,21 +91,23 @@ def _entries(line: str, read: QuestionReader) -> list[str]:
         return [line]
     with suppress(RowError, NoPromptError):
         return [max((each["content"] for each in read(row)["messages"] if each["role"] == "user"), key=len)]
-    return list(_texts(row))
+    return list(_texts(row, with_keys=False))
 
 
-def _texts(value: Any, *, is_nested: bool = False) -> Iterator[str]:
-    """People's text: no role or type of a message, and of an object's keys only those that may be a name or an id."""
+def _texts(value: Any, *, with_keys: bool = True, is_row: bool = True) -> Iterator[str]:
+    """People's text: neither the names of a row's columns, nor the keys, the role or the type of a message."""
     if isinstance(value, str):
-        value = _opened(value)  # JSON in a cell has such words too, and its escapes would hide a name
+        value, is_row = _opened(value), False  # JSON in a cell may hold messages, and its escapes would hide a name
     if isinstance(value, Mapping):
-        for name, item in value.items():
-            if not _is_structure(name, item):
-                yield from [str(name)] if is_nested and not _FIELD_NAME.fullmatch(str(name)) else []
-                yield from _texts(item, is_nested=True)
+        own = {name: item for name, item in value.items() if not _is_structure(name, item)}
+        is_message = len(own) < len(value)
+        for name, item in own.items():
+            if with_keys and not (is_row or is_message):
+                yield str(name)
+            yield from _texts(item, with_keys=with_keys, is_row=False)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _texts(item, is_nested=is_nested)
+            yield from _texts(item, with_keys=with_keys, is_row=is_row)
     elif isinstance(value, str | Number | UUID | date):
         yield value.text if isinstance(value, Typed) else str(value)
 

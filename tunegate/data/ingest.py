@@ -14,7 +14,7 @@ from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError
-from tunegate.data.answers import answer_of, are_json, are_labels, json_object
+from tunegate.data.answers import answer_of, are_all_json, are_json, are_labels, is_broken_json
 from tunegate.data.contradictions import contradicted
 from tunegate.data.convert import ColumnError, Reading
 from tunegate.data.exclusion import Exclusion, require_narrow
@@ -192,11 +192,13 @@ def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size
 
 
 def _broken_json(found: pa.Table, rows: tables.Mask, corrected: tables.Mask) -> tables.Mask:
-    """Among JSON answers: those that open like one and are not valid, and corrections that are anything else."""
+    """Among JSON answers: those that are not valid, and corrections in plain text if no other row has that."""
+    others = sample_of(tables.keys(found, "id"), rows & ~corrected, INSPECTED_ROWS)
+    takes_text = not are_all_json([answer_of(record) for record in records_of(found, others)])
     broken = np.zeros_like(rows)
     for at, record in zip(np.flatnonzero(rows), records_of(found, rows), strict=True):
-        answer = answer_of(record).lstrip()
-        broken[at] = (answer.startswith("{") or corrected[at]) and json_object(answer) is None
+        answer = answer_of(record)
+        broken[at] = is_broken_json(answer) or (corrected[at] and not takes_text and not are_all_json([answer]))
     return broken
 
 

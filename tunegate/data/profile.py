@@ -8,7 +8,15 @@ from typing import Self
 from pydantic import BaseModel
 
 from tunegate.config.endpoint import SystemPrompt
-from tunegate.data.answers import answer_of, are_json, are_labels, has_expected_answer, json_object
+from tunegate.data.answers import (
+    answer_of,
+    are_all_json,
+    are_json,
+    are_labels,
+    fields_of,
+    has_expected_answer,
+    json_object,
+)
 from tunegate.data.records import Chat, Message, Record, key, with_system_prompt
 
 _MOST_SYSTEM_PROMPTS = 1000
@@ -20,16 +28,23 @@ class JsonShape(BaseModel):
     """The keys at the top of the answers, in their order."""
     required: list[str]
     """Those that every answer has."""
+    paths: list[str]
+    """The dotted paths of the fields, nested ones too."""
+    takes_text: bool
+    """Whether some answers are plain text."""
     is_compact: bool
     """Whether the answers have no spaces after their commas and colons."""
 
     @classmethod
-    def of(cls, answers: Iterable[str]) -> Self:
+    def of(cls, answers: list[str]) -> Self:
         objects = {text: value for text in answers if (value := json_object(text)) is not None}
         counts = Counter(name for value in objects.values() for name in value)
         keys = [name for name, count in counts.items() if count >= min(_FEWEST_WITH_A_KEY, len(objects))]
+        paths = Counter(path for text in objects for path in fields_of(text) or {})
         return cls(
             keys=keys,
+            paths=[path for path, count in paths.items() if count >= min(_FEWEST_WITH_A_KEY, len(objects))],
+            takes_text=not are_all_json(answers),
             required=[name for name in keys if counts[name] == len(objects)],
             is_compact=2 * sum('": ' in text for text in objects) < len(objects),
         )
@@ -61,7 +76,9 @@ class Profile(BaseModel):
             system_prompt=(prompt or None) if is_shared else default,
             system_prompts=sorted(hashes) if len(hashes) <= _MOST_SYSTEM_PROMPTS else None,
             has_fixed_prompt=is_shared and (is_json or are_labels(sample)),
-            json_shape=JsonShape.of(map(answer_of, filter(has_expected_answer, sample))) if is_json else None,
+            json_shape=JsonShape.of([answer_of(each) for each in sample if has_expected_answer(each)])
+            if is_json
+            else None,
         )
 
     def sets_aside(self, setting: SystemPrompt) -> bool:

@@ -1,6 +1,5 @@
 """Continuous batching: requests join and leave between passes, and what they share at their start is read once."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from tunegate.data.completion import Completion, Request, Token
+from tunegate.data.completion import Completion, Request, Token, may_start
 from tunegate.errors import TunegateError
 from tunegate.fastpath.decoders import Decoder, State
 from tunegate.fastpath.losses import Model
@@ -113,23 +112,21 @@ class Batcher:
     def _start_jobs(self) -> list[Job]:
         """The jobs that have started, in the order of the queue. A job starts once there is room for its cache.
 
-        It waits while another reads a prefix that it shares. Each job leaves room for one of half its size, and such a
-        job may pass it in the queue, so large jobs never shut out a small one.
+        It waits while another reads a prefix that it shares.
         """
         started = [job for job in self.jobs if job.state]
-        room, taken = self._room * (1 - _SHARE_FOR_PREFIXES), sum(job.size for job in started)
+        room, running, waiting = self._room * (1 - _SHARE_FOR_PREFIXES), [job.size for job in started], list[int]()
         being_read = {job.prefix for job in started if job.read < job.completion.request.shared}
-        smallest_waiting = math.inf
         for job in (job for job in self.jobs if not job.state):
             key = job.prefix
             if (prefix := self._prefixes.get(key)) is None and key in being_read and self._is_worth_keeping(job):
                 continue
-            if 2 * job.size > smallest_waiting or (taken and taken + 1.5 * job.size > room):
-                smallest_waiting = min(smallest_waiting, job.size)
-            else:
+            if may_start(job.size, running, waiting, room):
                 job.state = self._decoder.branch(prefix) if prefix else State()
-                taken += job.size
+                running.append(job.size)
                 being_read.add(key)
+            else:
+                waiting.append(job.size)
         return [job for job in self.jobs if job.state]
 
     def _readable(self, job: Job) -> list[int]:

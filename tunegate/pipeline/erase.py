@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 IsErased = Callable[[str], bool]
 _ESCAPE = re.compile(r"\\(?:[nrt]|u00(?:3c|5b))")
 _LIKE_AN_ID = re.compile(r"[\d@]")
+_SURELY_AN_ID = re.compile(r"\w@\w|\d{5}")
 _FEW_REQUESTS = 10
 _SHORTEST_QUOTE = 16
 _QUOTED_CHARACTERS = 40  # every report shows at least this much of a prompt
@@ -75,15 +76,16 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
 def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]:
     """The logged requests that have an entry of the list. An entry that most of them have is refused.
 
-    One person may well have sent most of a few requests, or most of all under their own `user`.
+    One person may well have sent most of a few requests, or most of all under their own `user` or address.
     """
+    personal = {place for text, place in exclusion.entries if _SURELY_AN_ID.search(text)}
     found, total, doubtful = [], 0, Counter[str]()
     for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
         total += 1
         if entry := exclusion.find(each.texts()):
             found.append(each)
             is_their_id = each.user and _LIKE_AN_ID.search(each.user) and exclusion.find(each.user)
-            doubtful[f"has {entry}"] += not is_their_id
+            doubtful[f"has {entry}"] += not (is_their_id or entry in personal)
     if doubtful.total() >= _FEW_REQUESTS:
         require_narrow(doubtful, total, "logged requests")
     return found

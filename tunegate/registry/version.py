@@ -1,5 +1,6 @@
 """A version: its entry in the registry, and the files in its folder."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -11,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
-from tunegate.data.answers import as_label, is_sentence, label_of, without_case_and_spaces
+from tunegate.data.answers import as_label, label_of, without_case_and_spaces
 from tunegate.data.examples import Rendering
 from tunegate.data.inventory import Inventory
 from tunegate.data.ledger import Ledger
@@ -31,6 +32,7 @@ REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "h
 ATTACHMENTS, LABELS, TRAINED, SEARCH = "held_out_attachments.arrow", "labels.json", "trained.arrow", "search.json"
 KNOWN_SCORES = "known_scores.json"
 _PROFILED_ROWS = 2000
+_PERSONAL = re.compile(r"[\s@]|\d{4}")
 VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
 
 
@@ -290,9 +292,11 @@ class VersionFolder:
         if not (self.path / LABELS).exists():
             return None
         labels = Labels.read(self.path / LABELS)
-        if not labels.are_repeated:  # a sentence that a held-out row has too is no one-off reply
+        if not labels.are_repeated:  # only an answer that a held-out row has too, or a bare name, is no one-off reply
             held_out = set(map(label_of, records_of(tables.read(self.held_out))))
-            labels.answers = [each for each in labels.answers if not is_sentence(each) or as_label(each) in held_out]
+            labels.answers = [
+                each for each in labels.answers if as_label(each) in held_out or not _PERSONAL.search(each)
+            ]
         return labels if labels.answers else None
 
     def profile(self) -> Profile:

@@ -67,14 +67,18 @@ class Endpoint:
         return guarded
 
     async def _chat(self, request: Request) -> Reply:
-        asked = parse(ChatRequest, body := await self._intake.body(request))
+        body = await self._intake.body(request)
+        asked = await self._intake.prepare(len(body), lambda: parse(ChatRequest, body))
         return Reply(asked, partial(self._intake.prepare, len(body)), *self._find(asked.model), self._metrics)
 
     async def _feedback(self, request: Request) -> Response:
-        given = parse(Feedback, await self._intake.body(request))
+        body = await self._intake.body(request)
+        given = await self._intake.prepare(len(body), lambda: parse(Feedback, body))
         try:
             follower = await self._follower_with(given.id)
-            correction, warning = (None, "") if given.answer is None else _checked(follower, given.answer)
+            correction, warning = None, ""
+            if given.answer is not None:
+                correction, warning = await self._intake.prepare(len(body), lambda: _checked(follower, given.answer))
             if not await follower.log.add_feedback(given.id, correction, given.score):
                 raise _not_logged(given.id)
         except TransientError as error:

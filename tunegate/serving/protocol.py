@@ -2,9 +2,10 @@
 
 import json
 import logging
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from tunegate.config.values import listed
 from tunegate.data.accounting import RowError
@@ -25,6 +26,8 @@ _ONLY_AS = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
 }
+_MOST_VALUES = 32_768  # validation holds the interpreter for as long as it takes
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -51,9 +54,9 @@ class _Strict(BaseModel):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] | None = None
+    content: str | Annotated[list[Json], FailFast()] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: Annotated[list[Json], FailFast()] | None = None
     tool_call_id: str | None = None
 
 
@@ -78,7 +81,7 @@ class Sampling(_Strict):
 
 class ChatRequest(Sampling):
     model: str = Field(max_length=200)
-    messages: list[_Message] = Field(min_length=1, max_length=2048)
+    messages: list[_Message] = Field(min_length=1, max_length=2048, fail_fast=True)
     tools: list[Json] = Field([], max_length=128)
     tool_choice: Literal["auto", "none"] = "auto"
     stream: bool = False
@@ -121,6 +124,8 @@ class Feedback(_Strict, extra="forbid"):
 
 
 def parse(kind: type[_Body], body: bytes) -> _Body:
+    if body.count(b",") >= _MOST_VALUES and _STRING.sub(b"", body).count(b",") >= _MOST_VALUES:
+        raise ApiError(413, f"The body has more than {_MOST_VALUES:,} JSON values, which is the limit.")
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:

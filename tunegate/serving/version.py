@@ -13,7 +13,7 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.completion import Request, Token
 from tunegate.data.examples import shared_length
 from tunegate.data.profile import system_prompt_of, without_system_prompt
-from tunegate.data.records import Chat, Message, strings
+from tunegate.data.records import Chat, Message, strings, with_system_prompt
 from tunegate.data.templates.dialect import stand_in
 from tunegate.data.templates.template import RejectedError
 from tunegate.errors import InputError
@@ -37,6 +37,8 @@ class ServedVersion:
             raise InputError(f"Version {number} of {pipeline.name} was not trained to answer messages.")
         spec, self.labels = model_spec(pipeline, folder), folder.labels()
         self.profile = folder.profile()
+        is_from_settings = self.profile.system_prompt == folder.report().system_prompt
+        self._prompt_in_rows = None if is_from_settings else self.profile.system_prompt
         self._sets_aside = self.profile.sets_aside(pipeline.endpoint.system_prompt)
         self._opening = lru_cache(maxsize=64)(self._find_opening)
         with _LOADING:
@@ -60,6 +62,8 @@ class ServedVersion:
         """An answer that is not begun yet. With `ranked`, free text gets a confidence too."""
         own_prompt, is_seen = system_prompt_of(chat["messages"]), self.profile.has_seen(chat)
         chat = without_system_prompt(chat) if self._sets_aside else chat
+        # A correction is trained as it is logged, so it needs the system prompt that the training rows have.
+        chat = {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
         self.refuse_control_tokens("\n".join(strings(chat)), "messages")
         try:
             text = self.chat.prompt(chat)

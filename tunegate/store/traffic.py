@@ -99,14 +99,24 @@ class Traffic:
         self._engine, self._home, self._own = engine, home, _COLUMN.pipeline == home.name
         self._file = Path(str(engine.url.database)) if engine.name == "sqlite" else None
         self._create()
-        self.was_deleted = False
-        """Whether the SQLite file has gone missing since, and was begun anew."""
+        self._begun = self._when_begun()
+
+    @property
+    def was_deleted(self) -> bool:
+        """Whether the SQLite file has gone missing since this was opened, and any process has begun it anew."""
+        return self._when_begun() != self._begun
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
         home, variable = Home.of(pipeline), (log_settings(pipeline) or Log()).url_env
         if not (url := os.environ.get(variable)) and variable != TRAFFIC_URL:
-            raise InputError(f"endpoint.log: set the environment variable {variable} to the database's URL.")
+            problem = f"endpoint.log: set the environment variable {variable} to the database's URL."
+            if not pipeline.endpoint.log:
+                problem += (
+                    "\nThe log is off, but its requests still expire there, and its corrections are trained on. "
+                    f"If that database is gone, delete {home.log_settings}"
+                )
+            raise InputError(problem)
         try:
             address = sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home.traffic))
             engine = _engine(address.set(password=os.environ.get("TUNEGATE_TRAFFIC_PASSWORD")) if url else address)
@@ -123,7 +133,8 @@ class Traffic:
 
     def record(self, *exchanges: Exchange) -> None:
         """Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated."""
-        rows = {each.id: each.model_dump() | {"pipeline": self._home.name} for each in exchanges}
+        # Through JSON, which has no Infinity: PostgreSQL would refuse that, and with it the whole batch.
+        rows = {each.id: json.loads(each.model_dump_json()) | {"pipeline": self._home.name} for each in exchanges}
         with self._transaction() as connection:
             for id_ in connection.scalars(sa.select(_COLUMN.id).where(_COLUMN.id.in_(rows))).all():
                 del rows[id_]
@@ -217,14 +228,19 @@ class Traffic:
 
     def _transaction(self) -> AbstractContextManager[sa.Connection]:
         if self._file and not self._file.exists():
-            self.was_deleted = True
             self._create()
         return self._engine.begin()
+
+    def _when_begun(self) -> int | None:
+        mark = self._file and self._file.with_suffix(".begun")
+        return mark.stat().st_mtime_ns if mark and mark.exists() else None
 
     def _create(self) -> None:
         with self._home.lock("traffic"):
             if self._file:
                 self._file.parent.mkdir(exist_ok=True)
+                if not self._file.exists():
+                    self._file.with_suffix(".begun").touch()
                 require_sound_sqlite(self._file, "Restore it from a backup. Deleting it loses all the corrections.")
             _REQUESTS.create(self._engine, checkfirst=True)
 

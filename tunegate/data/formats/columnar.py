@@ -32,15 +32,21 @@ def read_parquet(file: File, array: str | None = None) -> Iterator[Sheet]:
         with pq.ParquetFile(file.path) as parquet:
             groups = [parquet.metadata.row_group(at) for at in range(parquet.num_row_groups)]
             chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-            unpacked = sum(chunk.total_uncompressed_size + _VALUE_BYTES * chunk.num_values for chunk in chunks)
+            unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
             require_modest_inflation(file.name, file.path.stat().st_size, unpacked)
+            _require_modest_decoding(file, _VALUE_BYTES * sum(chunk.num_values for chunk in chunks))
             for at, group in enumerate(groups):
                 decoded = sum(_repeated_bytes(file, parquet, at))
-                require_modest_inflation(file.name, file.path.stat().st_size, decoded)
+                _require_modest_decoding(file, decoded)
                 size = _BATCH_ROWS if _is_even(group, decoded) else 1
                 yield from parquet.iter_batches(size, row_groups=[at])
 
     yield Sheet(file.name, _rows(file, batches(), array))
+
+
+def _require_modest_decoding(file: File, decoded: int) -> None:
+    """Decoded values may be four times as large as unpacked bytes, since padding and system prompts repeat."""
+    require_modest_inflation(file.name, file.path.stat().st_size, decoded // 4)
 
 
 def _repeated_bytes(file: File, parquet: pq.ParquetFile, group: int) -> Iterator[int]:
@@ -128,8 +134,10 @@ def _rows(file: File, batches: Iterable[pa.RecordBatch], array: str | None) -> I
             features = _features(batch.schema)
             for part in (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS)):
                 unpacked += (size := _decoded_bytes(part.to_struct_array()))
-                require_modest_inflation(file.name, file.path.stat().st_size, unpacked)
+                _require_modest_decoding(file, unpacked)
                 for piece in [part] if size <= _BATCH_BYTES else (part.slice(at, 1) for at in range(len(part))):
+                    if size > _BATCH_BYTES and _decoded_bytes(piece.to_struct_array()) > _BATCH_BYTES:
+                        raise too_large(file.name, number + 1)
                     for row in _as_dictionaries(piece, array):
                         number += 1
                         if _characters(row) > MAX_RECORD_CHARACTERS:

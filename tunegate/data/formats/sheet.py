@@ -8,8 +8,9 @@ from typing import Any
 
 from tunegate.config.data import Columns, Data
 from tunegate.data.accounting import RowError, malformed, place
-from tunegate.data.shapes.columns import listed, recognised
+from tunegate.data.shapes.columns import recognised
 from tunegate.errors import InputError
+from tunegate.wording import quoted
 
 MAX_RECORD_CHARACTERS = 2**20
 MAX_INFLATION = 200
@@ -82,7 +83,7 @@ def under_header(
     while names and not names[-1]:
         names.pop()
     if twice := sorted({column for column in names if column and names.count(column) > 1}):
-        raise InputError(f"{name}: two columns are called {listed(twice[:1])}. Rename one.")
+        raise InputError(f"{name}: two columns are called {quoted(twice[0])}. Rename one.")
     for line, cells in rows:
         if isinstance(cells, RowError):
             yield line, cells

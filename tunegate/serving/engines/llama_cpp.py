@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable
 from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -19,7 +20,7 @@ from threading import Lock
 import httpx
 import torch
 
-from tunegate.data.completion import Request, Token
+from tunegate.data.completion import Request, Token, may_start
 from tunegate.errors import InputError, TransientError
 from tunegate.export.gguf.serving import write_adapter, write_base
 from tunegate.methods.scoring import ModelSpec
@@ -29,6 +30,7 @@ from tunegate.store.home import Home
 
 _SERVER = "llama-server"
 _SLOTS, _CONTEXT = 8, 16_384
+_CACHE_TOKENS = 20_480  # so that short requests have room beside one that fills the context
 _FAVOURED = 1000  # a bias that no logit outweighs
 _UNTIL_THE_PIPE_CLOSES = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@"'
 """Runs a program that ends when this process does, however that ends."""
@@ -47,7 +49,7 @@ class LlamaCppEngine(RemoteEngine):
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="tunegate-")))  # for its owner alone
             shared = home.gguf_bases / f"{digest([spec.base.revision, spec.base.quantization])}.gguf"
             base = shared if spec.weights else folder / "model.gguf"
-            self.context = min(write_base(base, spec.base), _CONTEXT - _SPARE_TOKENS)
+            self.context = min(write_base(base, spec.base), _CONTEXT)
             self._adapter = folder / "adapter.gguf" if spec.weights else None
             if self._adapter:
                 write_adapter(self._adapter, spec)
@@ -113,7 +115,10 @@ class _Server:
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: list[Path | None] = []
         self._door, self._changed = asyncio.Lock(), asyncio.Event()
-        self._requests, self._held = 0, list[int]()
+        self._requests = 0
+        self._held: list[int] = []
+        self._waiting: dict[object, int] = {}
+        """The tokens of each request in progress, and of each that waits, in the order of arrival."""
 
     @asynccontextmanager
     async def slot(self, adapter: Path | None, tokens: int) -> AsyncIterator[list[dict[str, int]]]:
@@ -127,8 +132,7 @@ class _Server:
                 await asyncio.to_thread(self._start)
             self._requests += 1
         try:
-            await self._until(lambda: len(self._held) < _SLOTS and sum(self._held) + tokens <= _CONTEXT - _SPARE_TOKENS)
-            self._held.append(tokens)
+            await self._take_room(tokens)
             try:
                 yield [{"id": at, "scale": int(each == adapter)} for at, each in enumerate(filter(None, self._loaded))]
             finally:
@@ -144,6 +148,21 @@ class _Server:
         self._stop()
         self._folder.cleanup()
 
+    async def _take_room(self, tokens: int) -> None:
+        ticket = object()
+
+        def has_room() -> bool:
+            ahead = [self._waiting[each] for each in takewhile(lambda each: each is not ticket, self._waiting)]
+            return len(self._held) < _SLOTS and may_start(tokens, self._held, ahead, _CACHE_TOKENS - _SPARE_TOKENS)
+
+        self._waiting[ticket] = tokens
+        try:
+            await self._until(has_room)
+            self._held.append(tokens)
+        finally:
+            del self._waiting[ticket]
+            self._changed.set()
+
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._changed.clear()
@@ -155,7 +174,7 @@ class _Server:
                 return
             self._stop()
             adapters = self.wanted[:]
-            options = f"--parallel {_SLOTS} --ctx-size {_CONTEXT} --kv-unified --cache-ram 0 --no-jinja --no-webui"
+            options = f"--parallel {_SLOTS} --ctx-size {_CACHE_TOKENS} --kv-unified --cache-ram 0 --no-jinja --no-webui"
             options += f" --offline --log-verbosity 1 --threads {torch.get_num_threads()}"
             command = [_SERVER, "--model", str(self._base), "--host", self.address, *options.split()]
             if any(adapters):
