@@ -13,7 +13,7 @@ import numpy as np
 import workloads
 from year import NOISE, columns, stand_in
 
-from tunegate.gate.new_rows import AnsweredRows, Rows, diagnose
+from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_labels
 
 INTENTS, OLD_ROWS, HELD_OUT = 8, 400, 40
 
@@ -54,7 +54,7 @@ def weeks(prompts: np.ndarray, labels: np.ndarray, size: int, seed: int) -> Iter
     }
     held_out = answered(prompts[old[:HELD_OUT]], labels[old[:HELD_OUT]])
     for name, case in cases.items():
-        yield name, diagnose(Rows(prompts[old], labels[old]), held_out, answered(*case)) is not None
+        yield name, diagnose_labels(TextRows(prompts[old], labels[old]), held_out, answered(*case)) is not None
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="A new one, for the project and for grid.png.")
     folder = parser.parse_args().folder
-    subprocess.run([sys.executable, "-m", "tunegate", "init", folder, "--method", "diffusion"], check=True)
+    subprocess.run([sys.executable, "-m", "tunegate", "init", folder, "--example", "diffusion"], check=True)
     run(config := folder / "pipelines.yaml")
     generator = ImageGenerator.open(tunegate.resolve("digits", config=config))
     draw_grid(generator, _PROMPTS).save(folder / "grid.png")

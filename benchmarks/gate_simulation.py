@@ -12,15 +12,20 @@ from pathlib import Path
 import numpy as np
 import workloads
 
+from tunegate.answers.base import FreeText
+from tunegate.answers.labels import Labels
 from tunegate.config.data import Data
 from tunegate.config.gate import Gate
 from tunegate.config.models import Model
 from tunegate.config.schema import Pipeline
-from tunegate.config.training import Train
+from tunegate.config.training import SftTrain
 from tunegate.data.ledger import Ledger
-from tunegate.evaluation.evaluator import EvalSet, Evaluator
-from tunegate.gate.improvement import LOSS_CAP, Evidence
+from tunegate.evaluation.eval_set import EvalSet
+from tunegate.evaluation.evaluator import Evaluator
+from tunegate.gate.findings import ROUNDING
+from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, RowScores, ScoredSet
+from tunegate.gate.statistics import compare
 from tunegate.gate.verdict import decide
 from tunegate.methods import sft
 from tunegate.methods.scoring import ModelSpec
@@ -30,10 +35,10 @@ from tunegate.training.job import TrainJob
 from tunegate.training.loop import train
 
 ADAPTERS = {
-    "full": Train(epochs=1, seed=1),
-    "twin": Train(epochs=1, seed=2),
-    "short": Train(epochs=0.7, seed=3),
-    "shorter": Train(epochs=0.4, seed=4),
+    "full": SftTrain(epochs=1, seed=1),
+    "twin": SftTrain(epochs=1, seed=2),
+    "short": SftTrain(epochs=0.7, seed=3),
+    "shorter": SftTrain(epochs=0.4, seed=4),
 }
 METRICS = (LOSS, "accuracy")
 CASES = {"capped loss": (LOSS, True), "plain loss": (LOSS, False), "accuracy": ("accuracy", False)}
@@ -61,13 +66,13 @@ def score_pool(banking77: Path, folder: Path) -> ScoredSet:
 
 
 def first_pass(policy: Gate, trial: list[Evidence]) -> int | None:
-    """The look at which the candidate passes. Under `wait: 0`, it is judged afresh at each, as by repeated runs."""
+    """The look at which the candidate passes."""
     looks = None
     for look, evidence in enumerate(trial):
         verdict = decide(policy, replace(evidence, looks=looks, is_undecided=look > 0))
         if verdict.passed:
             return look
-        if policy.wait and not verdict.undecided:
+        if not verdict.undecided:
             break
         looks = verdict.looks
     return None
@@ -80,8 +85,15 @@ def promoted_shares(pool: ScoredSet, case: str, candidate: str, champion: str, t
     chances = equalising_chances(pool, case, candidate, champion) if equal else None
     for _ in range(trials):
         drawn = draw.choice(len(pool.groups), LOOKS[-1], p=chances)
-        trial = [Evidence(rows_of(pool, drawn[:size], candidate, champion), 1, has_labels=has_labels) for size in LOOKS]
-        gate, repeated = (first_pass(Gate(metric=metric, wait=wait), trial) for wait in (6, 0))
+        trial = [
+            Evidence(
+                rows_of(pool, drawn[:size], candidate, champion), 1, answers=Labels() if has_labels else FreeText()
+            )
+            for size in LOOKS
+        ]
+        gate = first_pass(Gate(metric=metric), trial)
+        naive = (compare(each.today.scores(metric, CANDIDATE, CHAMPION), CHAMPION, 0.95) for each in trial)
+        repeated = next((look for look, found in enumerate(naive) if found.at_least > ROUNDING), None)
         better_mean = decide(Gate(metric=metric, confidence=None), trial[0]).passed
         promoted += [gate == 0, gate is not None, repeated is not None, better_mean]
     return promoted / trials
@@ -102,7 +114,9 @@ def equalising_chances(pool: ScoredSet, case: str, first: str, second: str) -> n
     """The rows that the better model wins are drawn less often, until the two are exactly equal."""
     metric, has_labels = CASES[case]
     ours, theirs = (pool.row_scores[metric, model].totals for model in (first, second))
-    difference = np.minimum(ours, LOSS_CAP) - np.minimum(theirs, LOSS_CAP) if has_labels else ours - theirs
+    difference = (
+        np.minimum(ours, Labels.loss_cap) - np.minimum(theirs, Labels.loss_cap) if has_labels else ours - theirs
+    )
     chances = np.where(difference > 0, -difference[difference < 0].sum() / difference[difference > 0].sum(), 1)
     return chances / chances.sum()
 

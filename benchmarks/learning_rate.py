@@ -10,7 +10,7 @@ import workloads
 from tunegate.config.data import Data
 from tunegate.config.models import Model
 from tunegate.config.schema import Pipeline
-from tunegate.config.training import Train
+from tunegate.config.training import SftTrain
 from tunegate.methods import sft
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreRequest
 from tunegate.models.base import pin
@@ -37,7 +37,7 @@ def trial(workload: workloads.Workload, model: str, multiples: list[float], fold
     for multiple in multiples:
         adapter = folder / f"adapter-{multiple}"
         job = TrainJob.of(pipeline, base, rendering, splits, folder / f"checkpoints-{multiple}", adapter)
-        job.settings = Train(epochs=1, learning_rate=auto * multiple)
+        job.settings = SftTrain(epochs=1, learning_rate=auto * multiple)
         train(job, sft.make_recipe, lambda step: None)
         spec, results = ModelSpec(base=base, rendering=rendering, weights=adapter), adapter / "results"
         request = ScoreRequest(spec=spec, kind="loss", records=splits.validation, output=results)

@@ -20,14 +20,14 @@ from playwright.sync_api import sync_playwright
 from tunegate.registry import tags
 from tunegate.registry.connection import connect, experiment_id
 from tunegate.registry.history import GATE, Decision
-from tunegate.registry.registry import Registry
+from tunegate.registry.store import Store
 from tunegate.registry.version import Gain, GateResult
 from tunegate.store.home import Home
 
 
 def make_up(home: Home, versions: int, draw: random.Random) -> None:
     """A version a week, of which about a third are promoted."""
-    client, registry, champion, accuracy = connect(home), Registry(home), None, 0.6
+    client, registry, champion, accuracy = connect(home), Store(home), None, 0.6
     registry.require_writable(with_challenger=False)
     run, decisions = client.create_run(experiment_id(client, home)).info.run_id, []
     for number in range(1, versions + 1):

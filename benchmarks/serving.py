@@ -29,8 +29,7 @@ import workloads
 
 import tunegate
 from tunegate.config.loading import Config
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
+from tunegate.registry.registry import Registry
 
 CLIENTS, NEW_TOKENS, STORY = 16, 128, "Write a long story about a lighthouse."
 LLAMA_SETTINGS = ("-np 16 -fa off", "-np 16 -fa on", "-np 4 -fa off", "-np 4 -fa on")
@@ -105,7 +104,7 @@ def requests(config: Path, rows: list[workloads.Pair]) -> None:
     folder, route = config.parent, "/v1/chat/completions"
     with server([*TUNEGATE, "endpoint", "intents"], folder) as (url, _):
         ours = rate("tunegate endpoint", url + route, rows)
-    version = Mirror(Config(config).pipeline("intents")).registry.champion()
+    version = Registry.of(Config(config).pipeline("intents")).champion()
     [model] = folder.glob(f".tunegate/mlflow/artifacts/intents/{version and version.run_id}/artifacts/model")
     with server([sys.executable, "-m", "mlflow", "models", "serve", "-m", model, "--env-manager", "local"], folder) as (
         url,
@@ -161,7 +160,7 @@ def predict(config: Path, rows: list[workloads.Pair]) -> None:
 
 def soak(config: Path, rows: list[workloads.Pair], count: int = 10_000, changes: int = 20) -> None:
     pipeline, replies = Config(config).pipeline("intents"), list[httpx.Response]()
-    if len(Mirror(pipeline).registry.versions()) < 2:
+    if len(Registry.of(pipeline).snapshot().versions) < 2:
         tunegate.run("intents", config, {"train.max_steps": 5})
     with server([*TUNEGATE, "endpoint", "intents"], config.parent) as (url, process):
         bodies = (chat(row["prompt"]) for row in itertools.islice(itertools.cycle(rows), count))
@@ -173,7 +172,7 @@ def soak(config: Path, rows: list[workloads.Pair], count: int = 10_000, changes:
                 assert clients.is_alive()
                 time.sleep(0.1)
             memory.append(process.memory_info().rss >> 20)
-            with Promoter.open(Mirror(pipeline)) as promoter:
+            with Registry.of(pipeline).writing() as promoter:
                 decision = promoter.roll_back("benchmark") if change % 2 else promoter.promote(2, "benchmark")
             started = time.perf_counter()
             while f"intents@{decision.version}" not in httpx.get(f"{url}/v1/models").text:

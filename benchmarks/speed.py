@@ -30,7 +30,7 @@ from tunegate.models.memory import Size
 from tunegate.pipeline.prepare import prepare
 from tunegate.store import tables
 from tunegate.training.job import TrainJob
-from tunegate.training.schedule import Schedule
+from tunegate.training.schedule import RateSchedule
 
 PEERS = ("trl", "llama-factory")
 Figures = list[dict[str, float]]
@@ -53,21 +53,24 @@ def make_job(name: str, model: str, options: argparse.Namespace, folder: Path, d
     order = torch.randperm(len(records), generator=torch.Generator().manual_seed(train.seed))  # as the trainer draws it
     steps = [[examples_of(records[at]) for at in step] for step in order.split(train.batch_size)[: train.max_steps]]
     tokenizer, size = AutoTokenizer.from_pretrained(model), Size.of(load_config(base))
-    schedule = Schedule.of(
-        train, epoch_steps=-(-len(records) // train.batch_size), width=size.width, rate_factor=0.1 if train.beta else 1
+    schedule = RateSchedule.of(
+        train,
+        epoch_steps=-(-len(records) // train.batch_size),
+        width=size.width,
+        rate_factor=0.1 if train.kl_weight else 1,
     )
 
     def as_text(examples: list[Example]) -> dict[str, str]:
         _, start, _ = examples[0].spans()[1]
         answers = [example.tokens[start : example.spans()[1][2]] for example in examples]
-        names = ["prompt", "chosen", "rejected"] if train.beta else ["prompt", "completion"]
+        names = ["prompt", "chosen", "rejected"] if train.kl_weight else ["prompt", "completion"]
         return dict(zip(names, map(tokenizer.decode, [examples[0].tokens[:start], *answers]), strict=True))
 
     def operations(examples: list[Example]) -> float:
         """Two for each frozen weight and token that cannot be spared: forward, backward, and for DPO's reference."""
         body = len(next(pack(examples, sys.maxsize)).tokens) * size.linear_parameters
         head = sum(sum(example.trained) for example in examples) * size.width * size.vocabulary
-        return (6 if train.beta else 4) * (body + head)
+        return (6 if train.kl_weight else 4) * (body + head)
 
     copy = folder / "model"  # LLaMA-Factory computes in the checkpoint's precision
     AutoModelForCausalLM.from_pretrained(model, dtype=device.dtype).save_pretrained(copy)

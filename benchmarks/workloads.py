@@ -142,12 +142,12 @@ def call(folder: Path, *arguments: str) -> Any:
 def right_answers(pipeline: Any, version: int, source: str) -> Any:
     """1 or 0 for each row. `tunegate evaluate` would also have the base model answer, which takes minutes."""
     from tunegate.data.ingest import ingest_check_data
-    from tunegate.evaluation.evaluator import EvalSet, Evaluator
+    from tunegate.evaluation.eval_set import EvalSet
+    from tunegate.evaluation.evaluator import Evaluator
     from tunegate.gate.scores import ACCURACY, CANDIDATE
-    from tunegate.registry.lookup import resolve_folder
-    from tunegate.registry.mirror import model_spec
+    from tunegate.registry.registry import Registry
 
-    folder, rows = resolve_folder(pipeline, version), ingest_check_data(pipeline, [source], None, []).table
+    folder, rows = Registry.of(pipeline).resolve(version), ingest_check_data(pipeline, [source], None, []).table
     eval_set = EvalSet.of("rows", rows, {CANDIDATE: [ACCURACY]}, unseen_by=[folder.ledger()])
-    with Evaluator.start(pipeline, {CANDIDATE: model_spec(pipeline, folder)}) as evaluator:
+    with Evaluator.start(pipeline, {CANDIDATE: Registry.of(pipeline).spec(folder)}) as evaluator:
         return evaluator.score_sets([eval_set])[0].scored().row_scores[ACCURACY, CANDIDATE].totals

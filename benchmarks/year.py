@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import workloads
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -21,15 +22,16 @@ from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
 from workloads import Pair
 
+from tunegate.answers.labels import Labels
 from tunegate.config.data import Split
 from tunegate.config.gate import Gate, Refresh
-from tunegate.data.ledger import Ledger, hold_out, unseen_rows
-from tunegate.data.near_duplicates import merge_groups
-from tunegate.data.records import key, normalise
+from tunegate.data.hold_out import hold_out
+from tunegate.data.ledger import Ledger, RowKeys, seen_by
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, RowScores, ScoredSet
 from tunegate.gate.sequential import Looks
 from tunegate.gate.verdict import Verdict, decide
+from tunegate.records import key, opening, serialize
 from tunegate.registry.history import GATE, Decision, History
 
 INTENTS, FEWEST_ROWS = 12, 120
@@ -40,7 +42,7 @@ TOKENS = 6
 POLICIES = {
     "default": Gate(),
     "refresh": Gate(refresh=Refresh()),
-    "release_0_1": Gate(wait=0),
+    "no_wait": Gate(wait=0),
     "always_ship": None,
     "better_mean": Gate(confidence=None),
 }
@@ -50,9 +52,7 @@ POLICIES = {
 class Week:
     """One week's data, which are the first rows of the year's, and the version that is trained on them."""
 
-    ids: np.ndarray
-    groups: np.ndarray
-    clusters: np.ndarray
+    keys: RowKeys
     held: np.ndarray
     ledger: Ledger
     losses: np.ndarray
@@ -89,19 +89,26 @@ def train_weeks(
     rows: list[Pair], test: list[Pair], sizes: list[int], weak: np.ndarray, draw: np.random.Generator
 ) -> list[Week]:
     (prompts, labels), (test_prompts, test_labels) = columns(rows), columns(test)
-    all_ids, all_groups = (np.array([key(each(text)) for text in prompts]) for each in (str, normalise))
+    chats = (
+        {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": ""}]} for text in prompts
+    )
+    records = pa.Table.from_pylist(
+        [
+            {"id": key(each["messages"][0]["content"]), "group": key(opening(each)), "record": serialize(each)}
+            for each in chats
+        ]
+    )
     weeks, ledger = [], Ledger()
     for size, is_weak in zip(sizes, weak, strict=True):
-        ids, groups, strata = all_ids[:size], all_groups[:size], np.array(list(map(key, labels[:size])))
-        is_same = weeks and len(weeks[-1].ids) == size
-        clusters = weeks[-1].clusters if is_same else merge_groups(groups, prompts[:size])
-        held, ledger = hold_out(ids, groups, ledger, share=Split().validation, clusters=clusters, labels=strata)
+        is_same = weeks and len(weeks[-1].keys.ids) == size
+        keys = weeks[-1].keys if is_same else RowKeys.of(records.slice(0, size))
+        held, _, ledger = hold_out(keys, ledger, Split(), strata=np.array(list(map(key, labels[:size]))))
         fitted = draw.permutation(np.flatnonzero(~held))
         fitted = fitted[: round(len(fitted) * (WEAK_SHARE if is_weak else USUAL_SHARE))]
         model = stand_in(prompts[fitted], labels[fitted])
         chances = (model.predict_proba(prompts) * (labels[:, None] == model.classes_)).sum(axis=1)
         accuracy = model.score(test_prompts, test_labels)
-        weeks.append(Week(ids, groups, clusters, held, ledger, -np.log(np.maximum(chances, 1e-4)), accuracy, is_weak))
+        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-4)), accuracy, is_weak))
     return weeks
 
 
@@ -123,8 +130,8 @@ class Registry:
         today, champion = self.versions[candidate], self.history.champion
         verdict = self.judge(candidate, today, today.held, champion)
         for number in [] if verdict.passed else self.history.undecided[::-1]:
-            if len(today.ids) > len(self.versions[number].ids):
-                later = self.judge(number, today, np.ones(len(today.ids), bool), champion)
+            if len(today.keys.ids) > len(self.versions[number].keys.ids):
+                later = self.judge(number, today, np.ones(len(today.keys.ids), bool), champion)
                 if not later.undecided:
                     self.record(number, passed=later.passed)
                 if later.passed:
@@ -137,19 +144,19 @@ class Registry:
         ours, theirs = self.versions[number], self.versions[champion]
 
         def scored(week: Week, among: np.ndarray) -> ScoredSet:
-            among = among & unseen_rows(week.ids, week.groups, week.clusters, [ours.ledger, theirs.ledger])
+            among = among & ~seen_by([ours.ledger, theirs.ledger], week.keys)
             at, tokens = np.flatnonzero(among), np.full(among.sum(), TOKENS, float)
             losses = {CANDIDATE: ours.losses[at], CHAMPION: theirs.losses[at], BASE: tokens * 5}
             return ScoredSet(
-                "rows", week.clusters[at], {(LOSS, m): RowScores(each, tokens) for m, each in losses.items()}
+                "rows", week.keys.clusters[at], {(LOSS, m): RowScores(each, tokens) for m, each in losses.items()}
             )
 
         evidence = Evidence(
             scored(today, rows),
             champion,
             retained=scored(theirs, theirs.held),
-            has_labels=True,
-            growth=len(ours.ids) / len(theirs.ids) - 1,
+            answers=Labels(),
+            growth=len(ours.keys.ids) / len(theirs.keys.ids) - 1,
             is_undecided=number in self.history.undecided,
             looks=self.looks.get(number),
             other_looks=[each for other, each in self.looks.items() if other != number],

@@ -30,10 +30,10 @@ from tunegate.flows.recovery import (
 from tunegate.outcome import Outcome
 from tunegate.pipeline.search import help_with_search
 from tunegate.registry.history import Decision
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
+from tunegate.registry.registry import Registry
+from tunegate.registry.writer import Writer
 from tunegate.tasks.artifacts import flow_run_url
-from tunegate.tasks.publish import publish
+from tunegate.tasks.finish import publish
 from tunegate.wording import counted, escaped, printable, unquoted
 from tunegate.worker.processes import end_with_runner
 
@@ -104,13 +104,13 @@ def promote(
     reason: Reason,
 ) -> State[Any]:
     """Make a version the champion: approve a challenger, or overrule the gate."""
-    return _decide(lambda promoter, who: promoter.promote(version, reason, who))
+    return _decide(lambda writer, who: writer.promote(version, reason, who))
 
 
 @_watched_flow
 def rollback(reason: Reason) -> State[Any]:
     """Restore the champion before this one. A second rollback goes further back."""
-    return _decide(lambda promoter, who: promoter.roll_back(reason, who))
+    return _decide(lambda writer, who: writer.roll_back(reason, who))
 
 
 @flow(persist_result=False)
@@ -134,13 +134,13 @@ def search() -> State[Any]:
     return Completed(message=f"Trained {counted(count, 'candidate')}." if count else idle)
 
 
-def _decide(decide: Callable[[Promoter, str], Decision]) -> State[Any]:
+def _decide(decide: Callable[[Writer, str], Decision]) -> State[Any]:
     who = f"Prefect run {runtime.flow_run.get_id()}"
     with _deployed_pipeline() as pipeline, monitored(pipeline):
-        with Promoter.open(Mirror(pipeline)) as promoter:
+        with Registry.of(pipeline).writing() as writer:
             # A Retry must not roll back a second time.
-            earlier = [decision for decision in promoter.history.decisions if decision.who == who]
-            decision = earlier[0] if earlier else decide(promoter, who)
+            earlier = [decision for decision in writer.now.history.decisions if decision.who == who]
+            decision = earlier[0] if earlier else decide(writer, who)
         notify.send(pipeline.notify, pipeline.name, decision.news, decision.sentence(), flow_run_url())
         _say(pipeline.name, decision.sentence())
         if pipeline.publish:

@@ -25,7 +25,7 @@ from tunegate.flows.recovery import run_tags
 QUEUES = {each.name: "default" for each in (finetune, search)} | {
     each.name: "decisions" for each in (promote, rollback, sweep)
 }
-"""A rollback must not wait for a training to end."""
+"""Each flow's work queue. Decisions have their own, so that a rollback does not wait for training to end."""
 _HOURLY = Schedule(interval=3600)
 
 
@@ -39,7 +39,7 @@ class ProjectDeployments:
     def describe(self, pipeline: Pipeline, env: dict[str, str] | None = None) -> list[RunnerDeployment]:
         timed: list[tuple[Flow[..., Any], Schedule | None]]
         timed = [(finetune, pipeline.schedule), (promote, None), (rollback, None)]
-        if self.work_pool:  # a runner sweeps by itself
+        if self.work_pool:  # without a work pool, the runner marks abandoned runs itself
             timed.append((sweep, _HOURLY))
         if self.work_pool and pipeline.train.candidates:
             timed.append((search, None))
@@ -74,14 +74,15 @@ class ProjectDeployments:
                     "If that is this one, name it with --project. Otherwise rename the pipeline."
                 )
             for each in before.schedules:
-                if each.slug:  # an update would neither replace it nor be accepted beside it
+                if each.slug:  # Prefect's update does not replace a schedule with a slug, and fails if one is left
                     client.delete_deployment_schedule(before.id, each.id)
         return before
 
     def _describe(
         self, flow: Flow[..., Any], name: str, schedule: Schedule | None, env: dict[str, str] | None
     ) -> RunnerDeployment:
-        timing, before = [_timing(schedule)] if schedule else [], self._take_over(flow, name)
+        timing = [_timing(schedule)] if schedule else []
+        before = self._take_over(flow, name)
         is_active = not (before and before.schedules) or any(each.active for each in before.schedules)
         deployment = RunnerDeployment.from_flow(
             flow,
@@ -95,7 +96,8 @@ class ProjectDeployments:
         deployment.work_pool_name = self.work_pool
         deployment.work_queue_name = self.work_pool and QUEUES[flow.name]
         for field in deployment._parameter_openapi_schema.properties.values():
-            if field.get("default", ...) is None:  # the form would send it, and the server refuse it as no number
+            # The UI's run form would submit a null default, which the server rejects as not a number.
+            if field.get("default", ...) is None:
                 del field["default"]
         return deployment
 
@@ -109,7 +111,7 @@ def timetable(pipeline: Pipeline, deployments: list[RunnerDeployment]) -> str:
 
 
 def deploy(config: Config, pipelines: list[Pipeline], project: str, work_pool: str) -> dict[str, str]:
-    """Returns a sentence on each pipeline, also on those that were retired."""
+    """Deploy the pipelines to a work pool. Returns a status line for each, and for each that was retired."""
     with get_client(sync_client=True) as client:
         try:
             client.read_work_pool(work_pool)

@@ -11,33 +11,24 @@ from prefect.states import Completed
 
 from tunegate import notify
 from tunegate.config.schema import Pipeline
-from tunegate.errors import explained
+from tunegate.errors import DISK_FULL, TunegateError, explained, may_pass
 from tunegate.flows.recovery import heartbeat, mark_abandoned, run_tags
 from tunegate.outcome import Outcome
 from tunegate.pipeline.promote import decisive
 from tunegate.store import progress
+from tunegate.store.files import is_disk_full
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
-from tunegate.tasks.announce import announce
 from tunegate.tasks.artifacts import flow_run_url
+from tunegate.tasks.decide import evaluate, gate, revisit, step_for
 from tunegate.tasks.erase import erase
-from tunegate.tasks.evaluate import evaluate
-from tunegate.tasks.fingerprint import fingerprint
-from tunegate.tasks.gate import gate
-from tunegate.tasks.ingest import ingest
-from tunegate.tasks.promote import step_for
-from tunegate.tasks.publish import preflight, publish
-from tunegate.tasks.recall import recall
-from tunegate.tasks.render import render
-from tunegate.tasks.report import report
-from tunegate.tasks.revisit import revisit
-from tunegate.tasks.screen import screen
-from tunegate.tasks.split import split
+from tunegate.tasks.finish import announce, preflight, publish, report, tidy
+from tunegate.tasks.prepare import fingerprint, ingest, recall, render, screen, split
 from tunegate.tasks.step import if_possible
-from tunegate.tasks.tidy import tidy
 from tunegate.tasks.track import describe_data, tracked
 from tunegate.tasks.train import train
 from tunegate.wording import escaped, printable, unquoted
+from tunegate.worker.parent import sharing_a_worker
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +47,7 @@ def finetune(pipeline: Pipeline, force: bool = False) -> State[Any]:
             return _ended(pipeline, previous.skip)
         if pipeline.publish:
             preflight(pipeline, plan)
-        with tracked(pipeline, plan) as run_id:
+        with tracked(pipeline, plan) as run_id, sharing_a_worker():
             candidate, outcome = previous.candidate, None
             if candidate is None:
                 examples = render(pipeline, records, plan)
@@ -84,11 +75,14 @@ def _run_first(upstream: Pipeline) -> None:
         ended = finetune(upstream, return_state=True)
     if ended.is_completed() and ended.data is None:  # after a Retry, Prefect recalls the run and not its result
         return
-    logger.warning("%s: %s", upstream.name, cast(Outcome, ended.result()).sentence())
+    logger.info("%s: %s", upstream.name, cast(Outcome, ended.result()).sentence())
 
 
 def _ended(pipeline: Pipeline, outcome: Outcome) -> State[Any]:
-    """A rejection is the gate doing its job, so it completes the run as a promotion does."""
+    """Publish, clean up and return the flow run's final state.
+
+    A rejection is the gate doing its job, so it completes the run as a promotion does.
+    """
     if pipeline.publish:  # after any outcome, which is how a publish that failed is made up for
         progress.post(Home.of(pipeline), "publishing")
         outcome = outcome.model_copy(update={"published": publish(pipeline)})
@@ -105,9 +99,12 @@ class _WithoutQuotes(logging.Formatter):
 
 @contextmanager
 def monitored(pipeline: Pipeline) -> Iterator[None]:
-    """Prefect gets tunegate's log and signs of life, and people hear of a failure."""
-    package_logger, handler = logging.getLogger("tunegate"), APILogHandler()
+    """Forward tunegate's log to Prefect, send heartbeats, and notify people if the block fails."""
+    package_logger = logging.getLogger("tunegate")
+    handler = APILogHandler()
     handler.setFormatter(_WithoutQuotes())
+    if not package_logger.level:
+        package_logger.setLevel(logging.INFO)
     if not any(isinstance(other, APILogHandler) for other in package_logger.handlers):  # a chain has a run inside a run
         package_logger.addHandler(handler)
     try:
@@ -130,7 +127,12 @@ def sole_run(pipeline: Pipeline) -> Iterator[None]:
         try:
             mark_abandoned(pipeline)
             yield
-        except BaseException as error:
-            message = printable(explained(error))[:1000] if isinstance(error, Exception) else None
-            progress.post(home, "failed" if message else "interrupted", error=message, url=flow_run_url())
+        except Exception as error:
+            failure = TunegateError(DISK_FULL) if may_pass(error) and is_disk_full(home.root) else error
+            progress.post(home, "failed", error=printable(explained(failure))[:1000], url=flow_run_url())
+            if failure is error:
+                raise
+            raise failure from error
+        except BaseException:
+            progress.post(home, "interrupted", url=flow_run_url())
             raise

@@ -19,7 +19,8 @@ from tunegate.store.process import Addresses, listen, url_of
 def launch(pipeline: Pipeline, *, force: bool = False) -> Outcome:
     require_supported_registry()
     home = Home.of(pipeline)
-    external, up = os.environ.get("PREFECT_API_URL"), Addresses.of(home)
+    external = os.environ.get("PREFECT_API_URL")
+    up = Addresses.of(home)
     running = external or (f"{up.prefect}/api" if up.are_up(home) else None)
     # The flow would wait for this lock. Taking it first turns a second run away before any server is started.
     with home.sole_run(), nullcontext(running) if running else embedded_server(home, _warm_up) as url:

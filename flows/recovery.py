@@ -23,8 +23,7 @@ from tunegate import notify
 from tunegate.config.schema import Pipeline
 from tunegate.config.unattended import Notify
 from tunegate.errors import explained
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
+from tunegate.registry.registry import Registry
 from tunegate.registry.run import Owner, Run
 from tunegate.store.home import Home
 from tunegate.store.process import Process
@@ -47,7 +46,9 @@ def run_tags(name: str) -> list[str]:
 @contextmanager
 def heartbeat() -> Iterator[None]:
     """Label the flow run with its process, for this machine, and with the time, for others."""
-    run_id, process, done = UUID(runtime.flow_run.get_id()), Process.this().model_dump_json(), Event()
+    run_id = UUID(runtime.flow_run.get_id())
+    process = Process.this().model_dump_json()
+    done = Event()
 
     def beat() -> None:
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
@@ -84,8 +85,7 @@ def mark_abandoned(pipeline: Pipeline) -> None:
 def champion_now(pipeline: Pipeline) -> str:
     """A sentence on the champion, since a run may have crashed between a promotion and its announcement."""
     try:
-        with Promoter.open(Mirror(pipeline)) as now:
-            return now.standing()
+        return Registry.of(pipeline).snapshot().standing()
     except Exception as error:
         return f"The registry could not be read. {explained(error)}"
 
@@ -102,7 +102,8 @@ def after_crash(run: FlowRun, name: str, recipients: Notify | None, reason: str)
 
 def _is_abandoned(run: FlowRun) -> bool:
     assert run.state
-    entered, seen = run.state.timestamp.timestamp(), float(run.labels.get(_SEEN, 0))
+    entered = run.state.timestamp.timestamp()
+    seen = float(run.labels.get(_SEEN, 0))
     if run.state.is_pending() and run.work_pool_name:
         return time.time() - entered > _PENDING_IN_POOL_SECONDS
     if seen >= entered:  # or else the labels are those of the attempt before a Retry
@@ -134,7 +135,10 @@ def make_up(run: FlowRun) -> None:
 
 
 def collapse(run: FlowRun) -> State[Any] | None:
-    """Cancel the scheduled runs that wait behind this run. Returns this run's own final state if another came first."""
+    """Cancel the overdue scheduled runs that are queued behind this run, since it does their work.
+
+    Returns a cancelled state for this run if another has already started in its place, and otherwise None.
+    """
     if not is_scheduled(run):
         return None
     with get_client(sync_client=True) as client:
@@ -150,7 +154,7 @@ def collapse(run: FlowRun) -> State[Any] | None:
 
 
 def _scheduled(client: SyncPrefectClient, run: FlowRun, states: list[str], **when: Any) -> list[FlowRun]:
-    """The scheduled runs of the same deployment and form as `run`."""
+    """The scheduled runs in these states that have the same deployment and parameters as `run`."""
     wanted = FlowRunFilter.model_validate(
         {"deployment_id": {"any_": [run.deployment_id]}, "state": {"type": {"any_": states}}, **when}
     )
@@ -161,7 +165,7 @@ def _scheduled(client: SyncPrefectClient, run: FlowRun, states: list[str], **whe
 
 
 def _form(run: FlowRun) -> dict[str, Any]:
-    """The fields of the form that are filled in. Starting a run adds the empty fields."""
+    """The run's non-empty parameters. Empty ones are ignored, since starting a run adds them."""
     return {name: value for name, value in run.parameters.items() if value}
 
 

@@ -34,7 +34,10 @@ class _Supervisor:
         }
 
     async def follow_file(self) -> None:
-        """A pipeline that is not valid keeps its deployments, so that its runs fail where people look."""
+        """Sync the deployments with pipelines.yaml.
+
+        An invalid pipeline keeps its deployments, so that its runs fail visibly in Prefect's UI.
+        """
         problems = set()
         try:
             config = deployed.unpacked()
@@ -86,7 +89,8 @@ def _say(text: str) -> None:
 
 
 async def _run(project: str) -> None:
-    let_go, supervisor = Event(), _Supervisor(ProjectDeployments(project))
+    let_go = Event()
+    supervisor = _Supervisor(ProjectDeployments(project))
     orders = when_parent_lets_go(let_go.set)
     print(READY, flush=True)
     await supervisor.follow_file()
@@ -113,7 +117,7 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        os._exit(0)  # without waiting for what is left: runs end with this process
+        os._exit(0)  # skip the cleanup of threads and tasks: runs end with this process
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ _PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 1, 2, 2, 4)
 
 
 def patient(app: ASGIApp) -> ASGIApp:
-    """Prefect answers 503 when SQLite meets two writes at once. Its client tries again, but its UI does not."""
+    """Middleware that retries on 503, which Prefect returns when two SQLite writes collide.
+
+    Prefect's Python client retries by itself, but its UI does not.
+    """
     one_at_a_time = asyncio.Lock()
 
     async def attempt(scope: Scope, body: bytes, receive: Receive, send: Send, *, is_last: bool) -> bool:
@@ -44,7 +47,7 @@ def patient(app: ASGIApp) -> ASGIApp:
         body = await Request(scope, receive).body()
         if await attempt(scope, body, receive, send, is_last=False):
             return None
-        async with one_at_a_time:  # or the second attempts would meet again
+        async with one_at_a_time:  # retries are serialized, so that they do not collide again
             for pause in (*_PAUSES, 0):
                 if await attempt(scope, body, receive, send, is_last=not pause):
                     break

@@ -41,7 +41,8 @@ def up(
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
         addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow))
         for_overview = stack.enter_context(_overview_listener(overview_port))
-        addresses.overview, endpoints = url_of(for_overview), []
+        addresses.overview = url_of(for_overview)
+        endpoints = []
         if endpoint_port is not None:
             for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port"))
             addresses.endpoint = f"{url_of(for_endpoint)}/v1"
@@ -105,7 +106,11 @@ def _require_own_server(variable: str, port: int) -> None:
 def prefect_server(
     home: Home, listener: socket.socket, *, with_ui: bool, meanwhile: Callable[[], object] = lambda: None
 ) -> Iterator[Service]:
-    """Prefect's own embedded server gives up on a slow start, guesses at a free port and survives its parent."""
+    """Run Prefect's server as a child process.
+
+    Prefect's own embedded server is not used: it times out on a slow start, guesses at a free port and outlives its
+    parent.
+    """
     env = {
         "PREFECT_HOME": str(home.prefect),
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home.prefect_database}",

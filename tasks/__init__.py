@@ -1,1 +1,1 @@
-"""Prefect tasks: one step each, with what it reports to Prefect and MLflow."""
+"""Prefect tasks: one for each step, with what it reports to Prefect and MLflow."""

@@ -32,12 +32,12 @@ def flow_run_url(run_id: UUID | None = None) -> str | None:
     return url and redacted(url)
 
 
-def publish(pipeline: Pipeline, subject: str, markdown: str) -> None:
+def publish_markdown(pipeline: Pipeline, subject: str, markdown: str) -> None:
     create_markdown_artifact(unquoted(markdown), key=artifact_key(pipeline, subject))
 
 
 def tell(sentence: str) -> None:
-    """A line of the run's story, in its log."""
+    """Write a sentence to the run's log in Prefect, without any quoted row text."""
     get_run_logger().info("%s", printable(unquoted(sentence)))
 
 
@@ -49,7 +49,7 @@ def publish_link(pipeline: Pipeline, subject: str, url: str, text: str) -> None:
 def publish_dropped(pipeline: Pipeline, account: Account) -> None:
     if lines := [str(drop) for drop in account.faults(_LISTED_ROWS)]:
         title = f"The first {_LISTED_ROWS:,} dropped rows" if len(lines) == _LISTED_ROWS else "Dropped rows"
-        publish(pipeline, "dropped", f"# {title}\n\n" + fenced("\n".join(lines)))
+        publish_markdown(pipeline, "dropped", f"# {title}\n\n" + fenced("\n".join(lines)))
 
 
 @contextmanager

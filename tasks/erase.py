@@ -1,3 +1,5 @@
+"""The step that applies `data.exclude`, and its part in Prefect's own store."""
+
 import json
 import sqlite3
 from contextlib import closing
@@ -33,7 +35,7 @@ def erase(pipeline: Pipeline) -> None:
     """Purge the rows in data.exclude from every stored copy, and mark the versions that were trained on them."""
 
     def withdraw(is_erased: erasure.IsErased) -> None:
-        """Prefect is sent no text of rows, but releases up to 0.2.0 have left some there."""
+        """Prefect is sent no text of rows, but its store may have some from earlier releases."""
         _overwrite_in_embedded_store(Home.of(pipeline).prefect_database, is_erased)
         _delete_from_server(pipeline, is_erased)
 
@@ -41,7 +43,10 @@ def erase(pipeline: Pipeline) -> None:
 
 
 def _overwrite_in_embedded_store(database: Path, is_erased: erasure.IsErased) -> None:
-    """Prefect's API cannot edit a log or an event, and deleting an artifact makes an event with a copy of it."""
+    """Replace messages that quote erased rows directly in Prefect's SQLite database.
+
+    Prefect's API cannot edit a log or an event, and deleting an artifact makes an event with a copy of it.
+    """
     if not database.exists():
         return
 
@@ -55,16 +60,22 @@ def _overwrite_in_embedded_store(database: Path, is_erased: erasure.IsErased) ->
 
     with closing(sqlite3.connect(database, timeout=60, isolation_level=None)) as store:
         for table, column in ((table, column) for table, columns in _WITH_MESSAGES.items() for column in columns):
-            is_json, changes = column not in ("message", "description"), []
+            is_json = column not in ("message", "description")
+            changes = []
             for row, text in store.execute(f"SELECT rowid, {column} FROM {table} WHERE typeof({column}) = 'text'"):
-                if (after := withdrawn(before := json.loads(text) if is_json else text)) != before:
+                before = json.loads(text) if is_json else text
+                after = withdrawn(before)
+                if after != before:
                     changes.append((json.dumps(after) if is_json else after, row))
             store.executemany(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", changes)
     compact_sqlite(database)
 
 
 def _delete_from_server(pipeline: Pipeline, is_erased: erasure.IsErased) -> None:
-    """On a server of the user's own, all that can be done is to delete an artifact or a failed run whole."""
+    """Delete the artifacts and failed flow runs that quote erased rows, through Prefect's API.
+
+    On a server of the user's own, all that can be done is to delete an artifact or a failed run whole.
+    """
     keys = filters.ArtifactFilterKey(any_=[artifact_key(pipeline, each) for each in ("data", "dropped", "verdict")])
     tagged = filters.FlowRunFilter(tags=filters.FlowRunFilterTags(all_=[pipeline_tag(pipeline.name)]))
     with get_client(sync_client=True) as client:

@@ -50,6 +50,7 @@ def if_possible(task: Task[P, Any], *arguments: P.args, **options: P.kwargs) -> 
 
 
 def _may_pass(task: Task[..., Any], task_run: object, state: State[Any]) -> bool:
+    """Prefect's retry condition: whether the task failed with a transient error."""
     error: Any = state.data
     if not may_pass(error):
         return False

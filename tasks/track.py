@@ -18,7 +18,7 @@ from tunegate.registry.registry import Registry
 from tunegate.registry.run import Owner, Run
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.tasks.artifacts import flow_run_url, publish, publish_link
+from tunegate.tasks.artifacts import flow_run_url, publish_link, publish_markdown
 from tunegate.tasks.step import step
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 @step
 def open_run(pipeline: Pipeline, plan: RunPlan) -> str:
     """Record the settings and the libraries in a new MLflow run."""
-    Registry(Home.of(pipeline)).require_writable(with_challenger=pipeline.gate.approval == "manual")
+    Registry.of(pipeline).require_writable(with_challenger=pipeline.gate.approval == "manual")
     owner = Owner(flow_run_id=str(flow_run.get_id()), process=Process.this())
     run = Run.open(Home.of(pipeline), owner, name=str(flow_run.get_name()), flow_run_url=flow_run_url())
     run.describe("Not judged yet.")
@@ -45,13 +45,13 @@ def open_run(pipeline: Pipeline, plan: RunPlan) -> str:
 def describe_data(pipeline: Pipeline, plan: RunPlan, examples: Examples, splits: Splits, run_id: str) -> None:
     """Show in MLflow what `tunegate check` shows, and in Prefect the same without the text of rows."""
     home = Home.of(pipeline)
-    summary = summarise_data(pipeline, plan.rendering, examples, splits, show=3)
+    summary = summarise_data(pipeline.method, plan.rendering, examples, splits, show=3)
     run = Run(home, run_id)
     run.log_dataset(pipeline.name, plan.data_fingerprint, [source.name for source in summary.sources])
     run.log_metrics({f"rows/{name}": count for name, count in (summary.split | summary.rows.dropped).items()})
     run.log_text("data.md", as_markdown(summary))
     run.log_text("dropped.jsonl", "".join(examples.account.listing()))
-    publish(pipeline, "data", as_markdown(summary.without_rows()))
+    publish_markdown(pipeline, "data", as_markdown(summary.without_rows()))
     if summary.faults:
         dropped = f"{summary.rows.read - summary.rows.kept:,} of {summary.rows.read:,}"
         logger.warning("Dropped %s rows, such as %s. See %s", dropped, summary.faults[0], home.dropped)

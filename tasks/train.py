@@ -1,3 +1,5 @@
+"""The step that trains and registers a candidate, and shows its progress."""
+
 import logging
 from contextlib import suppress
 from functools import partial
@@ -12,7 +14,7 @@ from tunegate.data.accounting import Rows
 from tunegate.data.split import Splits
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.train import train_candidate
-from tunegate.registry.mirror import Mirror
+from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run, tensorboard_logger
 from tunegate.registry.version import Version
 from tunegate.store import progress
@@ -31,9 +33,9 @@ def train(
     pipeline: Pipeline, plan: RunPlan, splits: Splits, rows: Rows, parent: Version | None, run_id: str
 ) -> Version:
     """Train a candidate and register it. A retry goes on from the last checkpoint, or from the finished candidate."""
-    mirror = Mirror(pipeline)
-    home, run = mirror.home, Run(mirror.home, run_id)
-    version = mirror.registry.made_by(run_id)
+    registry = Registry.of(pipeline)
+    home, run = registry.home, Run(registry.home, run_id)
+    version = registry.made_by(run_id)
     if version is None:
         progress.post(home, "training")
         bar = ProgressBar(pipeline)
@@ -55,13 +57,13 @@ def train(
                 for number, loss in enumerate(folder.curves().losses, 1):
                     log_to_tensorboard(number, {"train/loss": loss})
                 [chosen] = (trial for trial in search.trials if trial.number == search.chosen)
-                logger.warning("Of %d candidates, the search chose %s.", len(search.trials), chosen.name)
+                logger.info("Of %d candidates, the search chose %s.", len(search.trials), chosen.name)
         training = folder.report().training
         bar.finish(f"Trained for {counted(training.steps, 'step')} in {duration(training.seconds)}")
         if training.out_of_time:
-            logger.warning("train.max_seconds ended training after step %d.", training.steps)
+            logger.info("train.max_seconds ended training after step %d.", training.steps)
         if training.best_step and training.best_step < training.steps:
-            logger.warning("Early stopping kept step %d of %d.", training.best_step, training.steps)
+            logger.info("Early stopping kept step %d of %d.", training.best_step, training.steps)
         if not any(folder.curves().measures.get("reward_spread", [True])):
             logger.warning(
                 "All the rollouts of each prompt got the same reward, so nothing was learnt. "
@@ -69,7 +71,8 @@ def train(
             )
         run.log_metrics({"train/steps": training.steps, "train/seconds": training.seconds})
         run.log_tags({"training": training.model_dump(include={"device", "precision", "quantization", "computation"})})
-        version = mirror.registry.register(folder, run_id)
+        with registry.writing() as writer:
+            version = writer.register(folder, run_id)
         tell(f"Registered it as version {version.number}.")
     remove(home.work)
     return version

@@ -14,8 +14,8 @@ from projects import NAME, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tunegate.config.loading import Config
-from tunegate.registry.mirror import Mirror
-from tunegate.serving.app import Endpoint
+from tunegate.registry.registry import Registry
+from tunegate.serving.app import EndpointApp
 from tunegate.serving.follower import Follower
 from tunegate.store.process import listen, url_of
 
@@ -54,7 +54,7 @@ def endpoint(project, key=None):
     config, listener = Config(project.config), listen()
     served = Served(url_of(listener), key or "none")
     followers = [Follower(config, name, served.url, served.said.append) for name in config.names]
-    server = uvicorn.Server(uvicorn.Config(Endpoint(followers, key).app(), log_level="error", log_config=None))
+    server = uvicorn.Server(uvicorn.Config(EndpointApp(followers, key).app(), log_level="error", log_config=None))
     thread = Thread(target=server.run, args=[[listener]])
     thread.start()
     try:
@@ -82,8 +82,8 @@ class Reference:
     """A version under plain transformers and peft."""
 
     def __init__(self, project, number):
-        mirror = Mirror(project.pipeline())
-        folder = mirror.folder(mirror.registry.version(number))
+        mirror = Registry.of(project.pipeline())
+        folder = mirror.folder(mirror.version(number))
         self.system_prompt, self.tokenizer = folder.report().system_prompt, AutoTokenizer.from_pretrained(folder.path)
         self.model = PeftModel.from_pretrained(
             AutoModelForCausalLM.from_pretrained(folder.report().base.id), folder.path

@@ -10,7 +10,6 @@ from transformers import GenerationConfig
 
 from tunegate.config.publishing import Exports
 from tunegate.data.examples import Rendering
-from tunegate.data.records import RECORDS
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.export.convert import export
 from tunegate.export.job import ExportJob
@@ -18,6 +17,7 @@ from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base
 from tunegate.models.hardware import CPU
 from tunegate.models.loading import load_base
+from tunegate.records import RECORDS
 from tunegate.store import tables
 
 SYSTEM_PROMPT = 'Name the "topic", {{ é }} \\ %} """\nplease.'

@@ -9,16 +9,16 @@ from typer.main import get_command
 import tunegate
 from tunegate.cli.main import app
 from tunegate.config import reference
-from tunegate.config.gate import METRICS
 from tunegate.config.methods import METHODS
+from tunegate.config.metrics import METRICS
 from tunegate.config.problems import valid_keys
 from tunegate.config.schema import Settings
 from tunegate.data.summary import Summary
 from tunegate.flows import deployed
-from tunegate.pipeline.assess import Assessment
-from tunegate.pipeline.probe import Probe
+from tunegate.inspection.assess import Assessment
+from tunegate.inspection.probe import Probe
 from tunegate.registry.pointer import Pointer
-from tunegate.serving.app import Endpoint
+from tunegate.serving.app import EndpointApp
 from tunegate.store.progress import Progress
 
 
@@ -85,5 +85,5 @@ def _deployments():
 
 
 def _routes():
-    for route in Endpoint([], None).app().routes:
+    for route in EndpointApp([], None).app().routes:
         yield from (f"route {verb} {route.path}" for verb in route.methods)

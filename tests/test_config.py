@@ -170,7 +170,7 @@ def test_a_pipeline_inherits_what_it_needs_to_continue_another(load):
         ("a", {"start_from": "b"}, "form a cycle, a → b → a"),
         ("b", {"start_from": "b"}, "write start_from: champion"),
         ("b", {"start_from": "champoin"}, 'Did you mean "champion"'),
-        ("b", {"train.beta": None}, "beta should be a number"),
+        ("b", {"train.beta": None}, "beta: should be a valid number"),
         ("b", {"data.columns": {"chosen": "x"}}, "both chosen and rejected"),
         ("a", {"train.beta": 0.2}, "beta has no effect on the method sft"),
         ("a", {"gate.metric": "preference_accuracy"}, "a metric of another method"),

@@ -40,9 +40,11 @@ def resolve(name: str, config: ConfigPath = DEFAULT_CONFIG, expected_base: str |
     """The champion's folder, after checking that its files are the ones that were registered."""
     pipeline = Config(config).for_use(name)
     with quiet_libraries():
-        from tunegate.registry.lookup import resolve_folder
+        from tunegate.models.base import locate
+        from tunegate.registry.registry import Registry
 
-        return resolve_folder(pipeline, expected_base=expected_base).path
+        base = expected_base and locate(expected_base, pipeline.root)[0]
+        return Registry.of(pipeline).resolve(expected_base=base).path
 
 
 def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrainedTokenizerBase"]:
@@ -51,13 +53,13 @@ def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrain
     with quiet_libraries():
         from tunegate.export.files import shipped_templates
         from tunegate.methods import method
-        from tunegate.registry.lookup import resolve_folder
-        from tunegate.registry.mirror import model_spec
+        from tunegate.registry.registry import Registry
 
-        folder = resolve_folder(pipeline)
+        registry = Registry.of(pipeline)
+        folder = registry.resolve()
     chosen = method(folder.report().method)
     with quiet_libraries("transformers", *{"diffusers"}.intersection(chosen.SCRIPT.libraries)):
-        model, tokenizer = chosen.load(model_spec(pipeline, folder))
+        model, tokenizer = chosen.load(registry.spec(folder))
         if folder.report().is_chat:
-            tokenizer.chat_template = shipped_templates(pipeline, folder)
+            tokenizer.chat_template = shipped_templates(pipeline.endpoint, folder)
         return model, tokenizer

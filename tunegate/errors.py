@@ -5,6 +5,8 @@ import re
 
 from tunegate.wording import quoted, redacted, unquoted
 
+DISK_FULL = "The disk is full. Free some of it and run again: finished training is kept."
+
 
 class TunegateError(Exception):
     """A failure whose message says what happened and what to do next."""
@@ -13,11 +15,11 @@ class TunegateError(Exception):
     original: Exception | None = None
     """The error that this one stands for, if it comes from `without_quotes`."""
     public: str | None = None
-    """The message for `without_quotes`, if the text of a row may stand in it outside curly quotes."""
+    """The redacted message for `without_quotes`, if this one may contain row text outside curly quotes."""
 
 
 class TransientError(TunegateError):
-    """A failure that trying again may cure."""
+    """A transient failure, which is worth retrying."""
 
 
 class OutOfMemoryError(TransientError):
@@ -43,12 +45,12 @@ def brief(error: BaseException) -> str:
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether a retry may cure the error."""
+    """Whether the error may be transient, and so is worth retrying. Any unexpected exception counts as such."""
     return isinstance(error, TransientError) or not isinstance(error, TunegateError)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain RuntimeError."""
+    """Whether this is an out-of-memory error. It goes by the message too, as torch raises a RuntimeError on the CPU."""
     return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
@@ -57,14 +59,20 @@ def explained(error: BaseException) -> str:
     if isinstance(error, TunegateError):
         return str(error)
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
-        return "The disk is full. Free some of it and run again: finished training is kept."
+        return DISK_FULL
     may_quote_a_row = isinstance(error, ValueError | LookupError | TypeError | AssertionError)
     return f"{type(error).__name__}: {quoted(brief(error), 300) if may_quote_a_row else brief(error)}"
 
 
 def without_quotes(error: Exception) -> TunegateError:
-    """An error that is retried like this one and has its traceback, but whose message quotes no row."""
-    kind = TransientError if may_pass(error) else InputError if isinstance(error, InputError) else TunegateError
+    """A copy of the error with row text redacted from its message. It keeps the traceback and the retry behaviour."""
+    kind: type[TunegateError]
+    if may_pass(error):
+        kind = TransientError
+    elif isinstance(error, InputError):
+        kind = InputError
+    else:
+        kind = TunegateError
     public = error.public if isinstance(error, TunegateError) else None
     stand_in = kind(unquoted(public or explained(error))).with_traceback(error.__traceback__)
     stand_in.original = error

@@ -1,13 +1,17 @@
 """The versions of the software that a result depends on."""
 
 import platform
-from importlib.metadata import version
-from importlib.util import find_spec
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 
-_NAMES = "tunegate torch transformers tokenizers trl peft datasets accelerate bitsandbytes prefect mlflow"
-_OPTIONAL = ("diffusers", "ftfy")
+_NAMES = """tunegate torch transformers tokenizers trl peft datasets accelerate bitsandbytes prefect mlflow
+diffusers ftfy jinja2 pyarrow pillow openpyxl"""
 
 
 def library_versions() -> dict[str, str]:
-    names = [*_NAMES.split(), *filter(find_spec, _OPTIONAL)]
-    return {"python": platform.python_version()} | {name: version(name) for name in names}
+    """Of those that are installed. Some are optional, and a machine that only trains may lack Prefect and MLflow."""
+    found = {"python": platform.python_version()}
+    for name in _NAMES.split():
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found

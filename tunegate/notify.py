@@ -16,13 +16,13 @@ _TONES = {"promoted": "success", "rejected": "warning", "rolled_back": "warning"
 
 
 def check(settings: Notify | None) -> None:
-    """Refuse, while someone is there to see it, settings under which nothing could be sent."""
+    """Validate the settings up front, so that a bad URL is reported before a notification is due."""
     if settings:
         _recipients(settings)
 
 
 def send(settings: Notify | None, name: str, news: News, text: str, link: str | None = None) -> None:
-    """A message that cannot be sent changes nothing else."""
+    """Send a notification. A failure to send is logged and never raised."""
     if not settings or news not in settings.events:
         return
     title = f"tunegate: {name} {news.replace('_', ' ')}"
@@ -37,7 +37,8 @@ def send(settings: Notify | None, name: str, news: News, text: str, link: str | 
 def _recipients(settings: Notify) -> "Apprise":
     from apprise import Apprise
 
-    urls, recipients = os.environ.get(settings.url_env, "").strip(), Apprise()
+    urls = os.environ.get(settings.url_env, "").strip()
+    recipients = Apprise()
     if not urls:
         raise InputError(f"notify: {settings.url_env} is not set. Put one or more Apprise URLs in it.")
     if not recipients.add(urls):

@@ -1,4 +1,4 @@
-"""Puts users' text and figures into messages, such that text stays text."""
+"""Formats user text and numbers for messages, with escaping for terminals and Markdown."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal, and those that cannot be encoded."""
+    """Escape control characters, bidirectional overrides and lone surrogates."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -50,7 +50,7 @@ def quoted(text: str, most: int = 90) -> str:
 
 
 def unquoted(message: str) -> str:
-    """The message without the text of rows, for a place from which that could not be erased later."""
+    """Redact the quoted row text from a message, for destinations where it could not be erased later."""
     return re.sub("“[^”\n]*”?", "“…”", message)
 
 
@@ -60,7 +60,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def first_few(names: Sequence[str], most: int) -> str:
     """The names with commas between them, and an ellipsis if some are left out."""
-    return ", ".join(names[:most]) + ", …" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown}, …" if len(names) > most else shown
 
 
 def capitalised(sentence: str) -> str:
@@ -69,11 +70,13 @@ def capitalised(sentence: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"
 
 
 def versions_listed(numbers: Sequence[int]) -> str:
-    return f"version{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    noun = "versions" if len(numbers) > 1 else "version"
+    return f"{noun} {', '.join(map(str, numbers))}"
 
 
 def duration(seconds: float) -> str:

@@ -17,8 +17,8 @@ from projects import exchange
 from tunegate import InputError
 from tunegate.data.formats import workbook
 from tunegate.data.formats.text import Decoded
-from tunegate.data.row_files import read_rows
 from tunegate.errors import TransientError
+from tunegate.serving.row_files import read_rows
 from tunegate.store import tables
 
 AWKWARD = [

@@ -4,8 +4,8 @@ import pytest
 import tiny
 
 from tunegate import InputError
-from tunegate.data.records import records_of
 from tunegate.evaluation.plan import EvalPlan
+from tunegate.records import records_of
 from tunegate.store import tables
 from tunegate.store.traffic import Exchange, Traffic
 

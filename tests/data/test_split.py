@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import asdict
 from itertools import pairwise
 
 import numpy as np
@@ -9,11 +10,13 @@ from hypothesis import strategies as st
 from projects import support_rows
 
 from tunegate import InputError
-from tunegate.data.inventory import Inventory
-from tunegate.data.ledger import Ledger, hold_out
-from tunegate.data.near_duplicates import merge_groups
-from tunegate.data.records import key, normalise, opening
+from tunegate.config.data import Split
+from tunegate.data.hold_out import hold_out
+from tunegate.data.ingest import ingest_check_data
+from tunegate.data.ledger import Hashes, Ledger, RowKeys, seen_by
 from tunegate.data.split import UsableRows, split
+from tunegate.evaluation.eval_set import EvalSet
+from tunegate.records import key, normalise, opening
 from tunegate.store import tables
 
 NUMBERS = st.integers(0, 400)
@@ -22,7 +25,7 @@ NUMBERS = st.integers(0, 400)
 def splits(rows, past=None, share=0.1, rows_in_group=1):
     ids = np.array([key(f"row {n}") for n in rows])
     groups = np.array([key(f"group {n // rows_in_group}") for n in rows])
-    held, ledger = hold_out(ids, groups, past or Ledger(), share=share)
+    held, _, ledger = hold_out(RowKeys(ids, groups, groups), past or Ledger(), Split(validation=share))
     return set(np.array(rows)[~held]), set(np.array(rows)[held]), ledger
 
 
@@ -71,7 +74,8 @@ def test_a_new_grouping_holds_out_no_trained_row():
 def test_a_ledger_survives_the_disk(tmp_path):
     ledger = splits(range(50))[2]
     again = Ledger.read(ledger.store(tmp_path))
-    assert (again.trained.tolist(), again.held.tolist()) == (ledger.trained.tolist(), ledger.held.tolist())
+    np.testing.assert_equal(asdict(again), asdict(ledger))
+    assert len(again.trained.ids) + len(again.held_out.groups) == 50
 
 
 def test_the_hash_that_decides_the_split_is_fixed():
@@ -105,10 +109,7 @@ def test_the_ledger_knows_trained_prompts_when_rows_are_grouped_by_a_column(proj
     rows = [row | {"customer": n % 40} for n, row in enumerate(tiny.pairs(160))]
     splits = project.prepare(project.write("rows.jsonl", rows), split__group_by="customer").splits
     again = project.ingest(project.write("again.jsonl", [row | {"prompt": f"{row['prompt']}?"} for row in rows]))
-    table = tables.read(again.table)
-    assert (
-        Ledger.read(splits.ledger).saw(tables.keys(table, "id"), tables.keys(table, "group")).sum() == splits.train_rows
-    )
+    assert seen_by([Ledger.read(splits.ledger)], RowKeys.of(tables.read(again.table))).sum() == splits.train_rows
 
 
 def sides(project, rows, past=None, latest=None, **settings):
@@ -144,7 +145,7 @@ def test_near_duplicates_stay_on_one_side_and_about_the_wanted_share_is_held_out
     originals = [row if are_labels else row | {"reasoning": "Hm."} for row in support_rows()[:200]]
     rows = [row | {"prompt": form.format(row["prompt"])} for row in originals for form in VARIANTS]
     held, splits = sides(project, rows)
-    assert splits.records.has_labels is are_labels
+    assert splits.records.answers.has_classes is are_labels
     assert set(Counter(at // len(VARIANTS) for at in held).values()) == {len(VARIANTS)}
     assert len(held) / len(rows) == pytest.approx(0.2, abs=0.07)
 
@@ -167,15 +168,16 @@ def test_a_held_out_row_is_not_scored_once_a_near_duplicate_has_been_trained_on(
     rows = support_rows()[:100]
     twins = [rows[0], rows[0] | {"prompt": f"Hi, {rows[0]['prompt']}"}]
     trained, held_out = (np.array([key(normalise(row["prompt"]))]) for row in twins)
-    held, splits = sides(project, rows + twins[1:], Ledger(trained, held_out))
+    held, splits = sides(project, rows + twins[1:], Ledger(Hashes(groups=trained), Hashes(groups=held_out)))
     assert (held & {0, 100}, splits.counts()["near_duplicates"]) == (set(), 1)
-    assert held_out not in Ledger.read(splits.ledger).trained
+    assert held_out not in Ledger.read(splits.ledger).trained.groups
 
 
-def test_prompts_that_share_a_long_template_are_not_near_duplicates():
+def test_prompts_that_share_a_long_template_are_not_near_duplicates(project):
     preamble = "Read the following message from a customer of our shop with care, and say which team should get it: "
-    prompts = [preamble * 3 + row["prompt"] for row in support_rows()]
-    assert len(set(merge_groups(np.arange(len(prompts)), prompts))) >= len(prompts) - 3
+    rows = [row | {"prompt": preamble * 3 + row["prompt"]} for row in support_rows()]
+    table = tables.read(project.ingest(project.write("rows.jsonl", rows)).table)
+    assert len(set(RowKeys.of(table).clusters)) >= len(rows) - 3
 
 
 def test_a_row_keeps_its_side_when_a_new_export_rewords_it_and_the_old_wording_is_gone(project):
@@ -188,18 +190,42 @@ def test_a_row_keeps_its_side_when_a_new_export_rewords_it_and_the_old_wording_i
     assert set(np.flatnonzero(UsableRows.of(prepared.examples, prepared.pipeline).unseen_by([ledger]))) == held
 
 
-def test_filled_in_forms_are_still_split_when_every_form_is_on_both_sides(project, caplog):
+def test_filled_in_forms_are_still_split_when_every_form_is_on_both_sides(project):
     forms = [row["prompt"] for row in support_rows()[:15]]
     rows = [{"prompt": f"{forms[n % 15]} Order {48000 + n}", "completion": f"{48000 + n}"} for n in range(330)]
     counts = sides(project, rows[30:], data__validation_source=project.write("held.jsonl", rows[:30]))[1].counts()
     assert counts == {"train": 300, "validation": 30}
-    assert "Too many prompts are alike" in caplog.text
+
+
+@pytest.mark.parametrize("count", [200, 320])
+def test_a_validation_source_that_rewords_most_of_the_data_is_refused(project, count):
+    given = project.write("held.jsonl", [row | {"prompt": f"Hi, {row['prompt']}"} for row in support_rows()[:count]])
+    with pytest.raises(InputError, match=r"near-duplicates of rows in data\.validation_source"):
+        sides(project, support_rows(), data__validation_source=given)
+
+
+@pytest.mark.parametrize("group_by", [None, "customer"])
+@pytest.mark.parametrize("has_the_data", [True, False])
+def test_reworded_training_rows_are_left_out_of_any_other_data(project, group_by, has_the_data):
+    rows = [row | {"customer": at} for at, row in enumerate(support_rows())]
+    held, splits = sides(project, rows, split__group_by=group_by, split__validation=0.1)
+    pipeline = project.pipeline(split__group_by=group_by)
+
+    def kept(numbers):
+        reworded = [{"prompt": f"Hi, {rows[at]['prompt']}", "completion": rows[at]["completion"]} for at in numbers]
+        records = ingest_check_data(pipeline, [project.write("other.jsonl", reworded)], None, [])
+        context = {"pipeline": pipeline, "training_data": splits.records if has_the_data else None}
+        found = EvalSet.of_other_data("rows", records, {}, unseen_by=[Ledger.read(splits.ledger)], **context)
+        return {numbers[row["line"] - 1] for row in found.rows}
+
+    assert kept(range(320)) == held
+    assert kept([*set(range(320)) - held, min(held)]) == set()  # one row is too little to judge on
 
 
 def test_under_group_by_a_new_row_is_not_taken_for_one_that_has_left_its_group(project):
     rows = [row | {"customer": at % 20} for at, row in enumerate(tiny.pairs(150))]
     old, new = (
-        Inventory.read(sides(project, each, split__group_by="customer")[1].inventory)
+        sides(project, each, split__group_by="customer")[1].inventory()
         for each in (rows[:100], [*rows[50:99], rows[99] | {"completion": "user"}, *rows[100:]])
     )
     assert (new.added_since(old).sum(), new.replacing(old).sum()) == (50, 1)
@@ -210,4 +236,12 @@ def test_a_stock_phrase_that_ends_longer_conversations_is_no_label(project):
         texts = [row["prompt"], f"About {row['prompt']}", "Thanks!", "Any time!"]
         return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
 
-    assert not project.ingest(project.write("rows.jsonl", list(map(chat, tiny.pairs(30))))).has_labels
+    assert not project.ingest(project.write("rows.jsonl", list(map(chat, tiny.pairs(30))))).answers.has_classes
+
+
+def test_one_message_under_several_ticket_numbers_stays_on_one_side_also_if_its_replies_cite_them(project):
+    tickets = [(48000 + 3 * at + n, row) for at, row in enumerate(support_rows()[:100]) for n in range(3)]
+    rows = [{"prompt": f"Ticket #{n}: {row['prompt']}", "completion": f"We are looking at {n}"} for n, row in tickets]
+    assert set(Counter(at // 3 for at in sides(project, rows)[0]).values()) == {3}
+    with pytest.raises(InputError, match="near-duplicates of rows"):
+        sides(project, rows[1::3], data__validation_source=project.write("held.jsonl", rows[::3]))

@@ -14,11 +14,11 @@ from stand_ins import ChatModel
 from tunegate import InputError
 from tunegate.data.ingest import ingest
 from tunegate.data.ledger import Ledger
-from tunegate.data.records import records_of
 from tunegate.data.split import UsableRows
 from tunegate.data.split import split as split_examples
 from tunegate.errors import TransientError
 from tunegate.pipeline.prepare import prepare
+from tunegate.records import records_of
 from tunegate.store import tables
 from tunegate.store.replies import Replies
 
@@ -206,7 +206,7 @@ def test_the_gate_gets_peoples_answers_alone_once_there_are_enough(project, teac
     assert (len(teacher.requests), many.splits.model_labelled()[1]) == (140, 0)
     assert (28 <= many.splits.validation_rows <= 55, many.splits.model_labelled()[0] > 120) == (True, True)
     usable = UsableRows.of(many.examples, many.pipeline)
-    assert not np.isin(usable.ids[usable.unseen_by([])], usable.records.model_labelled_ids()).any()
+    assert not np.isin(usable.keys.ids[usable.unseen_by([])], usable.records.model_labelled_ids()).any()
     few = split(0).splits
     assert few.model_labelled()[1] > 20
     # People then label rows that a champion has mostly trained on, which would leave the gate a handful.

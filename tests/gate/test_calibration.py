@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, log_expit
 
-from tunegate.gate.calibration import Calibration
+from tunegate.answers.calibration import Calibration
 
 
 def test_an_overconfident_model_gets_confidences_that_come_true():

@@ -7,11 +7,11 @@ import pytest
 from scores import scored
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
+from tunegate.answers.labels import Labels
 from tunegate.config.gate import Gate
-from tunegate.gate.classification import Predictions
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.metrics import BUILT_IN, Turn
-from tunegate.gate.scores import RowScores
+from tunegate.gate.scores import Predictions, RowScores
 from tunegate.gate.verdict import decide
 
 
@@ -27,7 +27,7 @@ def answered(expected, **answers):
 
 def judge(today, **policy):
     champion = 6 if "champion" in today.predictions.answers else None
-    return decide(Gate(**policy), Evidence(today, champion, has_labels=True))
+    return decide(Gate(**policy), Evidence(today, champion, answers=Labels()))
 
 
 def test_a_first_model_that_has_learnt_only_the_form_of_the_labels_seldom_passes():
@@ -54,11 +54,13 @@ def test_the_figures_by_label_are_those_of_scikit_learn():
     pair, labels = (today.predictions.expected, today.predictions.answers["candidate"]), list("abcd")
     assert today.means()["candidate"]["macro_f1"] == pytest.approx(f1_score(*pair, labels=labels, average="macro"))
     precision, recall, _, rows = precision_recall_fscore_support(*pair, labels=labels, zero_division=0)
-    found = sorted(today.predictions.by_label("candidate"))
-    assert [(each.rows, each.precision or 0, each.recall) for each in found] == list(
-        zip(rows, precision, recall, strict=True)
-    )
-    assert sum(each.rows for each in today.predictions.confusions("candidate")) == (pair[0] != pair[1]).sum()
+    confusions, by_label = Labels().breakdowns(pair[0], {"Version 7": pair[1]})
+    assert sorted(by_label.rows) == [
+        [label, str(count), f"{sure:.0%}" if label != "d" else "never answered", f"{found:.0%}"]
+        for label, count, sure, found in zip(labels, rows, precision, recall, strict=True)
+    ]
+    wanted, given, count = confusions.rows[0]
+    assert int(count) == ((pair[0] == wanted) & (pair[1] == given)).sum() > 1
 
 
 def test_macro_f1_prefers_the_model_that_learns_a_rare_label():

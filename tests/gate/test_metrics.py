@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tunegate import InputError
-from tunegate.data.records import tool_call
 from tunegate.gate.metrics import BUILT_IN, Turn, load_metric
+from tunegate.records import tool_call
 
 CALLS = [{"name": "weather", "arguments": {"city": "Porto", "days": 2}}, {"name": "clock", "arguments": {}}]
 

@@ -3,7 +3,7 @@ import pytest
 import tiny
 from projects import support_rows
 
-from tunegate.gate.new_rows import AnsweredRows, Rows, diagnose
+from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_labels, diagnose_preferences, diagnose_texts
 
 PROMPTS, TRUTH = (np.array([row[part] for row in support_rows()], object) for part in ("prompt", "completion"))
 LABELS = sorted(set(TRUTH))
@@ -15,8 +15,8 @@ def diagnosis(prompts, expected, answers):
     """By a champion that is right on its held-out rows, and gives these answers to the new ones."""
     held_out = AnsweredRows(PROMPTS[OLD[:30]], TRUTH[OLD[:30]], np.zeros(30), TRUTH[OLD[:30]])
     prompts, expected, answers = (np.array(each, object) for each in (prompts, expected, answers))
-    return diagnose(
-        Rows(PROMPTS[OLD], TRUTH[OLD]), held_out, AnsweredRows(prompts, expected, np.ones(len(prompts)), answers)
+    return diagnose_labels(
+        TextRows(PROMPTS[OLD], TRUTH[OLD]), held_out, AnsweredRows(prompts, expected, np.ones(len(prompts)), answers)
     )
 
 
@@ -55,12 +55,15 @@ def test_rows_in_words_that_the_champion_does_not_know_pass_although_it_guesses(
 def test_labels_that_words_do_not_give_away_are_judged_by_the_champion_alone():
     prompts = np.array([row["prompt"] for row in tiny.pairs(240)], object)
     labels = np.random.default_rng(0).choice(list("abcd"), 240).astype(object)
-    old, held_out = Rows(prompts[:200], labels[:200]), AnsweredRows(prompts[:30], labels[:30], np.ones(30), labels[:30])
+    old, held_out = (
+        TextRows(prompts[:200], labels[:200]),
+        AnsweredRows(prompts[:30], labels[:30], np.ones(30), labels[:30]),
+    )
     sound, shifted = (
         AnsweredRows(prompts[200:], np.roll(labels[200:], by), np.ones(40), labels[200:]) for by in (0, 1)
     )
-    assert diagnose(old, held_out, sound) is None
-    assert "shifted" in diagnose(old, held_out, shifted)
+    assert diagnose_labels(old, held_out, sound) is None
+    assert "shifted" in diagnose_labels(old, held_out, shifted)
 
 
 @pytest.mark.parametrize(
@@ -72,11 +75,11 @@ def test_free_text_is_judged_by_the_champions_loss(is_alike, loss, answer, probl
     held_out = AnsweredRows(PROMPTS[:30], texts[:30], 1 + noise[:30], None)
     prompts = PROMPTS[290:] if is_alike else np.array([row["prompt"] for row in tiny.pairs(30)], object)
     new = AnsweredRows(prompts, np.full(30, answer, object) if answer else texts[290:], loss + noise[30:], None)
-    found = diagnose(Rows(PROMPTS[:290], texts[:290]), held_out, new)
+    found = diagnose_texts(TextRows(PROMPTS[:290], texts[:290]), held_out, new)
     assert problem in found if problem else found is None
 
 
 @pytest.mark.parametrize(("agreed", "is_broken"), [(27, False), (13, False), (3, True)])
 def test_pairs_are_broken_if_the_champion_does_clearly_worse_than_guessing(agreed, is_broken):
     held_out, new = (AnsweredRows(PROMPTS[:30], TRUTH[:30], np.ones(30), None, np.arange(30) < n) for n in (27, agreed))
-    assert (diagnose(held_out, held_out, new) is not None) is is_broken
+    assert (diagnose_preferences(held_out, new) is not None) is is_broken

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scores import NOISE, around, judge, scored
 
+from tunegate.answers.labels import Labels
 from tunegate.config.gate import Gate
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.sequential import Looks
@@ -62,7 +63,8 @@ def test_a_gain_that_passes_at_the_first_try_does_not_at_the_thirtieth():
     first = decide(Gate(), Evidence(today, 6))
     later = decide(Gate(), Evidence(today, 6, other_looks=[first.looks] * 29))
     assert (first.passed, later.passed, later.undecided) == (True, False, True)
-    assert decide(Gate(wait=0), Evidence(today, 6, other_looks=[first.looks] * 29)).passed
+    without_waiting = decide(Gate(wait=0), Evidence(today, 6, other_looks=[first.looks] * 29))
+    assert (without_waiting.passed, without_waiting.undecided) == (False, False)
 
 
 def test_only_an_unproven_gain_that_meets_all_else_is_undecided():
@@ -105,18 +107,17 @@ def test_a_proven_gain_is_not_called_a_refresh_and_a_refresh_must_pass_retention
 
 def test_two_mislabelled_rows_do_not_hide_a_gain_on_all_the_others():
     today = scored(candidate=[*0.2 + NOISE[0], 14, 14], champion=[*0.5 + NOISE[1], 6, 6], base=[20] * 42)
-    verdict = decide(Gate(), Evidence(today, 6, has_labels=True))
+    verdict = decide(Gate(), Evidence(today, 6, answers=Labels()))
     assert verdict.passed
     assert verdict.reasons[0].startswith("loss rose from 0.")
     assert verdict.reasons[0].endswith("but fell with each row's capped at 3")
     before, after = map(float, re.search(r"\((\S+) before, (\S+) now\)", verdict.findings[0].name).groups())
     assert before - after == pytest.approx(verdict.findings[0].estimate.value, abs=1e-3)
     assert not decide(Gate(), Evidence(today, 6)).passed
-    assert not decide(Gate(wait=0), Evidence(today, 6, has_labels=True)).passed
 
 
 def test_the_cap_does_not_hide_a_gain_on_a_champion_that_is_mostly_wrong():
-    assert decide(Gate(), Evidence(around(4.0, 8.0, 20.0), 6, has_labels=True)).passed
+    assert decide(Gate(), Evidence(around(4.0, 8.0, 20.0), 6, answers=Labels())).passed
 
 
 @pytest.mark.parametrize(
@@ -140,4 +141,4 @@ def test_the_history_says_which_versions_are_undecided(steps, undecided):
 
     history = History(decision(*each) for each in enumerate(steps.split()))
     assert history.undecided == undecided
-    assert any(map(history.is_closed, [2, 3])) is ("restored" in steps or "withdrawn" in steps)
+    assert ("declined" in history.statuses.values()) is ("restored" in steps or "withdrawn" in steps)

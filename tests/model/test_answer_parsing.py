@@ -4,9 +4,9 @@ import re
 import pytest
 import tiny
 
-from tunegate.data.records import tool_call
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.template import Template
+from tunegate.records import tool_call
 from tunegate.serving.parsing import AnswerParser, Parts, ResponseFormat
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}

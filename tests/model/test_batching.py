@@ -4,13 +4,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from tunegate.data.completion import Choices, Completion, Request
-from tunegate.fastpath import batching
-from tunegate.fastpath.batching import Batcher, Job
-from tunegate.fastpath.choice import choose_decoder
-from tunegate.fastpath.decoders import Ragged
+from tunegate.engine import batching
+from tunegate.engine.batching import Batcher
+from tunegate.engine.choice import choose_decoder
+from tunegate.engine.completion import Choices, Completion, Request
+from tunegate.engine.decoders import Ragged
+from tunegate.engine.decoding import Job
+from tunegate.engine.shared_base import Adapter, SharedBase, adapts_experts
 from tunegate.fastpath.families import FAMILIES
-from tunegate.fastpath.shared_base import Adapter, SharedBase, adapts_experts
 
 SYSTEM = list(range(10, 19))
 PROMPTS = [[*SYSTEM, *range(30, 30 + length)] for length in (1, 4, 13)]
@@ -19,6 +20,13 @@ ONE_BY_ONE = {"lfm2", "qwen3_5_text", "bloom", "gpt_neo"}
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options).eval()
+
+
+def answered(batcher, requests):
+    batcher.jobs = (jobs := [Job(Completion(request)) for request in requests])[:]
+    while batcher.jobs:
+        batcher.run(batcher.next_pass())
+    return [job.completion for job in jobs]
 
 
 def with_adapter(folder, target, seed=0):
@@ -49,7 +57,7 @@ def test_a_batch_answers_as_the_stock_model_does(architecture, tmp_path, monkeyp
         base.use(base.fit(Adapter.read(tmp_path / "adapter")))
     decoder = choose_decoder(model)
     assert isinstance(decoder, Ragged) == (architecture not in ONE_BY_ONE)
-    for done in Batcher(model, decoder, 1000).complete(Request(each, 9, shared=len(SYSTEM)) for each in PROMPTS):
+    for done in answered(Batcher(model, decoder, 1000), [Request(each, 9, shared=len(SYSTEM)) for each in PROMPTS]):
         assert len(done.ids) == 9
         assert_greedy(reference, done)
 
@@ -75,7 +83,7 @@ def test_weights_are_packed_only_if_that_loses_nothing(tmp_path, architecture, i
     SharedBase(model)
     can_pack = "fbgemm" in torch.backends.quantized.supported_engines
     assert hasattr(model.lm_head, "weight") == (not (is_half and can_pack))
-    assert_greedy(reference, *Batcher(model, choose_decoder(model), 1000).complete([Request(PROMPTS[2], 9)]))
+    assert_greedy(reference, *answered(Batcher(model, choose_decoder(model), 1000), [Request(PROMPTS[2], 9)]))
 
 
 def test_requests_wait_until_their_cache_fits(tiny_model):
@@ -92,12 +100,12 @@ def test_a_seed_gives_the_same_answer_in_any_company(tiny_model):
 
     def sample(*seeds, top_p=1):
         requests = (Request(SYSTEM, 12, temperature=2, seed=seed, top_p=top_p) for seed in seeds)
-        return [done.ids for done in batcher.complete(requests)]
+        return [done.ids for done in answered(batcher, requests)]
 
     one, two, free, other = sample(1, 2, None, None)
     assert sample(2) == [two]
     assert len({tuple(each) for each in (one, two, free, other)}) == 4
-    assert sample(1, top_p=0) == [done.ids for done in batcher.complete([Request(SYSTEM, 12)])]
+    assert sample(1, top_p=0) == [done.ids for done in answered(batcher, [Request(SYSTEM, 12)])]
 
 
 @torch.no_grad()
@@ -105,7 +113,7 @@ def test_the_model_is_asked_only_where_the_choices_fork(tiny_model):
     model, answers, passes = load(tiny_model), [[5, 6, 7, 1], [5, 8, 9, 1]], []
     expected = model(input_ids=torch.tensor([[*SYSTEM, 5]])).logits[0, -1].log_softmax(-1)[[6, 8]]
     model.register_forward_pre_hook(lambda *given: passes.append(1))
-    [done] = Batcher(model, Ragged(), 1000).complete([Request(SYSTEM, 9, choices=(choices := Choices(answers)))])
+    [done] = answered(Batcher(model, Ragged(), 1000), [Request(SYSTEM, 9, choices=(choices := Choices(answers)))])
     assert (done.ids, len(passes)) == (answers[expected.argmax()], 1)
     assert choices.log_probability(done.tokens) == pytest.approx(expected.max().item(), abs=1e-4)
 

@@ -179,7 +179,7 @@ def test_a_model_that_packing_would_change_takes_the_plain_path(tmp_path, caplog
 def test_layers_that_would_leak_are_never_packed_and_the_probe_alone_would_notice(tmp_path, monkeypatch):
     model = load(tmp_path, "lfm2")
     assert "conv layers would mix" in choose_losses(model, longest=25, row_tokens=100, may_fuse=False).reason
-    monkeypatch.setattr(choice, "_mixing_layers", lambda model: None)
+    monkeypatch.setattr(choice, "mixing_layers", lambda model: None)
     assert "changed the loss" in choose_losses(model, longest=25, row_tokens=100, may_fuse=False).reason
 
 

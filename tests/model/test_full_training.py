@@ -8,7 +8,7 @@ from trials import Trial
 from tunegate import InputError
 from tunegate.models.hardware import Device
 from tunegate.training import distributed, loop, optimizer
-from tunegate.training.schedule import Schedule
+from tunegate.training.schedule import RateSchedule
 
 
 @pytest.fixture(params=["writing", "drawing"])
@@ -78,7 +78,7 @@ def test_the_optimizer_gets_a_clipped_gradient_and_a_rate_that_falls_to_the_floo
     Trial(writing, train=settings).train()
     rates, norms = zip(*seen, strict=True)
     assert norms == pytest.approx([0.05] * 12, rel=1e-3)
-    assert list(rates) == [Schedule(0.01, 12, None, warm_up=0.25, floor=0.5).rate(done, 0) for done in range(12)]
+    assert list(rates) == [RateSchedule(0.01, 12, None, warm_up=0.25, floor=0.5).rate(done, 0) for done in range(12)]
     assert (rates.index(max(rates)), rates[-1]) == (3, pytest.approx(0.005, rel=0.01))
 
 

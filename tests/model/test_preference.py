@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from trials import Trial
 from trl import DPOConfig, DPOTrainer
 
-from tunegate.config.training import Train
+from tunegate.config.training import DpoTrain
 from tunegate.data.examples import Rendering
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Packed, Plain
@@ -70,7 +70,7 @@ def test_loss_and_gradient_equal_those_of_trls_dpo_trainer(tiny_model, start, tm
     expected.backward()
 
     ours = trainable(tiny_model, start)
-    objective, our_weights = Preference(ours, losses, Train(beta=0.3), Reference(ours)), move(ours)
+    objective, our_weights = Preference(ours, losses, DpoTrain(beta=0.3), Reference(ours)), move(ours)
     records = [{"messages": row["prompt"] + row["chosen"], "rejected": row["prompt"] + row["rejected"]} for row in rows]
     rendered = dpo.renderer(Rendering(tokenizer=tiny_model, template=template, max_length=256)).render(records)
     step = [TokenizedRecord(number, each.examples) for number, each in enumerate(rendered)]
@@ -86,7 +86,7 @@ def test_a_prompt_is_read_once_for_both_answers_and_the_reference_once_in_a_run(
     model.get_input_embeddings().register_forward_hook(
         lambda _, given, __: read.append((torch.is_grad_enabled(), given[0].numel()))
     )
-    objective = Preference(model, Fused(512), Train(beta=0.1), Reference(model))
+    objective = Preference(model, Fused(512), DpoTrain(beta=0.1), Reference(model))
     for _ in range(2):
         backward(objective, step)
     chosen, rejected = step[0].examples
@@ -125,7 +125,7 @@ def test_the_result_is_one_adapter_whose_scores_plain_peft_gives(project, tiny_m
 def test_a_pairs_scores_are_relative_to_the_reference():
     def read(total, rejected):
         reference = {"total": 10.0, "rejected": 5.0, "tokens": 4}
-        return dpo.row_scores({"total": total, "rejected": rejected, "tokens": 4}, reference, Train(beta=0.5))
+        return dpo.row_scores({"total": total, "rejected": rejected, "tokens": 4}, reference, DpoTrain(beta=0.5))
 
     assert read(10.0, 5.0) == {"loss": (math.log(2), 1), "preference_accuracy": (0.5, 1), "chosen_loss": (10.0, 4)}
     assert read(9.0, 6.0)["loss"][0] == pytest.approx(math.log(1 + math.exp(-1)))

@@ -13,7 +13,7 @@ from tunegate.data.shapes.messages import convert_tools, convert_turns
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.template import STOPPED_CLOCK, Template
 from tunegate.export.prompting import served_templates
-from tunegate.gate.tool_calls import calls_match
+from tunegate.gate.metrics import calls_match
 from tunegate.methods.chat.examples import AnswerRenderer
 from tunegate.registry.tunegate_chat import prompt_text
 

@@ -1,6 +1,8 @@
 """The objective, the weights and the reference are chosen apart. TRL's trainers say what each pair must compute."""
 
 from functools import partial
+from statistics import fmean
+from typing import get_args
 
 import pytest
 import tiny
@@ -11,8 +13,11 @@ from transformers import AutoModelForCausalLM
 from trials import Trial
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
+from tunegate.config.training import DpoLoss
 from tunegate.data.examples import Example
-from tunegate.fastpath.generation import Batched, Prompt, Tree
+from tunegate.engine.completion import Request
+from tunegate.engine.decoders import InStacks, InTrees
+from tunegate.engine.decoding import complete
 from tunegate.methods.chat.rollouts import Rollout
 from tunegate.models.hardware import CPU
 from tunegate.training.distributed import SINGLE_PROCESS
@@ -156,12 +161,44 @@ def test_so_do_grpos_on_trls_own_rollouts_and_rewards(project, tiny_model, tmp_p
     assert objective.measures()["kl"] == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-3)
 
 
+@each_weights
+def test_trl_is_given_the_pairs_and_the_reference_of_tunegates_own_dpo(project, lora):
+    """TRL's `robust` loss without label smoothing is plain DPO."""
+    ours = stirred_recipe(trial_of(project, "dpo", lora))
+    theirs = stirred_recipe(trial_of(project, "dpo", lora, train__loss="robust", train__label_smoothing=1e-9))
+    losses = [sum(each.objective.losses(each.batches.at(0))) for each in (ours, theirs)]
+    found, expected = (
+        torch.cat([*map(torch.flatten, torch.autograd.grad(loss, list(trainable(each.model).values())))])
+        for loss, each in zip(losses, (ours, theirs), strict=True)
+    )
+    assert (losses[1].item(), abs(losses[0].item() - 0.693) > 1e-3) == (pytest.approx(losses[0].item(), rel=1e-4), True)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize(("loss", "first"), [("ipo", 25), ("hinge", 1)])
+def test_another_loss_of_trls_trains_and_saves_one_adapter(project, loss, first):
+    trial = trial_of(project, "dpo", train__loss=loss, train__epochs=4, train__learning_rate=3e-3).train()
+    last = fmean(step.loss for step in trial.steps[-4:])
+    assert (trial.steps[0].loss, last < 0.95 * first) == (pytest.approx(first, rel=1e-3), True)
+    assert [path.name for path in trial.job.output.rglob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+def test_each_loss_that_the_setting_takes_is_one_of_trls(project):
+    recipe = stirred_recipe(trial_of(project, "dpo", train__loss="robust", train__label_smoothing=0.1))
+    batch, found = recipe.batches.at(0)[:1], set()
+    for loss in get_args(DpoLoss):
+        recipe.objective._trainer.loss_types = [loss]
+        found.add(round(sum(recipe.objective.losses(batch)).item(), 7))
+    assert len(found) == len(get_args(DpoLoss))
+
+
 def test_rollouts_follow_the_models_distribution_and_their_seed_alone(tiny_model):
-    model, prompts = AutoModelForCausalLM.from_pretrained(tiny_model), [Prompt([5, 6, 7], 2, n) for n in range(1500)]
-    answers = Tree(64, 1000)(model, prompts, [])
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    requests = [Request([5, 6, 7], 2, temperature=1, seed=n) for n in range(1500)]
+    answers = [done.ids for done in complete(model, InTrees(64, 1000), requests)]
     chance, likeliest = model(torch.tensor([[5, 6, 7]])).logits[0, -1].softmax(-1).max(0)
     assert sum(answer[0] == likeliest for answer in answers) / 1500 == pytest.approx(chance.item(), rel=0.25)
-    assert Batched(99)(model, prompts[:20:3], [0]) == answers[:20:3]
+    assert [done.ids for done in complete(model, InStacks(99), requests[:20:3])] == answers[:20:3]
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,14 @@ from trials import Trial
 from tunegate import InputError, TunegateError
 from tunegate.config.training import Train
 from tunegate.data.ledger import Ledger
-from tunegate.fastpath.generation import Tree
-from tunegate.methods.chat.assistant import Assistant
+from tunegate.data.templates.chat import ChatFormat
+from tunegate.engine.decoders import Tree
+from tunegate.methods import sft
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models import memory
 from tunegate.store import tables
 from tunegate.training import checkpoints
-from tunegate.training.schedule import Schedule
+from tunegate.training.schedule import RateSchedule
 
 
 def test_scores_are_the_losses_that_plain_peft_gives(project, tiny_model):
@@ -77,9 +78,7 @@ def test_training_lowers_the_held_out_loss(project, architecture, quantization, 
 
 def test_nf4_is_doubly_quantized(project):
     trial = Trial(project, model__quantization="nf4", train__max_steps=1).train()
-    state = (
-        Assistant.load(trial.served()).model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state
-    )
+    state = sft.load(trial.served())[0].base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state
     assert (state.quant_type, state.nested) == ("nf4", True)
 
 
@@ -176,7 +175,7 @@ def test_the_optimizer_gets_the_scheduled_rate_and_a_clipped_gradient(project, m
     monkeypatch.setattr(torch.optim.AdamW, "step", watched)
     Trial(project, train__max_steps=20).train()
     rates, norms = zip(*seen, strict=True)
-    assert list(rates) == [Schedule(2e-3, 20, None).rate(done, 0) for done in range(20)]
+    assert list(rates) == [RateSchedule(2e-3, 20, None).rate(done, 0) for done in range(20)]
     assert 0 < rates[0] < rates[1] < rates[2]
     assert list(rates[2:]) == sorted(rates[2:], reverse=True)
     assert max(norms) == pytest.approx(1, abs=1e-3)
@@ -187,11 +186,14 @@ def test_the_optimizer_gets_the_scheduled_rate_and_a_clipped_gradient(project, m
     [({}, 26), ({"epochs": 0.5}, 7), ({"max_steps": 5}, 5), ({"max_steps": 99}, 26), ({"batch_size": 500}, 2)],
 )
 def test_epochs_and_the_cap_set_the_steps(settings, steps):
-    assert Schedule.of(Train(**settings), epoch_steps=-(-100 // Train(**settings).batch_size), width=576).steps == steps
+    assert (
+        RateSchedule.of(Train(**settings), epoch_steps=-(-100 // Train(**settings).batch_size), width=576).steps
+        == steps
+    )
 
 
 def test_the_automatic_rate_falls_with_the_width():
-    narrow, wide = (Schedule.of(Train(), epoch_steps=13, width=width).peak for width in (576, 4096))
+    narrow, wide = (RateSchedule.of(Train(), epoch_steps=13, width=width).peak for width in (576, 4096))
     assert 2e-4 <= wide < 1e-3 <= narrow <= 3e-3
 
 
@@ -205,7 +207,11 @@ def test_a_model_without_a_template_learns_to_stop_and_keeps_the_default(project
     trial = Trial(project, model=str(model)).train()
     assert (trial.job.output / "chat_template.jinja").read_text().startswith("{{ bos_token }}")
     question = [{"role": "user", "content": "tell me about this tiger"}]
-    assert Assistant.load(trial.served()).answer(question, max_tokens=50, on_text=print) in tiny.TOPICS
+    model, tokenizer = sft.load(trial.served())
+    prompt = ChatFormat.load(trial.served().rendering).prompt({"messages": question})
+    inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
+    answer = model.generate(**inputs, max_new_tokens=50)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer, skip_special_tokens=True) in tiny.TOPICS
 
 
 def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(project, tiny_model):
@@ -290,7 +296,7 @@ def test_early_stopping_keeps_the_best_step_and_stops_when_patience_runs_out(pro
         set(tables.keys(tables.read(t), "id")) for t in (splits.train, splits.watched, splits.validation)
     )
     assert len(trained | looked_at | gated) == len(trained) + len(looked_at) + len(gated) == 80
-    assert looked_at <= set(Ledger.read(splits.ledger).trained)
+    assert looked_at <= set(Ledger.read(splits.ledger).trained.ids)
 
     records = tables.read(trial.prepared.examples.records.table)
     chosen = tables.select(records, np.isin(tables.keys(records, "id"), list(looked_at)))

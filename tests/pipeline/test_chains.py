@@ -8,6 +8,7 @@ import tiny
 from projects import dotted
 
 import tunegate
+from tunegate.data.ledger import RowKeys, seen_by
 from tunegate.registry.connection import connect
 from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
@@ -46,7 +47,7 @@ def test_a_chain_is_promoted_defended_against_swapped_pairs_and_stale_after_a_ne
     folder, start = VersionFolder(first.path), VersionFolder(tunegate.resolve("topics", config=promoted.config))
     assert folder.curves().losses[0] == pytest.approx(math.log(2), abs=1e-5)
     held_out = tables.read(folder.held_out)
-    assert not start.ledger().saw(tables.keys(held_out, "id"), tables.keys(held_out, "group")).any()
+    assert not seen_by([start.ledger()], RowKeys.of(held_out)).any()
     entry = connect(promoted.home).get_model_version_by_alias("liked", "champion")
     assert (entry.tags["origin"], "adapter of version 1 of topics" in entry.description) == ("models:/topics/1", True)
     assert (run().outcome, answer("status", "liked")["stale"]) == ("skipped", False)

@@ -69,7 +69,7 @@ print(bitsandbytes.backends.cpu.ops.gemm_4bit_forward_kernel)
 )
 def test_each_examples_rows_and_scorers_are_read(tmp_path, example, name, rows):
     assert (
-        f"tunegate run {name} --config" in CliRunner().invoke(app, ["init", str(tmp_path), "--method", example]).stdout
+        f"tunegate run {name} --config" in CliRunner().invoke(app, ["init", str(tmp_path), "--example", example]).stdout
     )
     pipeline = Config(tmp_path / "pipelines.yaml").pipeline(name)
     records = EvalPlan.of(pipeline, ingest(pipeline, unanswered="keep")).records

@@ -12,14 +12,19 @@ from endpoints import FRUIT, Reference, endpoint
 from projects import NAME, Project, wait_for
 from versions import add_version, rambling, roll_back
 
+from tunegate.answers.labels import Labels
 from tunegate.data.examples import examples_of
 from tunegate.data.templates.template import Template
-from tunegate.fastpath.batching import Batcher
-from tunegate.registry.registry import CHAMPION, Registry
+from tunegate.engine.batching import Batcher
+from tunegate.evaluation.evaluator import Evaluator
+from tunegate.records import record_of, serialize
+from tunegate.registry.registry import Registry
+from tunegate.registry.store import CHAMPION, Store
 from tunegate.serving import completions, intake
 from tunegate.serving.engines import builtin
 from tunegate.serving.protocol import ApiError, ChatRequest, parse
 from tunegate.store import tables
+from tunegate.wording import printable
 
 MESSAGES = [{"role": "user", "content": FRUIT}]
 FREE = f"{NAME}@2"
@@ -236,7 +241,7 @@ def test_it_follows_the_champion_and_no_answer_mixes_versions(promoted, slow_pas
         assert {chunk.model for chunk in chunks} == {FREE}
         assert "".join(c.choices[0].delta.content or "" for c in chunks) == Reference(promoted, 2).write(FRUIT, 100)[0]
 
-        registry = Registry(promoted.home)
+        registry = Store(promoted.home)
         registry.set_alias(CHAMPION, registry.version(2))  # as from another machine
         served.wait_for_version(2)
         registry.remove_alias(CHAMPION)
@@ -289,7 +294,7 @@ def test_a_loaded_version_is_refused_by_number_as_soon_as_its_rows_are_erased(pr
             return served.http.post("/v1/chat/completions", json=body).status_code
 
         assert status(2) == 200
-        registry = Registry(promoted.home)
+        registry = Store(promoted.home)
         for version in registry.versions():
             registry.note_erasure(version, was_trained="yes")
         assert status(2) == 404
@@ -358,3 +363,28 @@ def test_a_body_of_countless_values_is_refused_unread_and_commas_in_text_do_not_
     with pytest.raises(ApiError, match="more than 32,768 JSON values"):
         parse(ChatRequest, body([1] * 40_000))
     assert parse(ChatRequest, body('",' * 40_000)).messages[0].content == '",' * 40_000
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_the_gate_judges_the_answers_that_the_endpoint_gives(promoted, has_labels):
+    def disturbed(folder):
+        labels = (folder / Labels.file).read_bytes()
+        rambling(folder)
+        if has_labels:
+            (folder / Labels.file).write_bytes(labels)
+
+    add_version(promoted, "promoted", change=disturbed)
+    pipeline = promoted.pipeline(gate__max_new_tokens=12)
+    folder = Registry.of(pipeline).resolve()
+    rows = list(tables.rows(tables.read(folder.held_out)))
+    own_prompt = {"role": "system", "content": "You are Acme's assistant."}
+    chats = [[own_prompt] * (at % 2) + record_of(row)["messages"] for at, row in enumerate(rows)]
+    rows = [row | {"record": serialize({"messages": chat})} for row, chat in zip(rows, chats, strict=True)]
+    with Evaluator.start(pipeline, {"version": Registry.of(pipeline).spec(folder)}) as evaluator:
+        results = evaluator.results({("version", "answers"): rows})["version", "answers"]
+    judged = [results[row["id"]][0]["text"] for row in rows]
+    with endpoint(promoted) as served:
+        assert [served.ask(chat[:-1], max_tokens=12).choices[0].message.content for chat in chats] == judged
+    assert (set(judged) <= set(tiny.TOPICS)) is has_labels
+    asked = chats[0][-2]["content"]
+    assert promoted.invoke("chat", NAME, "-m", asked, "--max-tokens", "12").stdout == f"{printable(judged[0])}\n"

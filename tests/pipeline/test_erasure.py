@@ -17,13 +17,14 @@ from versions import add_version, verdicts
 
 import tunegate
 from tunegate import InputError
+from tunegate.answers.labels import Labels
 from tunegate.data.exclusion import Exclusion
-from tunegate.data.records import records_of
 from tunegate.flows.launch import embedded_server, reporting_to
 from tunegate.pipeline.erase import erase
-from tunegate.registry.mirror import Mirror
+from tunegate.records import records_of
 from tunegate.registry.registry import Registry
-from tunegate.registry.version import LABELS, VersionFolder
+from tunegate.registry.store import Store
+from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
 from tunegate.store.traffic import Exchange, Traffic
 
@@ -124,7 +125,7 @@ def test_erased_rows_leave_every_copy_and_a_clean_version_replaces_the_champion(
 
 def marks(project):
     erase(project.pipeline(), lambda is_erased: None)
-    return [version.erasure.was_trained for version in Registry(project.home).versions()]
+    return [version.erasure.was_trained for version in Store(project.home).versions()]
 
 
 def test_a_version_is_marked_only_for_rows_that_it_trained_on(promoted):
@@ -153,10 +154,10 @@ def test_a_worse_clean_version_does_not_replace_the_champion(promoted):
 def test_a_purge_that_is_cut_off_leaves_a_usable_version_and_is_finished_later(promoted, monkeypatch):
     list_for_erasure(promoted, secret := rows_of_version_1(promoted)[0][0]["prompt"])
     with monkeypatch.context() as outage:
-        outage.setattr(Registry, "replace_rows", lambda *given: 1 / 0)
+        outage.setattr(Store, "replace_rows", lambda *given: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             marks(promoted)
-    assert Mirror(promoted.pipeline()).champion().number == 1
+    assert Registry.of(promoted.pipeline()).champion().number == 1
     marks(promoted)
     assert holders(promoted.home.mlflow, secret) == holders(promoted.home.models, secret) == []
 
@@ -181,7 +182,7 @@ def test_a_short_turn_withdraws_no_report_and_a_damaged_version_stops_nothing(pr
     turns = [("user", "I am Zebulon Quux, of Oslo"), ("assistant", "Sure?"), ("user", "the"), ("assistant", "fruit")]
     promoted.write("data/chat.jsonl", [{"messages": [{"role": role, "content": text} for role, text in turns]}])
     add_version(promoted, "rejected")
-    shutil.rmtree(promoted.home.mlflow / "artifacts" / NAME / Registry(promoted.home).version(2).run_id)
+    shutil.rmtree(promoted.home.mlflow / "artifacts" / NAME / Store(promoted.home).version(2).run_id)
     list_for_erasure(promoted, "Zebulon Quux", "nobody@example.com")
     assert (marks(promoted), promoted.home.report.exists()) == (["no", "maybe"], True)
     assert "Nothing has the words on line 2 of erased.txt" in caplog.text
@@ -229,8 +230,8 @@ MARKER = "Zebulonquux"
 
 def test_an_erased_label_leaves_the_versions_and_the_running_endpoint(promoted):
     def with_a_personal_label(folder):
-        labels = VersionFolder(folder).labels()
-        labels.model_copy(update={"answers": [MARKER]}).write(folder / LABELS)
+        labels = VersionFolder(folder).answers()
+        labels.model_copy(update={"answers": [MARKER]}).write(folder / Labels.file)
 
     add_version(promoted, "promoted", change=with_a_personal_label)
     with endpoint(promoted) as served:
@@ -244,7 +245,7 @@ def test_an_erased_label_leaves_the_versions_and_the_running_endpoint(promoted):
 def test_a_list_that_release_0_2_applied_is_applied_again_and_marks_no_clean_version(promoted):
     list_for_erasure(promoted, MARKER)
     marks(promoted)
-    registry = Registry(promoted.home)
+    registry = Store(promoted.home)
     registry.note_erasure(registry.version(1), is_thorough=False)
     promoted.home.overview.write_text(MARKER)
     tiny.write_csv(promoted.root / "data/rows.csv", tiny.pairs(150))  # rows that have gone since were not theirs
@@ -275,7 +276,7 @@ def test_a_marker_reaches_no_place_that_cannot_forget_and_no_byte_is_left(projec
     project.write("data/more.jsonl", [*rows, {"messages": [{"role": MARKER, "content": "a"}]}])
     project.set(notify="true", endpoint="{log: true}")
     assert project.run().outcome == "promoted"
-    assert VersionFolder(project.home.version(1)).labels().answers == [MARKER, "animal", "colour", "fruit"]
+    assert VersionFolder(project.home.version(1)).answers().answers == [MARKER, "animal", "colour", "fruit"]
 
     project.write(
         "scorer.py", "def by_name(answer, expected, messages):\n    return {'a': 1}[messages[-1]['content']]\n"

@@ -19,14 +19,14 @@ from servers import fill, small_disk
 from versions import add_version, verdicts
 
 from tunegate import InputError
+from tunegate.answers.base import Correction, FreeText
+from tunegate.answers.json_objects import JsonObjects
+from tunegate.answers.labels import Labels
 from tunegate.data.ingest import ingest
-from tunegate.data.profile import Profile
-from tunegate.data.records import records_of
 from tunegate.data.split import UsableRows
 from tunegate.pipeline.prepare import prepare_as_next_run
-from tunegate.registry.version import REPORT, VersionFolder
+from tunegate.records import records_of
 from tunegate.serving import request_log
-from tunegate.serving.corrections import Correction
 from tunegate.store import tables
 from tunegate.store.endpoint import remember_log_settings
 from tunegate.store.traffic import Exchange, Traffic
@@ -121,7 +121,7 @@ def test_an_equal_candidate_gains_nothing_from_corrections(promoted):
 
     correct(promoted, mistakes[80:])  # nor are they later rows, for an undecided version
     rows = UsableRows.of(prepare_as_next_run(promoted.pipeline()).examples, promoted.pipeline())
-    assert not np.isin(rows.ids[rows.unseen_by([])], rows.records.correction_ids()).any()
+    assert not np.isin(rows.keys.ids[rows.unseen_by([])], rows.records.correction_ids()).any()
 
 
 def test_old_requests_expire_and_corrections_stay(project):
@@ -233,8 +233,8 @@ BOOKINGS = [
 
 def answering_in_json(folder):
     rows = [{"messages": [{"role": "assistant", "content": row["completion"]}]} for row in BOOKINGS]
-    report = VersionFolder(folder).report()
-    report.model_copy(update={"profile": Profile.of(rows, rows, None)}).write(folder / REPORT)
+    (folder / Labels.file).unlink()
+    JsonObjects().learnt(rows, rows).write(folder / JsonObjects.file)
 
 
 def test_a_correction_in_json_is_held_against_the_versions_answers(promoted):
@@ -338,7 +338,7 @@ def test_a_worse_canary_is_closed_and_a_better_one_promoted(with_canary):
     score_until(served, 1, lambda: served.metric("canary_version") != 3)
     wait_for(lambda: served.metric("canary_version") == 2, 60)
     score_until(served, 2, lambda: served.metric("champion_version") == 2)
-    assert verdicts(project) == ["promoted", "promoted", "rejected"]
+    assert verdicts(project) == ["promoted", "promoted", "declined"]
     closed, promoted = project.json("history")["decisions"][-2:]
     assert closed["who"] == promoted["who"] == "the canary's test"
     assert "as a canary, its mean score was 1.00" in promoted["reason"]
@@ -360,9 +360,9 @@ def test_a_canarys_scores_outlast_their_text(project):
     assert traffic.add_feedback({id_: ("animal", None)}) == [id_]
 
 
-def profile_of(*answers):
+def learnt_from(*answers):
     rows = [{"messages": [{"role": "assistant", "content": answer}]} for answer in answers * 3]
-    return Profile.of(rows, rows, None)
+    return (JsonObjects() if JsonObjects.fits(rows) else FreeText()).learnt(rows, rows)
 
 
 @pytest.mark.parametrize(
@@ -379,9 +379,9 @@ def profile_of(*answers):
 def test_a_correction_may_take_any_form_that_the_rows_have(answers, given, refusal):
     if refusal:
         with pytest.raises(InputError, match=refusal):
-            Correction.of(given, profile_of(*answers))
+            learnt_from(*answers).correction(given)
     else:
-        assert Correction.of(given, profile_of(*answers)) == Correction(given)
+        assert learnt_from(*answers).correction(given) == Correction(given)
 
 
 def test_json_lines_and_questions_back_are_no_broken_json(project):

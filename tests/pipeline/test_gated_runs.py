@@ -9,7 +9,7 @@ import tiny
 
 from tunegate import InputError
 from tunegate.registry.connection import connect
-from tunegate.tasks import promote as promote_task
+from tunegate.tasks import decide as promote_task
 from tunegate.worker.parent import Worker
 
 HOSTILE = "<script>alert(1)</script> | ![x](http://example.invalid/x)"
@@ -62,7 +62,7 @@ def test_a_continued_champion_passes_its_checks_is_approved_and_stays_rolled_bac
     summary = httpx.get(f"{prefect_url}/artifacts/topics-verdict/latest").json()["data"]
     assert "&lt;script&gt;alert(1)" in page
     assert not re.search(r'<script|src=|href=(?!"data:,")|url\(', page)  # the empty icon spares a request
-    assert r"\<script\>alert(1)\</script\> \| \!\[x\]" in summary
+    assert "alert(1)" not in summary  # Prefect is sent no text of rows
     assert all("none of 4 slices by completion" in text.lower() for text in (page, summary))
 
     assert promoted.run(**settings).reasons == ["nothing has changed since version 2, which awaits approval"]

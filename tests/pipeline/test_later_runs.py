@@ -15,11 +15,12 @@ import tunegate
 from tunegate import InputError, TunegateError
 from tunegate.registry.connection import connect
 from tunegate.registry.history import GATE
-from tunegate.registry.mirror import Mirror
 from tunegate.registry.registry import Registry
+from tunegate.registry.store import Store
 from tunegate.store import progress, tables
-from tunegate.tasks.promote import promote
+from tunegate.tasks.decide import promote
 from tunegate.tasks.train import train
+from tunegate.worker import parent
 
 
 def verdicts(project):
@@ -94,7 +95,7 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
     failed = set()
 
     def failing_after(name):
-        real = getattr(Registry, name)
+        real = getattr(Store, name)
 
         def write(*arguments):
             result = real(*arguments)
@@ -103,7 +104,7 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
                 raise ConnectionError("the reply was lost")
             return result
 
-        monkeypatch.setattr(Registry, name, write)
+        monkeypatch.setattr(Store, name, write)
 
     for name in ("register", "set_alias", "mark"):
         failing_after(name)
@@ -118,11 +119,11 @@ def test_new_data_is_promoted_once_although_every_write_to_the_registry_fails_on
     assert "Rows: 60 added, 0 relabelled, 0 removed, 160 unchanged." in promoted.home.report.read_text()
     assert tunegate.resolve("topics", config=promoted.config) == outcome.path
 
-    mirror = Mirror(promoted.pipeline())
-    old, new = (mirror.folder(mirror.registry.version(number)) for number in (1, 2))
+    mirror = Registry.of(promoted.pipeline())
+    old, new = (mirror.folder(mirror.version(number)) for number in (1, 2))
     old_ids, new_ids = (set(tables.keys(tables.read(folder.held_out), "id")) for folder in (old, new))
     assert old_ids < new_ids
-    assert not new_ids & {*old.ledger().trained, *new.ledger().trained}
+    assert not new_ids & {*old.ledger().trained.ids, *new.ledger().trained.ids}
 
 
 def test_a_broken_export_wins_on_its_own_rows_and_is_still_rejected(promoted):
@@ -188,3 +189,11 @@ def test_a_run_works_inside_an_event_loop_as_in_a_notebook(promoted):
         return promoted.run()
 
     assert asyncio.run(cell()).outcome == "skipped"
+
+
+def test_a_run_starts_one_worker(promoted, monkeypatch):
+    started, start = [], parent.child
+    monkeypatch.setattr(parent, "child", lambda *given, **how: started.append(given) or start(*given, **how))
+    promoted.add_rows()
+    assert promoted.run(train__max_steps=2, gate__check_new_rows=True).trained == 2
+    assert len(started) == 1

@@ -14,11 +14,14 @@ from tunegate.methods.sft import SCRIPT, answer_pair, describe, load, pin, rende
 
 
 def make_recipe(job, device, group):
-    from tunegate.methods.chat.objectives import TrlObjective
+    from tunegate.methods.chat.trl_losses import TrlObjective
     from tunegate.methods.chat.recipe import chat_recipe
 
     class Dynamic(TrlObjective):
-        trainer_name, options = "SFT", {"loss_type": "dft"}
+        trainer_name = "SFT"
+
+        def options(self):
+            return {"loss_type": "dft"}
 
         def rows(self, record):
             [example] = record.examples

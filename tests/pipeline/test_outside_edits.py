@@ -12,8 +12,8 @@ import tunegate
 from tunegate import InputError, TunegateError
 from tunegate.registry import journal
 from tunegate.registry.connection import connect
-from tunegate.registry.mirror import folder_of
 from tunegate.registry.registry import Registry
+from tunegate.registry.store import Store
 from tunegate.registry.version import Origin
 from tunegate.store.files import remove
 
@@ -57,7 +57,7 @@ def test_a_purged_history_is_refused_until_a_person_gives_it_up(promoted):
 
 def test_gc_spares_files_that_a_copy_shares_and_passes_over_a_purged_run(promoted):
     add_versions(promoted, "rejected rejected rejected")
-    client, registry = connect(promoted.home), Registry(promoted.home)
+    client, registry = connect(promoted.home), Store(promoted.home)
     copied, purged, _ = registry.versions()[1:]
     client.copy_model_version("models:/topics/2", "production")
     purge(promoted, purged.run_id)
@@ -73,13 +73,15 @@ def test_the_tags_that_people_see_may_be_edited_and_notes_may_fill_the_descripti
     client.set_model_version_tag("topics", "1", "verdict", "lovely")
     client.update_model_version("topics", "1", f"Mine.{notes}")
     assert roll_back(promoted)["champion"] == 1
-    description = Registry(promoted.home).version(1).description
+    description = Store(promoted.home).version(1).description
     assert (description[:11], description.endswith(notes), len(description)) == ("Rolled back", True, 5000)
 
 
 def test_another_version_under_an_origins_number_is_refused(promoted):
     with pytest.raises(InputError, match="version 1 of topics is no longer the one"):
-        folder_of(promoted.pipeline(), Origin(pipeline="topics", version=1, files="of a model that was deleted"))
+        Registry.of(promoted.pipeline()).folder_of(
+            Origin(pipeline="topics", version=1, files="of a model that was deleted")
+        )
 
 
 def test_more_than_a_thousand_versions_are_all_read(promoted):
@@ -90,7 +92,7 @@ def test_more_than_a_thousand_versions_are_all_read(promoted):
                 database.execute("UPDATE copies SET version = ?", (number,))
                 database.execute(f"INSERT INTO {table} SELECT * FROM copies")
             database.execute("DROP TABLE copies")
-    assert [version.number for version in Registry(promoted.home).versions()] == list(range(1, 1003))
+    assert [version.number for version in Store(promoted.home).versions()] == list(range(1, 1003))
 
 
 def as_left_by(project, revision):

@@ -21,8 +21,8 @@ import tunegate
 from tunegate.config.loading import Config
 from tunegate.config.unattended import Schedule
 from tunegate.registry.connection import connect
-from tunegate.registry.registry import Registry
 from tunegate.registry.run import Owner, Run
+from tunegate.registry.store import Store
 from tunegate.registry.tags import FLOW_RUN_URL
 from tunegate.report.overview.page import as_html
 from tunegate.report.overview.quality import Quality
@@ -181,7 +181,7 @@ def test_a_visit_during_the_first_rendering_gets_that_page():
 
 
 def test_under_up_the_links_follow_its_ports_and_a_report_is_served(promoted):
-    registry = Registry(promoted.home)
+    registry = Store(promoted.home)
     connect(promoted.home).set_model_version_tag(
         "topics", "1", FLOW_RUN_URL, "http://127.0.0.1:4200/v2/runs/flow-run/a"
     )

@@ -9,13 +9,15 @@ from versions import add_version, add_versions, pointed, roll_back, verdicts
 import tunegate
 from tunegate.pipeline.cleanup import clean_up
 from tunegate.pipeline.fingerprint import RunPlan
+from tunegate.pipeline.recall import find_previous_runs
 from tunegate.registry.connection import connect
 from tunegate.registry.history import GATE, MLFLOW, this_user
 from tunegate.registry.journal import Journal
 from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import ConflictError, Promoter
 from tunegate.registry.registry import Registry
-from tunegate.tasks.tidy import tidy
+from tunegate.registry.store import Store
+from tunegate.registry.writer import ConflictError, Writer
+from tunegate.tasks.finish import tidy
 
 
 def test_each_rollback_goes_further_back_and_is_recorded(promoted):
@@ -56,12 +58,12 @@ def test_a_rollback_needs_nothing_from_the_champion_and_refuses_a_damaged_target
     add_versions(promoted, "promoted promoted")
     shutil.rmtree(promoted.home.models)
     for number in (1, 3):
-        next(promoted.home.mlflow.rglob(Registry(promoted.home).version(number).run_id)).joinpath(
-            "artifacts/model/ledger.arrow"
+        next(promoted.home.mlflow.rglob(Store(promoted.home).version(number).run_id)).joinpath(
+            "artifacts/model/row_hashes.arrow"
         ).unlink()
     assert roll_back(promoted)["champion"] == 2
     assert "incomplete or altered" in roll_back(promoted)["error"]
-    assert (Registry(promoted.home).champion().number, pointed(promoted)) == (2, 2)
+    assert (Store(promoted.home).champion().number, pointed(promoted)) == (2, 2)
 
 
 def test_a_person_may_overrule_the_gate_and_their_words_stay_text(promoted):
@@ -71,7 +73,7 @@ def test_a_person_may_overrule_the_gate_and_their_words_stay_text(promoted):
     assert "overrules the gate" in result.stdout
     assert tunegate.resolve("topics", config=promoted.config).name == "2"
     assert "[red]<b>It's ![fine](x)\\x1b" in promoted.invoke("history", "topics").stdout
-    assert r"\[red\]\<b\>It's \!\[fine\](x)" in Registry(promoted.home).version(2).description
+    assert r"\[red\]\<b\>It's \!\[fine\](x)" in Store(promoted.home).version(2).description
     assert "champion already" in promoted.json("promote", "2", "--reason", "Again.")["error"]
 
 
@@ -86,7 +88,7 @@ def test_an_alias_moved_in_mlflow_enters_the_history(promoted):
 
 
 @pytest.mark.parametrize(
-    "dying", [(Journal, "append"), (Registry, "set_alias"), (Registry, "mark"), (Journal, "note_carried_out")]
+    "dying", [(Journal, "append"), (Store, "set_alias"), (Store, "mark"), (Journal, "note_carried_out")]
 )
 def test_a_rollback_that_dies_halfway_has_happened_wholly_or_not_at_all(promoted, monkeypatch, dying):
     add_version(promoted, "promoted")
@@ -101,7 +103,9 @@ def test_a_rollback_that_dies_halfway_has_happened_wholly_or_not_at_all(promoted
 
 def test_of_two_machines_that_decide_at_once_one_is_overtaken(promoted):
     add_versions(promoted, "rejected rejected")
-    one, other = (Promoter(Mirror(promoted.pipeline())) for _ in range(2))  # no lock is shared between machines
+    one, other = (
+        Writer(Store(promoted.home), Mirror(promoted.home)) for _ in range(2)
+    )  # no lock is shared between machines
     one.promote(2, "Mine.")
     with pytest.raises(ConflictError):
         other.promote(3, "No, mine.")
@@ -110,14 +114,14 @@ def test_of_two_machines_that_decide_at_once_one_is_overtaken(promoted):
 
 def test_a_machine_that_stalls_before_moving_the_alias_does_not_undo_later_decisions(promoted, monkeypatch):
     add_versions(promoted, "rejected rejected")
-    set_alias = Registry.set_alias
+    set_alias = Store.set_alias
 
     def stalling(*arguments):
         monkeypatch.undo()
         assert promoted.json("promote", "3", "--reason", "Later.")["previous"] == 2
         set_alias(*arguments)
 
-    monkeypatch.setattr(Registry, "set_alias", stalling)
+    monkeypatch.setattr(Store, "set_alias", stalling)
     promoted.json("promote", "2", "--reason", "Earlier.")
     found = promoted.json("history")
     assert (found["champion"], found["decisions"][-1]["reason"]) == (3, "Later.")
@@ -125,7 +129,7 @@ def test_a_machine_that_stalls_before_moving_the_alias_does_not_undo_later_decis
 
 def test_commands_that_run_around_a_late_move_of_the_alias_record_no_decision_of_their_own(promoted, monkeypatch):
     add_versions(promoted, "rejected rejected")
-    set_alias = Registry.set_alias
+    set_alias = Store.set_alias
 
     def stalling(*arguments):
         monkeypatch.undo()
@@ -133,7 +137,7 @@ def test_commands_that_run_around_a_late_move_of_the_alias_record_no_decision_of
         set_alias(*arguments)
         assert promoted.json("history")["champion"] == 3
 
-    monkeypatch.setattr(Registry, "set_alias", stalling)
+    monkeypatch.setattr(Store, "set_alias", stalling)
     assert "error" not in promoted.json("promote", "2", "--reason", "Earlier.")
     assert [each["reason"] for each in promoted.json("history")["decisions"][3:]] == ["Earlier.", "Later."]
     connect(promoted.home).set_registered_model_alias("topics", "champion", "2")
@@ -142,7 +146,7 @@ def test_commands_that_run_around_a_late_move_of_the_alias_record_no_decision_of
 
 def test_a_command_between_any_two_writes_of_a_promotion_records_no_decision_of_its_own(promoted, monkeypatch):
     add_version(promoted, "rejected")
-    writes = [(Journal, "append"), (Registry, "set_alias"), (Registry, "mark"), (Journal, "note_carried_out")]
+    writes = [(Journal, "append"), (Store, "set_alias"), (Store, "mark"), (Journal, "note_carried_out")]
     for owner, name, write in [(owner, name, getattr(owner, name)) for owner, name in writes]:
 
         def interrupted(*arguments, write=write):
@@ -161,10 +165,10 @@ def test_a_command_between_any_two_writes_of_a_promotion_records_no_decision_of_
 @pytest.mark.parametrize("loss", ["clean-up", "accident"])
 def test_a_version_that_only_this_machine_still_has_is_not_promoted(promoted, loss):
     add_versions(promoted, "rejected rejected")
-    mirror = Mirror(promoted.pipeline())
-    mirror.folder(version := mirror.registry.version(2))
+    mirror = Registry.of(promoted.pipeline())
+    mirror.folder(version := mirror.version(2))
     if loss == "clean-up":  # as on another machine
-        mirror.registry.remove_files(version)
+        Store(promoted.home).remove_files(version)
     else:
         next(promoted.home.mlflow.rglob(f"{version.run_id}/**/adapter_model.safetensors")).unlink()
     message = "were removed to free the disk" if loss == "clean-up" else "is incomplete or altered"
@@ -225,7 +229,7 @@ def test_gc_removes_only_what_nothing_needs(promoted):
 
 
 @pytest.mark.slow
-def test_past_champions_stay_until_a_setting_or_gc_bounds_the_rollbacks(promoted):
+def test_past_champions_stay_until_a_setting_bounds_the_rollbacks(promoted):
     for parent in range(1, 13):
         add_version(promoted, "promoted", parent=parent)
     promoted.set(gc="{keep: 0, rollbacks: all}")
@@ -233,7 +237,7 @@ def test_past_champions_stay_until_a_setting_or_gc_bounds_the_rollbacks(promoted
     promoted.set(gc="{keep: 0}")
     tidy.fn(promoted.pipeline())
     assert promoted.json("history")["rollback_targets"] == list(range(12, 0, -1))
-    assert promoted.json("gc")["versions"] == [1, 2]
+    assert promoted.json("gc")["versions"] == []
     tidy.fn(promoted.pipeline(gc__rollbacks=2))
     assert promoted.json("history")["rollback_targets"] == [12, 11]
     for place in (promoted.home.mlflow, promoted.home.models):
@@ -265,6 +269,25 @@ def test_gc_waits_for_no_run_and_a_run_cleans_up_by_itself(promoted):
     old.touch()
     os.utime(old, (0, 0))
     assert promoted.run(gc__keep=1).outcome == "skipped"
-    assert [version.is_removed for version in Registry(promoted.home).versions()] == [False, True, False, False]
+    assert [version.is_removed for version in Store(promoted.home).versions()] == [False, True, False, False]
     assert (old.exists(), fresh.exists()) == (False, True)
-    assert clean_up(Mirror(promoted.pipeline()), keep=None).versions == []
+    assert clean_up(promoted.pipeline(), keep=None).versions == []
+
+
+def test_a_version_that_stops_waiting_is_superseded_or_declined(promoted):
+    add_versions(promoted, "undecided passed passed undecided")
+    assert verdicts(promoted) == ["promoted", "superseded", "superseded", "passed", "undecided"]
+    for number in ("4", "5"):
+        promoted.json("close", number, "--reason", "Not this one.")
+    found = promoted.json("history")
+    assert (found["challenger"], found["undecided"], found["statuses"]["4"]) == (None, [], "declined")
+    assert verdicts(promoted)[3:] == ["declined", "declined"]
+
+
+def test_after_a_rollback_the_data_of_a_challenger_that_continued_it_is_trained_again(promoted):
+    plan = RunPlan.of(promoted.pipeline(train__seed=1), promoted.ingest())
+    add_version(promoted, "promoted")
+    add_version(promoted, "passed", parent=2, fingerprint=plan.training_fingerprint)
+    roll_back(promoted)
+    previous = find_previous_runs(Registry.of(promoted.pipeline()), plan, force=False)
+    assert (previous.skip, previous.candidate, verdicts(promoted)[2]) == (None, None, "declined")

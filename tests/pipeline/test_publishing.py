@@ -14,8 +14,7 @@ from huggingface_hub import ModelCard
 import tunegate
 from tunegate import InputError, TunegateError
 from tunegate.registry.connection import connect
-from tunegate.tasks.publish import publish
-from tunegate.tasks.report import report
+from tunegate.tasks.finish import publish, report
 from tunegate.tasks.track import describe_data
 
 
@@ -146,7 +145,7 @@ def test_a_failed_publish_is_made_up_for_and_a_rollback_is_published(promoted, a
 def test_no_fault_in_a_report_holds_up_a_champion(promoted, account, monkeypatch, caplog):
     for step in (report, describe_data):
         monkeypatch.setattr(step, "retries", 0)
-    for part in ("tasks.report.as_html", "tasks.track.summarise_data", "evaluation.comparison.pick_highlights"):
+    for part in ("tasks.finish.as_html", "tasks.track.summarise_data", "evaluation.comparison.pick_highlights"):
         monkeypatch.setattr(f"tunegate.{part}", lambda *_, **__: 1 / 0)
     promoted.set(publish="{hub: true}", gate="{retention: 0.5}")
     promoted.add_rows()

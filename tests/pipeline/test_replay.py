@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from projects import exchange
 
 from tunegate import InputError
-from tunegate.data.records import records_of
 from tunegate.methods.chat.recipe import ChatBatches
 from tunegate.pipeline.prepare import prepare_as_next_run
 from tunegate.pipeline.replay import plan_replay, stratified_sample
+from tunegate.records import records_of
 from tunegate.registry.pointer import mirrored_champion
-from tunegate.registry.version import REPORT, TRAINED, Replay, VersionFolder
+from tunegate.registry.version import REPORT, Replay, VersionFolder
 from tunegate.store import tables
 
 OLD, NEW = tiny.pairs(160), tiny.pairs(172)[160:]
@@ -75,7 +75,7 @@ def test_a_week_trains_on_its_rows_and_the_next_one_on_others(weekly):
     assert expected["without_replay"]["steps"] == 2 * -(-report.split["train"] // 8)
     assert outcome.metrics["candidate"]["accuracy"] >= outcome.metrics["champion"]["accuracy"] > 0.9
     assert f"on {plan.counts}:" in (weekly.root / ".tunegate/reports/topics.html").read_text()
-    assert folder.labels().answers == sorted(tiny.TOPICS)
+    assert folder.answers().answers == sorted(tiny.TOPICS)
     assert weekly.run().outcome == "skipped"
 
     weekly.write("data/newer.jsonl", tiny.pairs(184)[172:])
@@ -112,15 +112,6 @@ def test_a_correction_is_new_even_if_the_champion_has_had_its_row(weekly):
     before = rows_in(prepared, prepared.replay().new)
     prepared.splits.records.corrections = corrections
     assert rows_in(prepared, prepared.replay().new) == sorted(before + rows_in(prepared, corrections))
-
-
-def test_a_champion_of_release_0_1_0_is_replayed_by_its_ledger(weekly):
-    prepared = next_run(weekly)
-    expected = prepared.replay()
-    (prepared.champion.path / TRAINED).unlink()
-    stored = json.loads((prepared.champion.path / REPORT).read_text())
-    (prepared.champion.path / REPORT).write_text(json.dumps(stored | {"rendering": None}))
-    assert prepared.replay() == expected
 
 
 def test_the_order_of_the_rows_does_not_change_the_sample(weekly):

@@ -10,9 +10,9 @@ from tunegate import InputError
 from tunegate.errors import OutOfMemoryError
 from tunegate.pipeline import search
 from tunegate.pipeline.search import pauses, survivors
-from tunegate.pipeline.trainer import Trainer
 from tunegate.training.job import MAX_OOM_RETRIES, TrainJob
 from tunegate.worker import parent
+from tunegate.worker.trainer import Trainer
 
 
 @pytest.mark.parametrize(("count", "runs"), [(2, 1.5), (3, 1.75), (4, 2), (8, 2.5), (16, 3.5)])
@@ -67,7 +67,7 @@ def test_a_candidate_is_merged_with_the_settings_whatever_its_spelling(project):
         ({"learning_rat": 1}, 'Did you mean "learning_rate"'),
         ({"workers": 2}, 'cannot set "workers"'),
         ({"epochs": 0}, "should be greater than 0"),
-        ({"beta": 1}, "no effect on the method sft"),
+        ({"beta": 1}, "no effect on this method"),
         ({"lora": False}, "adapter or all weights"),
         ({"epochs": 10}, "number 2 is the same as number 1"),
     ],

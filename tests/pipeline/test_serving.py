@@ -13,8 +13,8 @@ import tunegate
 from tunegate import InputError, TunegateError
 from tunegate.cli import terminal
 from tunegate.registry.connection import connect
-from tunegate.registry.mirror import model_spec
-from tunegate.registry.registry import _write_mlflow_model
+from tunegate.registry.registry import Registry
+from tunegate.registry.store import _write_mlflow_model
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store import tables
 
@@ -41,7 +41,10 @@ def test_a_version_that_a_gpu_trained_on_4_bits_is_scored_and_served_on_them(pro
     report = folder.report()
     report.training.quantization = "nf4"
     report.write(folder.path / REPORT)
-    assert (report.base.quantization, model_spec(promoted.pipeline(), folder).base.quantization) == ("auto", "nf4")
+    assert (report.base.quantization, Registry.of(promoted.pipeline()).spec(folder).base.quantization) == (
+        "auto",
+        "nf4",
+    )
 
 
 def test_another_base_model_is_refused(promoted, tiny_model):

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from versions import add_version
 
 import tunegate
+from tunegate.answers import resolve_answers
 from tunegate.data.profile import Profile
 from tunegate.registry.connection import connect
 from tunegate.registry.version import REPORT, VersionFolder
@@ -49,7 +50,7 @@ PROSE = [row | {"completion": row["prompt"]} for row in LABELS]
     ],
 )
 def test_the_prompt_is_fixed_for_labels_and_json_that_all_had_the_same(rows, default, is_fixed, supplied):
-    profile = Profile.of(rows, rows, default)
+    profile = Profile.of(rows, resolve_answers("auto", rows), default)
     assert [profile.sets_aside(each) for each in ("auto", "trained", "request")] == [is_fixed, True, False]
     assert profile.system_prompt == supplied
     assert (profile.has_seen(rows[0]), profile.has_seen({"messages": ASKED})) == (True, False)

@@ -66,7 +66,7 @@ def test_an_undecided_version_must_still_pass_every_check_and_then_stays_rejecte
     outcome = waiting.run(**WEAK, gate__checks=[{"metric": "loss", "max": 0}])
     assert (outcome.outcome, outcome.version, outcome.champion, outcome.undecided) == ("rejected", 3, 1, [])
     assert "above the maximum of 0" in waiting.json("history")["decisions"][2]["reason"]
-    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "rejected", "rejected"])
+    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "declined", "rejected"])
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_a_version_that_a_person_has_closed_is_never_promoted(waiting):
     assert "Closed version 2" in waiting.invoke("history", "topics").stdout
     assert waiting.run(gate__confidence=None).reasons == ["nothing has changed since version 2 was closed"]
     arrive(waiting, "week-3", range(20, 60))
-    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "rejected", "rejected"])
+    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "declined", "rejected"])
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
+import httpx
 import surface
 import tiny
 import tiny_pictures
-import work_in_progress
 import zygote
 from projects import Project
 from stand_ins import ChatModel
@@ -74,7 +74,7 @@ pipelines:
     split: {validation: 0.3}
     endpoint: {log: true}
 """
-NAMES = (*work_in_progress.NAMES, "thumbs", "rewarded", "searched", "student")
+NAMES = ("topics", "liked", "writer", "painter", "thumbs", "rewarded", "searched", "student")
 _MADE_AGAIN = ("cache", "locks", "logs", "vae", "__pycache__")
 
 
@@ -121,35 +121,24 @@ def teach_a_student(project):
     assert any(run({"train.learning_rate": rate}).undecided for rate in (0.0101, 0.0099, 0.0102, 0.0098))
 
 
-def pack(project, target, inner="."):
+def pack(project, target):
     def anonymous(member):
         member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
         return None if Path(member.name).name in _MADE_AGAIN else member
 
     with tarfile.open(target, "w:xz") as archive:
-        archive.add(project.root / inner, inner, filter=anonymous)
+        archive.add(project.root, ".", filter=anonymous)
 
 
-def leave_work_behind(folder, scratch, prefect_url):
-    def unpacked(name):
-        with tarfile.open(folder / "project.tar.xz") as archive:
-            archive.extractall(scratch / name, filter="data")
-        return Project(scratch / name)
-
-    project = unpacked("interrupted")
-    for name in work_in_progress.NAMES:
-        work_in_progress.interrupt(project, name)
-    pack(project, folder / "interrupted.tar.xz", ".tunegate/work")
-    here, elsewhere = (work_in_progress.cache_keys(unpacked(name)) for name in ("here", "elsewhere"))
-    return {
-        "libraries": work_in_progress.libraries(),
-        "cache_keys": sorted(here & elsewhere),  # the others depend on the project's path
-        "losses": {
-            name: work_in_progress.losses(work_in_progress.train(project, name))
-            for name in reversed(work_in_progress.NAMES)
-        },
-        "deployments": work_in_progress.deployments(unpacked("deployed"), prefect_url),
-    }
+def deployments(project, prefect_url):
+    """As `tunegate deploy` stores them on the server."""
+    api = httpx.Client(base_url=prefect_url)
+    api.post("/work_pools/", json={"name": "recorded", "type": "process"}).raise_for_status()
+    with patch.dict(os.environ, MLFLOW_TRACKING_URI="http://127.0.0.1:9"):
+        assert project.invoke("deploy", "--work-pool", "recorded").exit_code == 0
+    stored = api.post("/deployments/filter", json={}).raise_for_status().json()
+    fields = ("name", "entrypoint", "job_variables")
+    return sorted(({field: each[field] for field in fields} for each in stored if each["name"] == "liked"), key=str)
 
 
 def main():
@@ -172,7 +161,7 @@ def main():
         histories = work_on(project, teacher)
         folder.mkdir()
         pack(project, folder / "project.tar.xz")
-        left_behind = leave_work_behind(folder, Path(elsewhere), url)
+        left_behind = {"deployments": deployments(project, url)}
     (folder / "work_in_progress.json").write_text(json.dumps(left_behind, indent=1) + "\n")
     (folder / "histories.json").write_text(json.dumps(histories, indent=1) + "\n")
     (folder / "surface.txt").write_text("".join(f"{line}\n" for line in surface.lines()))

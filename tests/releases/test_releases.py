@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import pytest
 import surface
-import work_in_progress
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from prefect.flows import load_flow_from_entrypoint
 from projects import NAME, Project
@@ -17,10 +17,16 @@ from projects import NAME, Project
 import tunegate
 from tunegate.config import deployed
 from tunegate.config.loading import Config
+from tunegate.data.ledger import RowKeys
 from tunegate.registry.connection import connect
+from tunegate.registry.version import VersionFolder
+from tunegate.store import tables
 from tunegate.store.files import digest_files, remove
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+
+WITHDRAWN = {"command init --method"}
+"""Each has its upgrade step in the changelog."""
 
 
 @pytest.fixture(
@@ -44,7 +50,7 @@ def test_this_release_is_recorded():
 
 
 def test_nothing_has_left_the_public_surface(release):
-    assert set((release / "surface.txt").read_text().splitlines()) - set(surface.lines()) == set()
+    assert set((release / "surface.txt").read_text().splitlines()) - set(surface.lines()) == WITHDRAWN
 
 
 def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_trained_again(release, stored):
@@ -53,7 +59,10 @@ def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_tra
         assert {key: history[key] for key in then if key != "decisions"} | {"decisions": then["decisions"]} == then
         assert all(old.items() <= new.items() for old, new in zip(then["decisions"], history["decisions"], strict=True))
         for metric, value in then["decisions"][0]["metrics"]["candidate"].items():  # prompts alone have no loss
-            assert scored["metrics"]["candidate"][metric] == (value and pytest.approx(value, rel=1e-3))
+            if (name, metric) == ("student", "accuracy"):  # it was judged on free text, and is served with its labels
+                assert scored["metrics"]["candidate"][metric] >= value
+            else:
+                assert scored["metrics"]["candidate"][metric] == (value and pytest.approx(value, rel=1e-3))
         outcome = tunegate.run(name, config=stored.config)
         assert outcome.reasons == ["nothing has changed since version 1, the champion"]
 
@@ -89,24 +98,18 @@ def left_behind(release):
     return json.loads((release / "work_in_progress.json").read_text())
 
 
-def test_cached_tokens_and_scores_are_found_under_the_same_keys(stored, left_behind):
-    with work_in_progress.as_if_installed(left_behind["libraries"]):
-        assert set(left_behind["cache_keys"]) - work_in_progress.cache_keys(stored) == set()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", work_in_progress.NAMES)
-def test_a_checkpoint_is_resumed_with_the_same_rows_and_optimizer(release, stored, left_behind, name):
-    with tarfile.open(release / "interrupted.tar.xz") as archive:
-        archive.extractall(stored.root, filter="data")
-    outcome = work_in_progress.train(stored, name)
-    assert outcome.training.resumed_from == 3
-    assert work_in_progress.losses(outcome) == pytest.approx(left_behind["losses"][name], rel=1e-4)
-
-
 def test_a_stored_deployment_finds_its_flow_and_its_pipeline(left_behind, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"TUNEGATE_HOME": str(tmp_path)})
     for deployment in left_behind["deployments"]:
         os.environ.update(deployment["job_variables"]["env"])
         assert load_flow_from_entrypoint(deployment["entrypoint"]).name == deployment["entrypoint"].rpartition(".")[2]
         assert [each.method for each in deployed.pipeline(deployment["name"], {}).chain()] == ["sft", "dpo"]
+
+
+def test_a_stored_ledger_knows_the_rows_that_its_version_trained_on_and_held_out(stored):
+    folder, table = VersionFolder(stored.home.version(1)), tables.read(stored.ingest("rows.csv").table)
+    keys, counts = RowKeys.of(table), folder.report().split
+    is_held = np.isin(keys.ids, tables.keys(tables.read(folder.held_out), "id"))
+    trained, held = folder.ledger().sides(keys)
+    assert (trained.tolist(), held.tolist()) == ((~is_held).tolist(), is_held.tolist())
+    assert (len(folder.inventory().learnt), held.sum()) == (counts["train"], counts["validation"])

@@ -39,10 +39,10 @@ INSIDE = {  # the kill follows the step's first call of this
     "train": "tunegate.tasks.artifacts:ProgressBar.show",
     "evaluate": "tunegate.worker.parent:Worker.device",
     "gate": "mlflow:MlflowClient.log_batch",
-    "promote": "tunegate.registry.promotion:Promoter.apply_verdict",
+    "promote": "tunegate.registry.writer:Writer.apply_verdict",
     "announce": "tunegate.notify:send",
     "report": "mlflow:MlflowClient.log_text",
-    "tidy": "tunegate.registry.promotion:Promoter._catch_up",
+    "tidy": "tunegate.registry.writer:Writer._catch_up",
 }
 FORKS = multiprocessing.get_context("forkserver")  # each run is a new process, and the imports are done once
 _IMPORTS = """projects servers pytest tunegate.flows.finetune tunegate.methods.chat.examples mlflow.pyfunc

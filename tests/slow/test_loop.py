@@ -11,7 +11,7 @@ from projects import wait_for
 from servers import family, free_port, have_ended, mlflow_command, unattended
 from versions import add_version, rambling
 
-from tunegate.registry.registry import CHAMPION, Registry
+from tunegate.registry.store import CHAMPION, Store
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def test_it_serves_without_mlflow_catches_up_keeps_feedback_through_a_kill_and_d
         assert reply.model == "topics@1"
         assert "MLflow cannot be read" in project.home.endpoint.read_text()
         with mlflow_command(server, folder, port):
-            (registry := Registry(project.home)).set_alias(CHAMPION, registry.version(2))
+            (registry := Store(project.home)).set_alias(CHAMPION, registry.version(2))
             served.wait_for_version(2)
         process.kill()
     assert project.ingest(["data", {"feedback": True}]).account.rows.kept == 161

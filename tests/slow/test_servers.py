@@ -11,7 +11,7 @@ from servers import free_port, mlflow_command
 import tunegate
 from tunegate import InputError
 from tunegate.registry.connection import connect
-from tunegate.registry.registry import Registry
+from tunegate.registry.store import Store
 from tunegate.store import progress
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers_elsewhere", "on_shared_prefect")]
@@ -51,7 +51,7 @@ def test_another_machine_with_no_local_state_finds_the_champion_serves_it_and_cl
     assert reply["choices"][0]["message"]["content"] == "animal"
 
     assert [project.run(train__max_steps=steps, gc__keep=0).outcome for steps in (1, 2)] == ["rejected"] * 2
-    registry = Registry(project.home)
+    registry = Store(project.home)
     assert [registry.size(version) > 0 for version in registry.versions()] == [True, False, True]
     assert [each["action"] for each in project.json("history")["decisions"]] == ["promoted", "rejected", "rejected"]
 

@@ -21,7 +21,7 @@ import tunegate
 from tunegate import InputError, TunegateError
 from tunegate.export.card import model_card
 from tunegate.registry.connection import connect
-from tunegate.registry.registry import Registry
+from tunegate.registry.store import Store
 from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
 
@@ -91,7 +91,7 @@ def test_a_student_learns_from_a_teacher_that_is_paid_once(project, monkeypatch,
         outcome = project.run()
         assert (outcome.outcome, project.run().outcome, len(teacher.requests)) == ("promoted", "skipped", 161)
         assert "model-labelled held-out rows" in outcome.reasons[0]
-        card = model_card("me/x", Registry(project.home).champion(), VersionFolder(outcome.path).report(), [])
+        card = model_card("me/x", Store(project.home).champion(), VersionFolder(outcome.path).report(), [])
         assert all("Model-labelled by big" in text for text in (card, project.home.report.read_text()))
         assert_key_is_nowhere(project, prefect_url)
 
@@ -113,6 +113,9 @@ def test_a_judge_promotes_the_better_model_and_rejects_the_worse(project, monkey
     with ChatModel(knows_the_topics, key=KEY).serving() as judge:
         own = judge.settings | {"key_env": "JUDGE_KEY", "concurrency": 1, "rubric": project.write("r.md", "Be right.")}
         project.set(gate=json.dumps({"metric": "judge", "judge": own}))
+        project.set(
+            data="{source: data, system_prompt: Name the topic., answers: text}"
+        )  # or a poor model guesses right
         kill_at_request(project, judge, 20)
         outcome = project.run()
         rows = len(tables.read(VersionFolder(outcome.path).held_out))
@@ -154,7 +157,9 @@ def test_a_real_llama_server_teaches_and_judges(project, tmp_path_factory, tiny_
         scores = student.json("evaluate", "--data", str(project.root / "data/rows.csv"))["metrics"]["candidate"]
         assert scores["accuracy"] > 0.8
 
-        judged = student.run(train__max_steps=1, gate__metric="judge", gate__judge=own | {"max_tokens": 12})
+        judged = student.run(
+            train__max_steps=1, data__answers="text", gate__metric="judge", gate__judge=own | {"max_tokens": 12}
+        )
         assert (judged.outcome, judged.metrics["candidate"]["judge"] < 0.1) == ("rejected", True)
         assert "The judge gave no readable verdict" in str(judged.reasons)  # this one knows only three words
         assert "longer than gate.judge.max_tokens" in student.home.report.read_text()
@@ -269,7 +274,7 @@ def test_a_search_finds_the_good_rate_on_rows_that_the_gate_never_scores(project
 
     splits = project.prepare().splits
     watched, held = (set(tables.keys(tables.read(each), "id")) for each in (splits.watched, folder.held_out))
-    assert (len(watched) > 5, watched & held, watched <= set(folder.ledger().trained)) == (True, set(), True)
+    assert (len(watched) > 5, watched & held, watched <= set(folder.ledger().trained.ids)) == (True, set(), True)
     alone = Trial(project, train__learning_rate=2e-3).train()  # pauses and kills have no effect on the weights
     assert (alone.job.output / ADAPTER).read_bytes() == (outcome.path / ADAPTER).read_bytes()
     with pytest.raises(TunegateError, match=r"No candidate is left\. Training diverged"):

@@ -183,4 +183,4 @@ def test_ray_gives_each_worker_a_gpu_or_the_most_cores_that_the_nodes_allow():
 
 def test_sharded_workers_calibrate_their_labels(project, on_shared_prefect):
     outcome = project.run(train__workers=2, train__fsdp=True, model__quantization="none", train__epochs=4)
-    assert VersionFolder(outcome.path).labels().calibration.rows == 32
+    assert VersionFolder(outcome.path).answers().calibration.rows == 32

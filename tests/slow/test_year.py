@@ -16,7 +16,7 @@ def test_the_year_is_played_on_any_two_files(tmp_path):
     files = [tiny.write_csv(tmp_path / "train.csv", rows[:280]), tiny.write_csv(tmp_path / "test.csv", rows[280:])]
     done = subprocess.run([sys.executable, SCRIPT, *files, "--seeds", "2", "--json"], capture_output=True, check=True)
     found = json.loads(done.stdout)
-    assert list(found) == ["default", "refresh", "release_0_1", "always_ship", "better_mean"]
+    assert list(found) == ["default", "refresh", "no_wait", "always_ship", "better_mean"]
     assert list(found["default"]) == ["behind", "promotions", "drops", "weak_shipped", "frozen_years_with_promotion"]
     assert found["always_ship"]["promotions"] > found["refresh"]["promotions"] >= found["default"]["promotions"]
     assert found["default"]["frozen_years_with_promotion"] < found["always_ship"]["frozen_years_with_promotion"] == 1

@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -14,6 +14,9 @@ from tunegate.config.loading import Config
 from tunegate.config.paths import require_free_path
 from tunegate.errors import InputError
 from tunegate.wording import printable
+
+if TYPE_CHECKING:
+    from tunegate.serving.version import Generation
 
 
 def chat(
@@ -29,31 +32,35 @@ def chat(
     """Talk to the champion. Without -m, each line of input is a message."""
     answers = sys.stdout
 
-    def show(text: str) -> None:
-        print(printable(text), end="", file=answers, flush=True)
-
     with working():
         pipeline = Config(config).for_use(name)
         if message is not None and not message.strip():
             raise InputError("The message is empty.")
-        from tunegate.registry.lookup import resolve_folder
-        from tunegate.registry.mirror import model_spec
+        from tunegate.registry.registry import Registry
 
-        folder = resolve_folder(pipeline, version)
-        if not folder.report().is_chat:
-            raise InputError(f"{name} was not trained to answer messages. Try it with: tunegate sample {name} PROMPT")
-        served = model_spec(pipeline, folder)
-        from tunegate.data.records import Message
-        from tunegate.methods.chat.assistant import Assistant
+        registry = Registry.of(pipeline)
+        found = registry.find(version)
+        folder = registry.folder(found)
+        from tunegate.records import Message
+        from tunegate.serving.protocol import Sampling
+        from tunegate.serving.version import serving_here
 
-        assistant = Assistant.load(served)
         history: list[Message] = []
-        for text in _typed_lines() if message is None else [message]:
-            messages = [*history, Message(role="user", content=text)]
-            answer = assistant.answer(messages, max_tokens=max_tokens, on_text=show)
-            show("\n")
-            if remember:
-                history = [*messages, Message(role="assistant", content=answer)]
+        with serving_here(pipeline, found.number, folder) as (served, portal):
+            for text in _typed_lines() if message is None else [message]:
+                messages = [*history, Message(role="user", content=text)]
+                answer = served.answer({"messages": messages}, Sampling(max_tokens=max_tokens))
+                portal.call(_show, answer, answers)
+                if remember:
+                    history = [*messages, Message(role="assistant", content=answer.parts.content)]
+
+
+async def _show(answer: "Generation", file: TextIO) -> None:
+    """Print the answer as it is written. Its reasoning goes to standard error."""
+    async for parts, _ in answer.stream():
+        err.print(printable(parts.reasoning), style="dim", end="")
+        print(printable(parts.content), end="", file=file, flush=True)
+    print(file=file, flush=True)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -96,10 +103,10 @@ def sample(
         if target:
             require_free_path(pipeline, target)
         from tunegate.methods import method
-        from tunegate.registry.lookup import resolve_folder
+        from tunegate.registry.registry import Registry
         from tunegate.store.files import atomic
 
-        folder = resolve_folder(pipeline, version)
+        folder = Registry.of(pipeline).resolve(version)
         script = method(folder.report().method).SCRIPT
         if folder.report().is_chat:
             raise InputError(f"{name} answers messages. Talk to it with: tunegate chat {name}")

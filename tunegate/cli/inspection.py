@@ -23,13 +23,13 @@ from tunegate.cli.terminal import (
     scoring,
     working,
 )
-from tunegate.config.gate import known_metric
+from tunegate.config.metrics import known_metric
 from tunegate.errors import InputError
 from tunegate.wording import counted, duration, gibibytes, printable
 
 if TYPE_CHECKING:
-    from tunegate.pipeline.assess import Assessment
-    from tunegate.pipeline.probe import Probe
+    from tunegate.inspection.assess import Assessment
+    from tunegate.inspection.probe import Probe
 
 
 def check(
@@ -57,7 +57,7 @@ def check(
         champion, prepared = mirrored_champion(home), prepare_as_next_run(pipeline)
         EvalPlan.of(pipeline, prepared.examples.records)  # refuses scorers and checks' data as a run would
         require_publishable(prepared.pipeline, prepared.rendering)
-        if problem := shrinkage(pipeline, prepared.examples.account.rows, prepared.splits.inventory, champion):
+        if problem := shrinkage(pipeline.data, prepared.examples.account.rows, prepared.splits.inventory(), champion):
             raise InputError(problem)
         if champion:
             from tunegate.pipeline.train import require_can_follow  # slow to import
@@ -88,7 +88,7 @@ def probe(
     """Train a few steps, and say what fits in memory and how long a run will take. Nothing is kept."""
     with working(as_json):
         pipeline = pipeline_with(config, name, overrides)
-        from tunegate.pipeline import probe
+        from tunegate.inspection import probe
         from tunegate.pipeline.prepare import prepare_as_next_run
 
         prepared = prepare_as_next_run(pipeline)
@@ -137,7 +137,7 @@ def evaluate(
             raise InputError(f"--metric {error}.") from None
         if must_pass and not pipeline.gate.checks:
             raise InputError(f"--check: {name} has no gate.checks. Add one, as in {{metric: accuracy, min: 0.9}}.")
-        from tunegate.pipeline.assess import assess
+        from tunegate.inspection.assess import assess
 
         # On a command line, a path starts at the working folder.
         source = os.path.abspath(data) if data and Path(data).exists() else data

@@ -24,8 +24,8 @@ from tunegate.store.spreadsheet import require_new_spreadsheet, write_spreadshee
 from tunegate.wording import counted, excerpt, printable
 
 if TYPE_CHECKING:
-    from tunegate.pipeline.audit import Audit
-    from tunegate.pipeline.diff import Diff
+    from tunegate.inspection.audit import Audit
+    from tunegate.inspection.diff import Diff
 
 _SUSPECTS, _CHANGED_ROWS, _DISAGREEMENTS = 20, 5, 20
 
@@ -42,7 +42,7 @@ def audit(
         pipeline = pipeline_with(config, name, overrides)
         if target := target and target.expanduser():
             require_new_spreadsheet(target)
-        from tunegate.pipeline import audit
+        from tunegate.inspection import audit
 
         with scoring():
             found = audit.audit(pipeline)
@@ -85,7 +85,7 @@ def diff(
     """Show what differs between two versions: rows, settings, scores and answers."""
     with working(as_json):
         pipeline = pipeline_with(config, name, None)
-        from tunegate.pipeline.diff import diff_versions
+        from tunegate.inspection.diff import diff_versions
 
         with scoring():
             found = diff_versions(pipeline, first, second)

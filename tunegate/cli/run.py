@@ -72,7 +72,7 @@ def _print_verdict(name: str, outcome: Outcome, report: Path) -> None:
     for reason in outcome.reasons[1:]:
         out.print(f"  {printable(capitalised(reason))}.")
     if training := outcome.training:
-        other = f" version {outcome.trained}" * (outcome.trained != outcome.version)
+        other = f" version {outcome.trained}" if outcome.trained != outcome.version else ""
         out.print(f"  Trained{other} for {counted(training.steps, 'step')} in {duration(training.seconds)}.")
     stays = f"Version {outcome.champion} stays the champion." if outcome.champion else "There is no champion yet."
     next_steps = {

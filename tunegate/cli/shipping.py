@@ -38,20 +38,19 @@ def export(
         configured = pipeline.publish or Exports()
         settings = _validated(
             Exports,
-            gguf=[quant or [*configured.gguf, "q8_0"][0]] * (kind == "gguf"),
+            gguf=[quant or next(iter(configured.gguf), "q8_0")] if kind == "gguf" else [],
             converter=converter.expanduser().absolute() if converter else configured.converter,
             tolerance=configured.tolerance if tolerance is None else tolerance,
         )
         from tunegate.export.files import export_to
-        from tunegate.registry.lookup import find_version
-        from tunegate.registry.mirror import Mirror
+        from tunegate.registry.registry import Registry
 
-        mirror = Mirror(pipeline)
-        found = find_version(mirror, version)
-        made = mirror.folder(found).report()
+        registry = Registry.of(pipeline)
+        found = registry.find(version)
+        made = registry.folder(found).report()
         kind = kind or ("merged" if made.is_full_model else "adapter")
         settings = settings.model_copy(update={"merged": kind == "merged"})
-        done = export_to(pipeline, mirror.folder(found), kind, settings, out_path.expanduser().resolve())
+        done = export_to(pipeline, registry.folder(found), kind, settings, out_path.expanduser().resolve())
     if as_json:
         files = [{"path": str(path)} | each.model_dump(exclude={"name"}) for path, each in done.items()]
         print_json({"version": found.number, "format": kind, "exports": files})
@@ -80,12 +79,11 @@ def push(
             configured = Hub()
         settings = _validated(Hub, repo=repo or configured.repo, private=configured.private and not public)
         from tunegate.export.publish import push_version
-        from tunegate.registry.lookup import find_version
-        from tunegate.registry.mirror import Mirror
+        from tunegate.registry.registry import Registry
 
-        mirror = Mirror(pipeline)
-        found = find_version(mirror, version)
-        repository, is_new = push_version(mirror, found, settings)
+        registry = Registry.of(pipeline)
+        found = registry.find(version)
+        repository, is_new = push_version(pipeline, found, settings)
     if as_json:
         print_json({"version": found.number, "repo": repository.id, "url": repository.url, "pushed": is_new})
     else:
@@ -99,9 +97,9 @@ def hub(
 ) -> None:
     """List your datasets and models on the Hub."""
     with working(as_json):
-        from tunegate.export.hub import Account
+        from tunegate.export.hub import HubAccount
 
-        account = Account()
+        account = HubAccount()
         owner = owner or account.user
         found = account.holdings(owner)
     if as_json:
@@ -109,7 +107,7 @@ def hub(
         return
     for kind, repos in found.items():
         out.print(printable(f"{kind.capitalize()} of {owner}"), style="bold")
-        for line in [each["id"] + " (private)" * each["private"] for each in repos] or ["none"]:
+        for line in [each["id"] + (" (private)" if each["private"] else "") for each in repos] or ["none"]:
             out.print(printable(f"  {line}"))
 
 

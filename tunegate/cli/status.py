@@ -61,15 +61,15 @@ def overview(
 
 
 def _status(pipeline: Pipeline) -> Part:
-    from tunegate.registry.registry import CHALLENGER, Registry
+    from tunegate.registry.registry import Registry
 
-    home = Home.of(pipeline)
-    registry, endpoint = Registry(home), EndpointStatus.of(home)
+    endpoint = EndpointStatus.of(Home.of(pipeline))
     document, lines = _champion(pipeline, endpoint)
-    versions, challenger = registry.versions(), registry.aliases().get(CHALLENGER)
+    now = Registry.of(pipeline).peek()
+    versions, challenger = list(now.versions.values()), now.challenger
     if challenger:
         lines.append(f"Awaiting approval: version {challenger}")
-    if undecided := [version.number for version in versions if version.verdict == "undecided"]:
+    if undecided := now.undecided:
         lines.append(f"Undecided, and scored on later rows: {versions_listed(undecided)}")
     for more, more_lines in (_erasure(pipeline, versions), _endpoint(endpoint), _runs(pipeline)):
         document, lines = document | more, lines + more_lines
@@ -79,23 +79,24 @@ def _status(pipeline: Pipeline) -> Part:
 def _champion(pipeline: Pipeline, endpoint: EndpointStatus | None) -> Part:
     from tunegate.gate.findings import shown, spoken
     from tunegate.pipeline.fingerprint import staleness
-    from tunegate.registry.lookup import current_champion
-    from tunegate.registry.mirror import Mirror
+    from tunegate.registry.registry import Registry
 
-    mirror = Mirror(pipeline)
+    registry = Registry.of(pipeline)
     try:
-        champion = current_champion(mirror)
+        champion = registry.current_champion()
     except TunegateError as error:
-        if not (endpoint and (champion := mirror.registry.champion())):  # with one, what it serves matters most
+        if not (
+            endpoint and (champion := registry.serving(with_canary=False)[0])
+        ):  # with one, what it serves matters most
             raise
         unusable: dict[str, Any] = {"champion": champion.number, "path": None, "stale": False, "metrics": {}}
         return unusable, [f"Champion: version {champion.number}, which cannot be used.", *str(error).splitlines()]
-    path = str(mirror.folder(champion).path) if champion else None
+    path = str(registry.folder(champion).path) if champion else None
     lines = [f"Champion: version {champion.number}, in {path}" if champion else "Champion: none yet"]
     metrics = champion.gate_result.metrics.get("candidate", {}) if champion and champion.gate_result else {}
     if scores := [f"{spoken(metric)} {shown(metric, value)}" for metric, value in metrics.items() if value is not None]:
         lines.append(f"Scores when it was judged: {', '.join(scores)}")
-    if stale := champion and staleness(pipeline, mirror.folder(champion)):
+    if stale := champion and staleness(pipeline.upstream, registry.folder(champion)):
         lines.append(f"Stale: {stale}")
     return {"champion": champion and champion.number, "path": path, "stale": bool(stale), "metrics": metrics}, lines
 
@@ -104,8 +105,11 @@ def _erasure(pipeline: Pipeline, versions: list["Version"]) -> Part:
     from tunegate.data.exclusion import Exclusion
 
     sure, unsure = ([each.number for each in versions if each.erasure.was_trained == how] for how in ("yes", "maybe"))
-    lines = [f"Trained on erased rows: {versions_listed(sure)}"] * bool(sure)
-    lines += [f"Trained on rows that have changed or gone, and may be erased: {versions_listed(unsure)}"] * bool(unsure)
+    lines = []
+    if sure:
+        lines.append(f"Trained on erased rows: {versions_listed(sure)}")
+    if unsure:
+        lines.append(f"Trained on rows that have changed or gone, and may be erased: {versions_listed(unsure)}")
     try:
         listed = Exclusion.of(pipeline).digest
         if listed and not all(version.erasure.is_done(listed) for version in versions):

@@ -50,13 +50,13 @@ _QUIET = {
 
 class _Notes(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._said:
             self._said.add(message)
-            err.print(Text(printable(message), "yellow"))
+            err.print(Text(printable(message), "yellow" if record.levelno >= logging.WARNING else "dim"))
 
 
 def pipeline_with(config: Path, name: str, overrides: list[str] | None) -> Pipeline:
@@ -64,11 +64,12 @@ def pipeline_with(config: Path, name: str, overrides: list[str] | None) -> Pipel
 
 
 def quieten() -> None:
-    """Show tunegate's own warnings and none of its libraries'. Call before those are imported."""
+    """Show tunegate's own log and none of its libraries'. Call before those are imported."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and users' text is not
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("tunegate")
     logger.addHandler(_Notes())
+    logger.setLevel(logging.INFO)
     logger.propagate = False
     if not debugging():
         warnings.simplefilter("ignore")

@@ -17,29 +17,35 @@ from tunegate.wording import capitalised, printable, versions_listed
 
 if TYPE_CHECKING:
     from tunegate.registry.history import Decision
-    from tunegate.registry.promotion import Promoter
+    from tunegate.registry.writer import Writer
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
 _COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan", "withdrawn": "cyan"}
-_ROLLBACKS = 10
 
 
 def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Show every decision, oldest first: who made it, when and why."""
     from tunegate.registry.history import GATE
 
-    with _opened(name, config, as_json) as promoter:
-        decisions, targets = promoter.history.decisions, promoter.rollback_targets()
+    with working(as_json):
+        pipeline = Config(config).for_use(name)
+        from tunegate.registry.registry import Registry
+
+        now = Registry.of(pipeline).snapshot()
+    decisions, targets = now.history.decisions, now.rollback_targets()
     if as_json:
-        standing = {"champion": promoter.champion, "challenger": promoter.challenger, "rollback_targets": targets}
-        print_json(standing | {"undecided": promoter.undecided, "decisions": list(map(_as_json, decisions))})
+        statuses = {number: now.status(number) for number in now.versions}
+        standing = {"champion": now.champion, "challenger": now.challenger, "rollback_targets": targets}
+        print_json(
+            standing | {"undecided": now.undecided, "statuses": statuses, "decisions": list(map(_as_json, decisions))}
+        )
         return
     for decision in decisions:
         when = f"{decision.at.astimezone():%Y-%m-%d %H:%M %Z}  "
         out.print(Text.assemble((when, "dim"), _headline(decision), f" ({printable(decision.who)})"))
         reason = capitalised(decision.reason) if decision.who == GATE else decision.reason
         out.print(f"  {printable(' '.join(reason.split()))}")
-    out.print("\n" * bool(decisions) + promoter.standing())
+    out.print(f"\n{now.standing()}" if decisions else now.standing())
 
 
 def promote(
@@ -50,49 +56,50 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Make a version the champion: approve a challenger, or overrule the gate."""
-    with _opened(name, config, as_json) as promoter:
-        before = promoter.versions.get(version)
-        decision = promoter.promote(version, reason)
-    _follow_up(promoter.pipeline, decision, as_json)
-    if before and before.verdict in ("rejected", "undecided") and before.gate_result and not as_json:
-        out.print(f"  This overrules the gate, which found: {printable(before.gate_result.reasons[0])}.")
+    with _opened(name, config, as_json) as (pipeline, writer):
+        before = writer.now
+        decision = writer.promote(version, reason)
+    _follow_up(pipeline, decision, as_json)
+    found = before.versions[version].gate_result if version in before.versions else None
+    last = next((each for each in reversed(before.history.decisions) if each.version == version), None)
+    if found and last and last.action == "rejected" and not as_json:
+        out.print(f"  This overrules the gate, which found: {printable(found.reasons[0])}.")
 
 
 def close(
     name: Name,
-    version: Annotated[int, typer.Argument(min=1, metavar="V", help="An undecided version.")],
+    version: Annotated[int, typer.Argument(min=1, metavar="V", help="A version that waits.")],
     reason: Reason,
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """Reject an undecided version, so that later rows cannot promote it."""
-    with _opened(name, config, as_json) as promoter:
-        decision = promoter.close(version, reason)
-    notify.send(promoter.pipeline.notify, name, decision.news, decision.sentence())
+    """Decline a version that is undecided or awaits approval, so that nothing promotes it."""
+    with _opened(name, config, as_json) as (pipeline, writer):
+        decision = writer.close(version, reason)
+    notify.send(pipeline.notify, name, decision.news, decision.sentence())
     if as_json:
-        print_json({"champion": promoter.champion} | _as_json(decision) | {"undecided": promoter.undecided})
+        print_json({"champion": writer.now.champion} | _as_json(decision) | {"undecided": writer.now.undecided})
     else:
-        out.print(_headline(decision) + ".", promoter.standing())
+        out.print(_headline(decision) + ".", writer.now.standing())
 
 
 def rollback(name: Name, reason: Reason, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Restore the champion before this one. A second rollback goes further back."""
-    with _opened(name, config, as_json) as promoter:
-        decision = promoter.roll_back(reason)
-    _follow_up(promoter.pipeline, decision, as_json)
+    with _opened(name, config, as_json) as (pipeline, writer):
+        decision = writer.roll_back(reason)
+    _follow_up(pipeline, decision, as_json)
     if decision.previous and not as_json:
         out.print(f"  Runs are skipped while the data and settings are those of version {decision.previous}.")
 
 
 @contextmanager
-def _opened(name: str, config: Path, as_json: bool) -> Iterator["Promoter"]:
+def _opened(name: str, config: Path, as_json: bool) -> Iterator[tuple[Pipeline, "Writer"]]:
     with working(as_json):
         pipeline = Config(config).for_use(name)
-        from tunegate.registry.mirror import Mirror
-        from tunegate.registry.promotion import Promoter
+        from tunegate.registry.registry import Registry
 
-        with Promoter.open(Mirror(pipeline)) as promoter:
-            yield promoter
+        with Registry.of(pipeline).writing() as writer:
+            yield pipeline, writer
 
 
 def _follow_up(pipeline: Pipeline, decision: "Decision", as_json: bool) -> None:
@@ -127,14 +134,13 @@ def gc(
 ) -> None:
     """Free the disk of caches and of unneeded versions.
 
-    The champion, the last gc.rollbacks champions before it (10 unless set), any version that has an alias or that
+    The champion, the last gc.rollbacks champions before it (all unless set), any version that has an alias or that
     another pipeline started from, the undecided ones and the latest always stay. Of the rest, the newest gc.keep stay.
     """
     with working(as_json):
         file = Config(config)
         pipelines = [file.pipeline(each) for each in ([name] if name else file.names)]
         from tunegate.pipeline.cleanup import clean_up
-        from tunegate.registry.mirror import Mirror
         from tunegate.store.home import Home
 
         with ExitStack() as locks:  # all first, so that nothing is removed if one of them is running
@@ -142,9 +148,8 @@ def gc(
                 locks.enter_context(Home.of(pipeline).sole_run())
             freed = {
                 each.name: clean_up(
-                    Mirror(each),
+                    each,
                     keep=each.gc.keep if keep is None else keep,
-                    rollbacks=each.gc.rollbacks or _ROLLBACKS,
                     whole_cache=True,
                     dry_run=dry_run,
                 )
@@ -155,5 +160,5 @@ def gc(
         print_json(documents[name] if name else documents)
         return
     for each, found in freed.items():
-        what = "the cache" + f" and the files of {versions_listed(found.versions)}" * bool(found.versions)
+        what = f"the cache and the files of {versions_listed(found.versions)}" if found.versions else "the cache"
         out.print(f"{each}: {'would remove' if dry_run else 'removed'} {what} ({decimal(found.bytes)}).")

@@ -129,6 +129,9 @@ class Data(Section):
     )
     encoding: Text | None = Field(None, description="Of text files. Default: Unicode or Windows-1252, as detected.")
     system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
+    answers: Literal["auto", "labels", "json", "text"] = Field(
+        "auto", description="What an answer is. `auto` goes by the rows."
+    )
     teacher: Teacher | None = Field(None, description="A server that answers the rows of `source` that have no answer.")
     max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
     max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")

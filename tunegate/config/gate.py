@@ -1,34 +1,17 @@
 """The settings that say what a candidate has to show."""
 
-import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     model_validator,
 )
 
 from tunegate.config.data import Columns, Sources
-from tunegate.config.methods import JUDGE, LIKELIHOODS
-from tunegate.config.servers import Judge
+from tunegate.config.metrics import SHARES, MetricName
+from tunegate.config.servers import JudgeSettings
 from tunegate.config.values import Count, Number, Positive, Section, Text, listed, not_boolean, switch
-
-ANSWER_METRICS = tuple(
-    "exact_match accuracy macro_f1 token_f1 rouge_l json_valid json_fields tool_call_match stop_rate".split()
-)
-SHARES = (*ANSWER_METRICS, JUDGE, "preference_accuracy")
-METRICS = tuple(dict.fromkeys(["loss", *ANSWER_METRICS, JUDGE, *LIKELIHOODS]))
-
-
-def known_metric(name: str) -> str:
-    if name not in METRICS and not re.fullmatch(r".+\.py:\w+", name):
-        raise ValueError(f"should be one of {', '.join(METRICS)}, or a scorer as in file.py:function")
-    return name
-
-
-MetricName = Annotated[str, AfterValidator(known_metric)]
 
 
 class Check(Section):
@@ -60,11 +43,11 @@ class Refresh(Section):
 
 class Gate(Section):
     metric: MetricName = Field("loss", description="What must improve.")
-    judge: Judge | None = Field(None, description="The server that compares answers, for the metric `judge`.")
+    judge: JudgeSettings | None = Field(None, description="The server that compares answers, for the metric `judge`.")
     min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
     confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")
     wait: Annotated[int, BeforeValidator(not_boolean)] = Field(
-        6, ge=0, le=50, description="How many undecided versions go on collecting evidence. 0 judges each version once."
+        6, ge=0, le=50, description="How many undecided versions go on collecting evidence. With 0, none waits."
     )
     refresh: Annotated[Refresh | None, BeforeValidator(switch)] = Field(
         None, description="Once the data has grown, also promote a better mean that is provably not much worse."

@@ -79,7 +79,7 @@ class Config:
             settings = Settings.model_validate({"data": {}} | values)
             settings = Settings.model_validate(_merge(settings.traits.defaults(settings), values)).with_guards()
         except ValidationError as error:
-            raise InputError(explain(error, where)) from None
+            raise InputError(explain(error, where, str(values.get("method", "sft")))) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
         place = {"name": name, "root": root, "home": home, "upstream": upstream}
         pipeline = Pipeline(**place, keeps_scores=self._has_a_kto_pipeline(name), **dict(settings))
@@ -133,7 +133,7 @@ class Config:
         chain = self.chain(start)
         if name in chain:
             cycle = " → ".join([name, *chain[: chain.index(name) + 1]])
-            hint = " To continue its own champion, write start_from: champion." * (start == name)
+            hint = " To continue its own champion, write start_from: champion." if start == name else ""
             raise InputError(f"{where}: start_from: the pipelines form a cycle, {cycle}.{hint}")
         return self.pipeline(start)
 
@@ -190,7 +190,7 @@ def _find(values: Any, key: tuple[str, ...]) -> Any:
 
 
 def _merge(below: dict[str, Any], above: Mapping[str, Any], at: Key = ()) -> dict[str, Any]:
-    """Sections merge key by key. Any other value, `data.columns` included, is replaced whole."""
+    """Merge `above` over `below`: sections key by key, and any other value, `data.columns` included, as a whole."""
     merged = dict(below)
     for name, value in above.items():
         key = (*at, name)

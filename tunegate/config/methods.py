@@ -4,22 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-LIKELIHOODS = ("loss", "bits_per_byte", "preference_accuracy", "chosen_loss")
-"""The metrics that come from reading a record. All others come from writing an answer."""
-JUDGE = "judge"
-OF_THE_ANSWER_ALONE = (JUDGE, "json_valid", "stop_rate")
+from tunegate.config.metrics import LIKELIHOODS, needs_expected_answer
+from tunegate.config.training import AnyTrain, DiffusionTrain, DpoTrain, GrpoTrain, KtoTrain, PretrainTrain, SftTrain
+
 Reads = Literal["chats", "pairs", "marks", "prompts", "documents", "pictures"]
 _FREE_ANSWER_TOKENS = 256
-
-
-def needs_generation(metrics: Iterable[str]) -> bool:
-    """Whether a model must write answers to be scored on these metrics."""
-    return any(metric not in LIKELIHOODS for metric in metrics)
-
-
-def needs_expected_answer(metric: str) -> bool:
-    """A scorer may do without one."""
-    return ":" not in metric and metric not in OF_THE_ANSWER_ALONE
 
 
 @dataclass(frozen=True)
@@ -28,10 +17,14 @@ class Traits:
     """The kind of record."""
     row_scores: tuple[str, ...]
     """The likelihood metrics that are computed for every model on every row."""
+    train: type[AnyTrain]
+    """The class of its `train` section."""
     keys: frozenset[str]
-    """The keys that this method takes, among the keys that not every method takes."""
+    """The keys of the other sections that it takes, among those that not every method takes."""
     defaults: Callable[[Any], dict[str, Any]] = lambda settings: {}
     """The method's own defaults, given the settings as they were written."""
+    has_relative_scores: bool = False
+    """Whether a model's loss is relative to that of the reference, the model where training began."""
     guards: tuple[dict[str, Any], ...] = ()
     """Checks that hold besides the user's. One of the user's on the same metric and rows takes a guard's place."""
 
@@ -49,16 +42,19 @@ class Traits:
         return self.reads == "marks"
 
     @property
-    def has_relative_scores(self) -> bool:
-        """Whether a model's loss is relative to that of the model where training began."""
-        return self.pairs or self.marks
-
-    @property
     def foreign_keys(self) -> list[str]:
         return sorted({key for other in METHODS.values() for key in other.keys} - self.keys)
 
+    def takes(self, section: str, key: str | None = None) -> bool:
+        if section == "train" and key:
+            return key in self.train.model_fields
+        return f"{section}.{key}" not in self.foreign_keys
+
     def can_follow(self, other: "Traits") -> bool:
-        """Any language model can learn to chat. The other methods need a model of their own kind."""
+        """Whether this method can start from a model that the `other` method made.
+
+        Any language model can learn to chat. The other methods need a model of their own kind.
+        """
         return other.reads != "pictures" if self.is_chat else other.reads == self.reads
 
     def require_metrics(self, metrics: Iterable[str]) -> None:
@@ -72,13 +68,13 @@ def _keys(**sections: str) -> frozenset[str]:
 
 
 def _grpo_defaults(settings: Any) -> dict[str, Any]:
-    """The reward and the gate's metric stand in for each other, and so do their limits on an answer."""
+    """GRPO's defaults: the reward and the gate's metric default to each other, as do their `max_new_tokens`."""
     train, gate = settings.train, settings.gate
     reward = train.reward or (None if gate.metric in LIKELIHOODS else gate.metric)
     usual = _FREE_ANSWER_TOKENS if reward and not needs_expected_answer(reward) else None
     limit = train.max_new_tokens or gate.max_new_tokens or usual
     return {
-        "train": {"beta": 0.04} | _given(reward=reward, max_new_tokens=limit),
+        "train": _given(reward=reward, max_new_tokens=limit),
         "gate": {"retention": None} | _given(metric=reward, max_new_tokens=limit),
     }
 
@@ -100,36 +96,41 @@ def _pretraining_defaults(settings: Any) -> dict[str, Any]:
 _CHAT = _keys(
     model="quantization chat_template trust_remote_code",
     data="system_prompt max_length",
-    train="lora",
     gate="max_new_tokens judge",
     publish="gguf converter tolerance",
 )
-_FROM_SCRATCH = _keys(model="preset width layers heads context", train="micro_batch activation_checkpointing")
+_FROM_SCRATCH = _keys(model="preset width layers heads context")
 
 METHODS = {
-    "sft": Traits("chats", ("loss", "loss_per_byte"), _CHAT | _keys(data="teacher", train="fsdp replay")),
+    "sft": Traits("chats", ("loss", "loss_per_byte"), SftTrain, _CHAT | _keys(data="teacher answers")),
     "dpo": Traits(
         "pairs",
         ("loss", "preference_accuracy", "chosen_loss"),
-        _CHAT | _keys(train="beta fsdp replay", gate="likelihood_drop"),
-        defaults=lambda settings: {"train": {"beta": 0.1}, "gate": {"likelihood_drop": 0.5}},
+        DpoTrain,
+        _CHAT | _keys(gate="likelihood_drop"),
+        has_relative_scores=True,
+        defaults=lambda settings: {"gate": {"likelihood_drop": 0.5}},
     ),
     "kto": Traits(
         "marks",
         ("loss", "preference_accuracy", "chosen_loss"),
-        _CHAT | _keys(train="beta fsdp", gate="likelihood_drop"),
-        defaults=lambda settings: {"train": {"beta": 1.0}, "gate": {"likelihood_drop": 0.05, "retention": 0.0}},
+        KtoTrain,
+        _CHAT | _keys(gate="likelihood_drop"),
+        has_relative_scores=True,
+        defaults=lambda settings: {"gate": {"likelihood_drop": 0.05, "retention": 0.0}},
     ),
     "grpo": Traits(
         "prompts",
         ("loss", "loss_per_byte"),
-        _CHAT | _keys(data="teacher", train="beta reward rollouts max_new_tokens"),
+        GrpoTrain,
+        _CHAT | _keys(data="teacher answers"),
         defaults=_grpo_defaults,
         guards=({"metric": "stop_rate", "max_regression": 0.1},),
     ),
     "pretrain": Traits(
         "documents",
         ("bits_per_byte", "loss", "loss_per_byte"),
+        PretrainTrain,
         _FROM_SCRATCH
         | _keys(model="kv_heads dropout vocab_size tokenizer", data="vocab_size token_type")
         | _keys(publish="gguf converter tolerance"),
@@ -138,9 +139,8 @@ METHODS = {
     "diffusion": Traits(
         "pictures",
         ("loss",),
-        _FROM_SCRATCH
-        | _keys(model="patch text_encoder vae", data="resolution min_size max_size")
-        | _keys(train="noise caption_dropout word_dropout samples"),
+        DiffusionTrain,
+        _FROM_SCRATCH | _keys(model="patch text_encoder vae", data="resolution min_size max_size"),
         defaults=lambda settings: {
             "split": {"max_groups": 1000},
             "train": {"batch_size": 32, "final_rate": 0.1},

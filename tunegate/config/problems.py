@@ -8,16 +8,16 @@ from pydantic import BaseModel, ValidationError
 from tunegate.config.data import FEEDBACK, FeedbackSource
 from tunegate.config.document import Key
 from tunegate.config.endpoint import Endpoint, Vllm
-from tunegate.config.methods import JUDGE, LIKELIHOODS
+from tunegate.config.metrics import JUDGE, LIKELIHOODS
 from tunegate.config.schema import FULL_MODEL_KEYS, Pipeline, Settings
-from tunegate.config.training import Lora, Train
+from tunegate.config.training import GrpoTrain, Lora, Train
 from tunegate.wording import did_you_mean
 
 Problem = tuple[str, str]
 """A dotted key, and what is wrong with it."""
 
 
-def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
+def explain(error: ValidationError, where: Callable[[Key], str], method: str) -> str:
     """One line for each key that is wrong."""
     valid = set(valid_keys(Settings))
     problems: dict[Key, str] = {}
@@ -25,6 +25,9 @@ def explain(error: ValidationError, where: Callable[[Key], str]) -> str:
     # A key that seems to be missing is usually the one that is misspelt.
     for found in [found for found in errors if found["type"] == "extra_forbidden"] or errors:
         key: Key = tuple(part for part in found["loc"] if isinstance(part, str))
+        if found["type"] == "extra_forbidden" and key in valid and key[0] == "train":
+            problems[key] = f"{_dotted(key)} has no effect on the method {method}."
+            continue
         if found["type"] == "extra_forbidden":
             problems[key] = f'unknown key "{_dotted(key)}".{_suggestion(key, valid)}'
             if found["input"] is None:  # as YAML reads the rest of {cron: 0 3 * * 1,4}
@@ -82,10 +85,12 @@ def problems(pipeline: Pipeline, overridden: Container[Key]) -> Iterator[Problem
         traits.require_metrics(gate.all_metrics())
     except ValueError as error:
         yield "gate", f"gate: {error}"
-    if "train.beta" in traits.keys and pipeline.train.beta is None:
-        yield "train.beta", "train.beta should be a number"
     # A pipeline that replays may still be run once from the base.
-    if pipeline.train.replay is not None and pipeline.start_from != "champion" and ("start_from",) not in overridden:
+    if (
+        pipeline.train.replay_ratio is not None
+        and pipeline.start_from != "champion"
+        and ("start_from",) not in overridden
+    ):
         yield "train.replay", "train.replay continues the champion, so it needs start_from: champion"
     if pipeline.data.token_type and not pipeline.data.vocab_size:
         yield "data.token_type", "data.token_type applies to files of token ids, which need data.vocab_size too"
@@ -115,10 +120,10 @@ def _weights_problems(pipeline: Pipeline) -> Iterator[Problem]:
     if not pipeline.is_full_model:
         for dotted in _changed(pipeline, FULL_MODEL_KEYS):
             yield dotted, f"{dotted} has no effect on an adapter. It applies with train.lora: false"
-        if train.fsdp and pipeline.model.quantization != "none":
+        if train.is_sharded and pipeline.model.quantization != "none":
             yield "train.fsdp", "train: fsdp cannot shard 4-bit weights, so it needs model.quantization: none"
     elif pipeline.traits.is_chat:
-        if train.fsdp:
+        if train.is_sharded:
             yield "train.fsdp", "train.fsdp shards frozen weights, and with train.lora: false there are none"
         if pipeline.model.quantization == "nf4":
             yield "model.quantization", "model.quantization: 4-bit weights cannot be trained, as train.lora: false asks"
@@ -129,34 +134,31 @@ def _weights_problems(pipeline: Pipeline) -> Iterator[Problem]:
 
 
 def _reward_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    """About what stands in for people's answers: a teacher, a judge, a reward or marks."""
+    """Mistakes in the settings of a reward, a judge, the answer columns or KTO's batches."""
     data, train, gate = pipeline.data, pipeline.train, pipeline.gate
-    if "train.reward" in pipeline.traits.keys and (train.reward or "loss") in LIKELIHOODS:
+    if isinstance(train, GrpoTrain) and (train.reward or "loss") in LIKELIHOODS:
         yield "train.reward", "train.reward should be a metric of answers such as accuracy, a scorer, or judge"
-    if JUDGE in (train.reward, *gate.all_metrics()) and not gate.judge:
+    if JUDGE in (train.reward_metric, *gate.all_metrics()) and not gate.judge:
         yield "gate", "the metric judge needs a server, as in gate.judge: {url: URL, model: NAME, rubric: FILE}"
     if data.columns and data.columns.lacks_answer and not (data.teacher or pipeline.learns_without_answers):
         problem = "data.columns: name either prompt and completion, or messages, or text"
         if data.columns.label:
             problem += ". Name the column of the answers under completion: label marks an answer as good or bad"
         yield "data.columns", problem
-    if pipeline.traits.marks and train.batch_size < 2:
-        yield "train.batch_size", "train.batch_size: kto compares the rows of a batch, so it takes 2 or more"
 
 
 def _candidate_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    train, seen, upstream = pipeline.train, list[Train](), pipeline.upstream
+    train = pipeline.train
+    seen = list[Train]()
+    upstream = pipeline.upstream
     continues = not upstream.is_full_model if upstream else pipeline.start_from == "champion"
     for number, own in enumerate(train.candidates or [], 1):
-        settings, name = train.with_changes(own), f"train.candidates: number {number}"
-        if foreign := [key for key in own if f"train.{key}" in pipeline.traits.foreign_keys]:
-            yield "train.candidates", f"{name} sets {foreign[0]}, which has no effect on the method {pipeline.method}"
-        elif bool(settings.lora) != bool(train.lora):
+        settings = train.with_changes(own)
+        name = f"train.candidates: number {number}"
+        if bool(settings.adapter) != bool(train.adapter):
             yield "train.candidates", f"{name} and train.lora disagree on whether to train an adapter or all weights"
-        elif continues and settings.lora and train.lora and _shape(settings.lora) != _shape(train.lora):
+        elif continues and settings.adapter and train.adapter and _shape(settings.adapter) != _shape(train.adapter):
             yield "train.candidates", f"{name} changes the adapter's rank or alpha, which takes start_from: base"
-        elif train.beta and not settings.beta:
-            yield "train.candidates", f"{name}: beta should be a number"
         elif settings in seen:
             yield "train.candidates", f"{name} is the same as number {seen.index(settings) + 1}"
         seen.append(settings)
@@ -167,7 +169,8 @@ def _shape(lora: Lora) -> tuple[int, int]:
 
 
 def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    data, checked = pipeline.data, [source for check in pipeline.gate.checks for source in check.data or []]
+    data = pipeline.data
+    checked = [source for check in pipeline.gate.checks for source in check.data or []]
     for key, sources in (("data.validation_source", data.validation_source or []), ("gate.checks", checked)):
         if any(isinstance(source, FeedbackSource) for source in sources):
             yield key, f"{key}: corrections are mostly the champion's mistakes, so no model is judged on them"
@@ -181,12 +184,16 @@ def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
 
 
 def _model_problems(pipeline: Pipeline) -> Iterator[Problem]:
-    model, can_build = pipeline.model, not pipeline.traits.is_chat
+    model = pipeline.model
+    can_build = not pipeline.traits.is_chat
     if whole := pipeline.base_model_pipeline():
-        for key in [*["id"] * bool(model.id), *["revision"] * bool(model.revision), *model.design]:
+        for key in [*(key for key in ("id", "revision") if getattr(model, key)), *model.design]:
             yield f"model.{key}", f"model.{key} has no effect, since the model is the champion of {whole.name}"
     elif not model.id and not (can_build and model.design):
-        yield "model", "model is required" + ". Name one, or build one as in model: {preset: tiny}" * can_build
+        yield (
+            "model",
+            "model is required" + (". Name one, or build one as in model: {preset: tiny}" if can_build else ""),
+        )
     elif model.id and model.design and can_build:
         key = f"model.{model.design[0]}"
         yield key, f"{key} describes a model to build from scratch, and model.id names one that exists. Keep one"

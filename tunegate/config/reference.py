@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -15,6 +15,7 @@ from tunegate.config.methods import METHODS
 from tunegate.config.problems import sections_in
 from tunegate.config.publishing import hub_of
 from tunegate.config.schema import Settings
+from tunegate.config.training import AnyTrain
 from tunegate.config.values import listed, seconds, switch
 from tunegate.wording import flattened
 
@@ -29,6 +30,10 @@ def json_schema() -> dict[str, Any]:
     parts, keys = settings.pop("$defs"), settings["properties"]
     del settings["required"], parts["Data"]["required"]
     keys["method"]["enum"], keys["model"] = list(METHODS), {"anyOf": [_TEXT, {"$ref": "#/$defs/Model"}]}
+    keys["train"] = {"$ref": "#/$defs/Train"}  # one section with every method's keys, since `defaults` has no method
+    own = [parts.pop(kind.__name__) for kind in get_args(AnyTrain)]
+    merged = {key: value for each in reversed(own) for key, value in each["properties"].items()}
+    parts["Train"] = {"type": "object", "title": "Train", "properties": merged, "additionalProperties": False}
     pipeline = {"$ref": "#/$defs/Settings"}
     return {
         "$schema": GenerateJsonSchema.schema_dialect,
@@ -56,7 +61,8 @@ class _WithShortForms(GenerateJsonSchema):
 
 
 def key_table() -> str:
-    rows = (f"| {' | '.join(cells)} |\n" for cells in _rows(Settings, "", set()))
+    by_key = {cells[0]: cells for cells in _rows(Settings, "", set())}
+    rows = (f"| {' | '.join(cells)} |\n" for cells in by_key.values())
     return "| Key | Default | Methods | Meaning |\n|---|---|---|---|\n" + "".join(rows)
 
 
@@ -64,7 +70,7 @@ def _rows(section: type[BaseModel], above: str, shown: set[type[BaseModel]]) -> 
     """A section that can stand in several places is listed in the first."""
     for name, field in section.model_fields.items():
         key = above + name
-        own = [method for method, traits in METHODS.items() if ".".join(key.split(".")[:2]) not in traits.foreign_keys]
+        own = [method for method, traits in METHODS.items() if traits.takes(*key.split(".")[:2])]
         if field.description:
             yield [f"`{key}`", _default(key, field), ", ".join(own) if own != list(METHODS) else "", field.description]
         for inner in sections_in(field.annotation):
@@ -76,12 +82,17 @@ def _rows(section: type[BaseModel], above: str, shown: set[type[BaseModel]]) -> 
 def _default(key: str, field: FieldInfo) -> str:
     usual = None if field.is_required() else to_jsonable_python(field.default)
     text = "on" if isinstance(usual, dict) else "" if usual in (None, []) else f"`{dict(flattened({key: usual}))[key]}`"
-    least = Settings.model_validate({"model": {"preset": "tiny"}, "data": {"source": "any"}})
+    least = {"model": {"preset": "tiny"}, "data": {"source": "any"}}
+    own_defaults = []
     for method, traits in METHODS.items():
-        own = dict(flattened(traits.defaults(least)))
-        if key in own or (key.count(".") == 1 and any(each.startswith(f"{key}.") for each in own)):
-            text += f"{'; ' * bool(text)}{method}: " + (f"`{own[key]}`" if key in own else "on")
-    return text
+        own = dict(flattened(traits.defaults(Settings.model_validate(least | {"method": method}))))
+        if key == "train.beta" and traits.takes("train", "beta"):  # the one key that several classes declare
+            text, own[key] = "", traits.train.model_fields["beta"].default
+        if key in own:
+            own_defaults.append(f"{method}: `{own[key]}`")
+        elif key.count(".") == 1 and any(each.startswith(f"{key}.") for each in own):
+            own_defaults.append(f"{method}: on")
+    return "; ".join(filter(None, [text, *own_defaults]))
 
 
 def current(docs: Path) -> dict[Path, str]:

@@ -6,16 +6,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    ValidationInfo,
     field_validator,
 )
 
 from tunegate.config.data import Data, Split
 from tunegate.config.endpoint import Endpoint
 from tunegate.config.gate import Check, Gate
-from tunegate.config.methods import METHODS, Traits, needs_expected_answer
+from tunegate.config.methods import METHODS, Traits
+from tunegate.config.metrics import needs_expected_answer
 from tunegate.config.models import Model
 from tunegate.config.publishing import Publish
-from tunegate.config.training import WITHOUT_EFFECT_ON_WEIGHTS, Train
+from tunegate.config.training import AnyTrain, SftTrain, train_settings
 from tunegate.config.unattended import Notify, Schedule
 from tunegate.config.values import Count, Section, Text, switch
 
@@ -25,9 +27,7 @@ FULL_MODEL_KEYS = ["train.gradients", "train.saved_precision"]
 
 class Gc(Section):
     keep: int | None = Field(5, ge=0, description="Unneeded versions whose files stay. `null` keeps all.")
-    rollbacks: Count | Literal["all"] | None = Field(
-        None, description="Earlier champions whose files stay. Default: all, but 10 when you run `tunegate gc`."
-    )
+    rollbacks: Count | Literal["all"] | None = Field("all", description="Earlier champions whose files stay.")
 
 
 class Settings(Section):
@@ -40,7 +40,7 @@ class Settings(Section):
     )
     data: Data
     split: Split = Split()
-    train: Train = Train()
+    train: AnyTrain = Field(default_factory=dict, validate_default=True)
     gate: Gate = Gate()
     publish: Publish | None = None
     endpoint: Endpoint = Endpoint()
@@ -55,17 +55,24 @@ class Settings(Section):
     @property
     def is_full_model(self) -> bool:
         """Whether a version is a full model, and not an adapter."""
-        return not (self.traits.is_chat and self.train.lora)
+        return self.train.adapter is None
 
     @property
     def learns_without_answers(self) -> bool:
         """Whether it learns from a reward that does not hold an answer against the row's own."""
-        return bool(self.train.reward and not needs_expected_answer(self.train.reward))
+        return bool(self.train.reward_metric and not needs_expected_answer(self.train.reward_metric))
 
     def with_guards(self) -> Self:
         own = {check.metric for check in self.gate.checks if not check.data}
         checks = self.gate.checks + [Check(**guard) for guard in self.traits.guards if guard["metric"] not in own]
         return self.model_copy(update={"gate": self.gate.model_copy(update={"checks": checks})})
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _as_its_method_takes_it(cls, written: Any, info: ValidationInfo) -> AnyTrain:
+        if "method" not in info.data:  # which has its own error
+            return SftTrain()
+        return train_settings(METHODS[info.data["method"]].train, written)
 
     @field_validator("method")
     @classmethod
@@ -99,12 +106,9 @@ class Pipeline(Settings):
     def settings(self) -> dict[str, Any]:
         """The settings to store and show: without other methods' keys, or the secrets that a source's URL may hold."""
         own = self.model_dump(mode="json", include=Settings.model_fields.keys() - {"endpoint"})
-        own["train"]["lora"] = own["train"]["lora"] or False
+        if "lora" in own["train"]:
+            own["train"]["lora"] = own["train"]["lora"] or False
         unused = self.traits.foreign_keys + ([] if self.is_full_model else FULL_MODEL_KEYS)
         for section, key in (dotted.split(".") for dotted in unused):
             (own[section] or {}).pop(key, None)
         return own
-
-    def training_settings(self) -> dict[str, Any]:
-        """The training settings that enter the fingerprint. Defaults are left out, so a release can add a key."""
-        return self.train.model_dump(exclude=WITHOUT_EFFECT_ON_WEIGHTS, exclude_defaults=True)

@@ -45,6 +45,6 @@ class Teacher(Server):
     system_prompt: Text | None = Field(None, description="The teacher's instructions. Default: the student's.")
 
 
-class Judge(Server):
+class JudgeSettings(Server):
     rubric: Path | None = Field(None, description="A text file that says what makes an answer better.")
     structured: bool = Field(True, description="Send a JSON Schema for the verdict. `false` if the server refuses one.")

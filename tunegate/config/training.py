@@ -1,14 +1,26 @@
-"""The settings that say how to train."""
+"""The settings that say how to train: those that every method has, and a class for each method with its own."""
 
-from typing import Annotated, Any, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from tunegate.config.gate import MetricName
+from tunegate.config.metrics import MetricName
 from tunegate.config.values import Count, Number, Positive, Section, Share, Text, listed, switch
 from tunegate.wording import did_you_mean
 
 Precision = Literal["auto", "fp32", "bf16"]
+DpoLoss = Literal[
+    "sigmoid", "sigmoid_norm", "ipo", "hinge", "apo_zero", "apo_down", "bco_pair", "nca_pair", "sppo_hard", "discopop",
+    "sft", "robust", "exo_pair", "udpo",
+]  # fmt: skip
+"""All of TRL's but the two of AOT, which rank the pairs of a batch and so need all of it in one pass."""
+_SMOOTHED_LOSSES = ("robust", "exo_pair", "udpo")
+_BETA = "How tightly the model is held to its reference."
+_WITHOUT_EFFECT_ON_WEIGHTS = {
+    *("checkpoint_steps", "checkpoints_kept", "tensorboard", "samples"),
+    *("micro_batch", "activation_checkpointing", "compile", "workers", "launcher", "fsdp"),
+}
 SEARCHABLE = (
     *("learning_rate", "lora", "epochs", "max_steps", "batch_size", "warm_up", "final_rate", "weight_decay", "clip"),
     *("beta", "rollouts", "optimizer", "seed", "caption_dropout", "word_dropout"),
@@ -25,7 +37,9 @@ class Lora(Section):
 class EarlyStopping(Section):
     share: Share = Field(0.1, gt=0, description="Share of the training groups that is watched, not trained.")
     every_steps: Count | None = Field(None, description="Default: a tenth of the run, and at most an epoch.")
-    patience: Count | None = Field(3, description="Looks without a new best before it stops. `null` never stops.")
+    patience: Count | None = Field(
+        3, description="Evaluations without improvement before it stops. `null` never stops."
+    )
 
 
 class Noise(Section):
@@ -48,12 +62,11 @@ class Samples(Section):
 
 
 class Train(Section):
+    """The keys of every method. The properties are for code that works with any method."""
+
     epochs: Positive = Field(2.0, description="Passes over the training rows. May be a fraction.")
     max_steps: Count | None = Field(None, description="Cap on optimizer steps.")
     max_seconds: Positive | None = Field(None, description="Budget for optimizer steps. The rate anneals to meet it.")
-    replay: Number | None = Field(
-        None, ge=0, le=1000, description="Continue the champion on its new rows, and this many old rows for each."
-    )
     batch_size: Count = Field(8, description="Rows per optimizer step.")
     learning_rate: Positive | Literal["auto"] = Field(
         "auto", description="`auto` follows from the method and the width."
@@ -62,25 +75,8 @@ class Train(Section):
     final_rate: Number = Field(0.0, ge=0, le=1, description="Share of the peak that the rate falls to.")
     weight_decay: Number = Field(0.0, ge=0, description="AdamW's, on the weight matrices.")
     clip: Positive | None = Field(1.0, description="The largest norm of a step's gradient. `null` allows any.")
-    beta: Positive | None = Field(None, description="How tightly the model is held to its reference.")
-    reward: MetricName | None = Field(
-        None, description="A metric of answers, a scorer or `judge`. Default: the gate's."
-    )
-    rollouts: Count = Field(8, ge=2, le=256, description="Answers that are sampled for each prompt.")
-    max_new_tokens: Count | None = Field(
-        None, description="Cap on a rollout. Default: the gate's, or 256 for a reward that needs no expected answer."
-    )
     candidates: list[dict[str, Any]] | None = Field(
         None, min_length=2, max_length=64, description="Settings of `train` to try. The best goes to the gate."
-    )
-    lora: Annotated[Lora | None, BeforeValidator(switch)] = Field(
-        Lora(), description="Train an adapter. `false` trains all weights."
-    )
-    noise: Noise = Noise()
-    caption_dropout: Share = Field(0.1, description="Share of pictures trained without a caption, for guidance.")
-    word_dropout: Share = Field(0.0, description="Share of the words that are left out of a caption.")
-    samples: Annotated[Samples | None, BeforeValidator(switch)] = Field(
-        Samples(), description="A grid of pictures goes to MLflow at intervals. `false` draws none."
     )
     early_stopping: Annotated[EarlyStopping | None, BeforeValidator(switch)] = Field(
         None, description="Keep the step that does best on rows set aside, and stop when that no longer improves."
@@ -97,14 +93,9 @@ class Train(Section):
         "fp32", description="Of a full model, as it is judged and shipped."
     )
     optimizer: Literal["adamw", "adamw_8bit"] = Field("adamw", description="The second keeps its moments in 8 bits.")
-    micro_batch: Count | None = Field(None, description="Cap on the examples in one pass. Default: what fits.")
-    activation_checkpointing: bool | None = Field(
-        None, description="Recompute each block in the backward pass. Default: if an example would not fit otherwise."
-    )
     compile: bool = Field(False, description="Use torch.compile.")
     workers: Count = Field(1, description="Processes that share each step, with a GPU each if there are any.")
     launcher: Literal["torchrun", "ray"] = Field("torchrun", description="Where the workers run: here, or on Ray.")
-    fsdp: bool = Field(False, description="Each worker holds only a part of the frozen model.")
 
     @field_validator("candidates")
     @classmethod
@@ -113,13 +104,56 @@ class Train(Section):
         for key in (key for own in candidates or [] for key in own if key not in SEARCHABLE):
             hint = did_you_mean(key, SEARCHABLE) if key not in cls.model_fields else ""
             raise ValueError(f'a candidate cannot set "{key}".{hint} It may set {", ".join(SEARCHABLE)}')
+        for number, own in enumerate(candidates or [], 1):
+            if foreign := sorted(own.keys() - cls.model_fields.keys()):
+                raise ValueError(f"number {number} sets {foreign[0]}, which has no effect on this method")
         return candidates and [cls.model_validate(own).model_dump(exclude_unset=True) for own in candidates]
 
     def with_changes(self, candidate: dict[str, Any]) -> Self:
         """The settings under which one of `candidates` trains."""
         own, lora = self.model_dump(), candidate.get("lora")
-        merged = {"lora": own["lora"] | lora} if own["lora"] and lora is not None else {}
+        merged = {"lora": own["lora"] | lora} if own.get("lora") and lora is not None else {}
         return self.model_validate(own | candidate | merged)
+
+    def fingerprinted(self) -> dict[str, Any]:
+        """The settings that shape the weights. Defaults are left out, so that a release can add a key."""
+        return self.model_dump(exclude=_WITHOUT_EFFECT_ON_WEIGHTS, exclude_defaults=True)
+
+    @property
+    def adapter(self) -> Lora | None:
+        """None if all weights are trained."""
+        return None
+
+    @property
+    def is_sharded(self) -> bool:
+        return False
+
+    @property
+    def replay_ratio(self) -> float | None:
+        return None
+
+    @property
+    def reward_metric(self) -> str | None:
+        return None
+
+    @property
+    def kl_weight(self) -> float | None:
+        """`beta`, if the method has a reference."""
+        return None
+
+
+class ChatTrain(Train):
+    lora: Annotated[Lora | None, BeforeValidator(switch)] = Field(
+        Lora(), description="Train an adapter. `false` trains all weights."
+    )
+
+    @property
+    def adapter(self) -> Lora | None:
+        return self.lora
+
+
+class _Shardable(ChatTrain):
+    fsdp: bool = Field(False, description="Each worker holds only a part of the frozen model.")
 
     @model_validator(mode="after")
     def _has_workers_to_shard_over(self) -> Self:
@@ -127,8 +161,109 @@ class Train(Section):
             raise ValueError("fsdp needs 2 or more workers")
         return self
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.fsdp
 
-WITHOUT_EFFECT_ON_WEIGHTS = {
-    *("checkpoint_steps", "checkpoints_kept", "tensorboard", "samples"),
-    *("micro_batch", "activation_checkpointing", "compile", "workers", "launcher", "fsdp"),
-}
+
+class _Replayable(ChatTrain):
+    replay: Number | None = Field(
+        None, ge=0, le=1000, description="Continue the champion on its new rows, and this many old rows for each."
+    )
+
+    @property
+    def replay_ratio(self) -> float | None:
+        return self.replay
+
+
+class _WithReference(ChatTrain):
+    beta: Positive = Field(description=_BETA)
+
+    def fingerprinted(self) -> dict[str, Any]:
+        return super().fingerprinted() | {"beta": self.beta}
+
+    @property
+    def kl_weight(self) -> float | None:
+        return self.beta
+
+
+class SftTrain(_Shardable, _Replayable):
+    pass
+
+
+class DpoTrain(_Shardable, _Replayable, _WithReference):
+    beta: Positive = Field(0.1, description=_BETA)
+    loss: DpoLoss = Field("sigmoid", description="One of TRL's loss types. `sigmoid` is plain DPO, and the fastest.")
+    label_smoothing: Number = Field(
+        0.0, ge=0, lt=0.5, description="The share of wrongly ranked pairs, for `robust`, `exo_pair` and `udpo`."
+    )
+
+    @model_validator(mode="after")
+    def _smooths_if_the_loss_does(self) -> Self:
+        if (self.loss in _SMOOTHED_LOSSES) != bool(self.label_smoothing):
+            raise ValueError(f"label_smoothing goes with the losses {', '.join(_SMOOTHED_LOSSES)}, and they need it")
+        return self
+
+
+class KtoTrain(_Shardable, _WithReference):
+    beta: Positive = Field(1.0, description=_BETA)
+
+    @field_validator("batch_size")
+    @classmethod
+    def _has_rows_to_compare(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("kto compares the rows of a batch, so it takes 2 or more")
+        return size
+
+
+class GrpoTrain(_WithReference):
+    beta: Positive = Field(0.04, description=_BETA)
+    reward: MetricName | None = Field(
+        None, description="A metric of answers, a scorer or `judge`. Default: the gate's."
+    )
+    rollouts: Count = Field(8, ge=2, le=256, description="Answers that are sampled for each prompt.")
+    max_new_tokens: Count | None = Field(
+        None, description="Cap on a rollout. Default: the gate's, or 256 for a reward that needs no expected answer."
+    )
+
+    @property
+    def reward_metric(self) -> str | None:
+        return self.reward
+
+
+class PretrainTrain(Train):
+    micro_batch: Count | None = Field(None, description="Cap on the examples in one pass. Default: what fits.")
+    activation_checkpointing: bool | None = Field(
+        None, description="Recompute each block in the backward pass. Default: if an example would not fit otherwise."
+    )
+
+
+class DiffusionTrain(PretrainTrain):
+    noise: Noise = Noise()
+    caption_dropout: Share = Field(0.1, description="Share of pictures trained without a caption, for guidance.")
+    word_dropout: Share = Field(0.0, description="Share of the words that are left out of a caption.")
+    samples: Annotated[Samples | None, BeforeValidator(switch)] = Field(
+        Samples(), description="A grid of pictures goes to MLflow at intervals. `false` draws none."
+    )
+
+
+AnyTrain = SftTrain | DpoTrain | KtoTrain | GrpoTrain | PretrainTrain | DiffusionTrain
+
+
+def train_settings(kind: type[AnyTrain], written: Any) -> AnyTrain:
+    """Another method's key may stand at its default, as in a `defaults` section that all pipelines share."""
+    if isinstance(written, dict):
+        written = {
+            key: value for key, value in written.items() if key in kind.model_fields or not _is_default(key, value)
+        }
+    return kind.model_validate(written)
+
+
+def _is_default(key: str, value: Any) -> bool:
+    if key == "beta":  # which has no default that the methods share
+        return value is None
+    for kind in get_args(AnyTrain):
+        with suppress(ValidationError):
+            if key in kind.model_fields and (value is None or kind.model_validate({key: value}) == kind()):
+                return True
+    return False

@@ -41,7 +41,7 @@ def malformed(detail: str) -> RowError:
 
 
 def unsure(detail: str) -> RowError:
-    """Refuses the data, because a row can be read in more than one way."""
+    """A fatal error for an ambiguous row, which refuses the whole data."""
     return RowError("malformed", detail, fatal=True)
 
 
@@ -129,4 +129,6 @@ class UnusableDataError(InputError):
 
 def place(source: str, line: int | str) -> str:
     """A row's location, as file:line. A row that is a whole file has the line 0, or its name in the folder `source`."""
-    return f"{source}/{line}" if isinstance(line, str) else f"{source}:{line}" if line else source
+    if isinstance(line, str):
+        return f"{source}/{line}"
+    return f"{source}:{line}" if line else source

@@ -10,19 +10,20 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tunegate.records import OPENING
+
 Codes = NDArray[np.uint32]
-OPENING = 256
-"""Every block has at least this many codes, and appending to the file changes none of them."""
 _LEAST, _SPACING, _MOST = 1024, 3072, 16384
 _WINDOW = 32
 
 
 def cut(chunks: Iterable[Codes], breaks: Sequence[int] = ()) -> Iterator[Codes]:
-    """A cut moves on to just after the first of `breaks` that is near."""
+    """Yield the blocks of a stream of codes. Each cut moves to just after a nearby code in `breaks`, if any."""
     rest = np.empty(0, np.uint32)
     for chunk in chain(chunks, [None]):
         rest = rest if chunk is None else np.concatenate([rest, chunk])
-        marks, start = np.flatnonzero(window_hashes(rest) % np.uint64(_SPACING) == 0) + _WINDOW, 0
+        marks = np.flatnonzero(window_hashes(rest) % np.uint64(_SPACING) == 0) + _WINDOW
+        start = 0
         while len(rest) - start > (0 if chunk is None else _MOST + 2 * OPENING):
             end = int(min([start + _MOST, *marks[marks.searchsorted(start + _LEAST) :][:1]]))
             near = (np.flatnonzero(rest[end : end + OPENING] == code) for code in breaks)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tunegate.data.answers import as_label, is_unanswered
-from tunegate.data.records import Message, records_of, with_system_prompt
+from tunegate.answers.base import Answers
+from tunegate.records import Message, has_one_right_answer, is_pair, is_unanswered, records_of, with_system_prompt
 from tunegate.store.tables import Mask
 
 
@@ -21,27 +21,31 @@ class _Claim(NamedTuple):
     is_good: bool
 
 
-def contradicted(table: pa.Table, rows: Mask, corrections: Mask, system_prompt: str | None) -> Mask:
-    """Those of `rows` that a correction contradicts. Of two corrections of a conversation, the later one counts.
+def contradicted(table: pa.Table, rows: Mask, corrections: Mask, system_prompt: str | None, answers: Answers) -> Mask:
+    """A mask of the `rows` that a correction contradicts. Of two corrections of a conversation, the later counts.
 
-    A plain row is contradicted by another answer. Pairs and marks allow several good answers, so such a row is only if
-    it calls the correction bad, or the corrected answer good.
+    A plain row is contradicted if the correction has another answer. Preference pairs and marked rows allow several
+    good answers, so they are contradicted only if they call the correction bad, or the answer that it replaced good.
     """
-    right, wrong = dict[str, str](), defaultdict[str, set[str]](set)
-    for claim in (claim for record in records_of(table, corrections) for claim in _claims(record, system_prompt)):
+    right = dict[str, str]()
+    wrong = defaultdict[str, set[str]](set)
+    for claim in (
+        claim for record in records_of(table, corrections) for claim in _claims(record, system_prompt, answers)
+    ):
         if claim.is_good:
             right[claim.conversation] = claim.answer
         else:
             wrong[claim.conversation].add(claim.answer)
 
     def is_contradicted(record: Any) -> bool:
-        allows_others = bool(record.keys() & {"rejected", "is_good"})
-        for conversation, answer, is_good in _claims(record, system_prompt):
+        allows_others = not has_one_right_answer(record)
+        for conversation, answer, is_good in _claims(record, system_prompt, answers):
             if conversation not in right:
                 continue
             is_right = answer == right[conversation]
             is_wrong = not is_right and (answer in wrong[conversation] or not allows_others)
-            if is_wrong if is_good else is_right:
+            disagrees = is_wrong if is_good else is_right
+            if disagrees:
                 return True
         return False
 
@@ -51,19 +55,22 @@ def contradicted(table: pa.Table, rows: Mask, corrections: Mask, system_prompt: 
     return found
 
 
-def _claims(record: Any, system_prompt: str | None) -> Iterator[_Claim]:
+def _claims(record: Any, system_prompt: str | None, answers: Answers) -> Iterator[_Claim]:
     if "messages" not in record or is_unanswered(record):
         return
     sides = [(record["messages"], record.get("is_good", True))]
-    if "rejected" in record:
+    if is_pair(record):
         sides.append((record["rejected"], False))
     for (*asked, answer), is_good in sides:
         conversation = [*map(_wording, with_system_prompt(asked, system_prompt)), record.get("tools")]
-        yield _Claim(json.dumps(conversation), as_label(answer["content"]) + _calls(answer), is_good)
+        yield _Claim(json.dumps(conversation), answers.normalise(answer["content"]) + _calls(answer), is_good)
 
 
 def _wording(message: Message) -> str:
-    """Case, spacing and a final mark do not count. Other punctuation does, as in 2*3 and 2/3."""
+    """A message normalised for comparison.
+
+    Case, spacing and a final mark do not count. Other punctuation does, as in 2*3 and 2/3.
+    """
     return " ".join(message["content"].casefold().split()).rstrip(".!? ") + _calls(message)
 
 

@@ -11,9 +11,8 @@ from tunegate.config.data import Data
 from tunegate.data.accounting import ERASED, MARKED_BAD, RowError, malformed, place
 from tunegate.data.exclusion import Exclusion
 from tunegate.data.formats.sheet import Sheet
+from tunegate.data.kinds.conversations import PAIRS
 from tunegate.data.kinds.kind import Kind
-from tunegate.data.kinds.text import PAIRS
-from tunegate.data.records import Record
 from tunegate.data.shapes.advice import advice
 from tunegate.data.shapes.columns import (
     Cells,
@@ -30,6 +29,7 @@ from tunegate.data.shapes.dialects import MARKS
 from tunegate.data.shapes.marks import Marks, verdict_of
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
+from tunegate.records import Record
 from tunegate.store.attachments import Collector
 from tunegate.wording import quoted
 
@@ -71,7 +71,7 @@ class _Layout(NamedTuple):
 
 
 class Converter:
-    """Rows of a JSON file may differ in their keys, so each set of keys gets its own reading."""
+    """Converts a sheet's rows. Rows of a JSON file may differ in their keys, so each set of keys gets its own shape."""
 
     def __init__(self, sheet: Sheet, reading: Reading, attachments: Collector) -> None:
         self._sheet, self._reading, self._attachments = sheet, reading, attachments
@@ -101,7 +101,7 @@ class Converter:
         return [name for name in self._seen if name and name not in self._read]
 
     def _refuse_excluded(self, line: int | str, cells: Cells | RowError, is_text: bool) -> None:
-        """A row that is a file, or a request, may also be listed by its name."""
+        """Raise if the row matches `data.exclude`, by its content or, for a file or a logged request, by its name."""
         if not (exclusion := self._reading.exclusion).digest:
             return
         content = cells.detail if isinstance(cells, RowError) else cells
@@ -141,20 +141,23 @@ class Converter:
         return layout
 
     def _detect(self, cells: Cells) -> _Layout:
-        reading, names = self._reading, list(cells)
+        reading = self._reading
+        names = list(cells)
         wanted = {"group": self._group_by} | {f"slice {name}": name for name in reading.slice_by}
         beside = {part: found for part, name in wanted.items() if name and (found := locate(name, names))}
         ignored = ignored_columns(reading.data.ignore, names)
         heeded = {name: cell for name, cell in cells.items() if self._columns or name not in ignored}
         shape = reading.kind.detect(heeded, self._columns, [*beside.values(), *ignored])
         read = {name for each in shape.values() for name in columns_in(each, names)}
-        unread, marks = [name for name in names if name not in read and name not in ignored], None
+        unread = [name for name in names if name not in read and name not in ignored]
+        marks = None
         if reading.kind.has_answers:
             if (flags := MARKS.among(tuple(unread)).get("flags")) and not shape.keys() & {"text", "chosen"}:
                 shape["flags"] = flags[0]
             alike = self._rows_like(cells)
             marks = Marks(unread, shape, alike, is_configured=bool(self._columns), is_training=reading.is_training)
-        self.used = self.used if self._sheet.is_prose and "continues" in shape else shape | self.used
+        if not (self._sheet.is_prose and "continues" in shape):
+            self.used = shape | self.used
         self._read.update(read, beside.values(), shape.values())
         return _Layout(shape | beside, marks or None)
 
@@ -183,7 +186,8 @@ class Converter:
         if isinstance(layout, ShapeError):
             message = self._explain(cells, layout) if layout.ambiguous else str(layout).partition("\n")[0].rstrip(".")
             raise RowError("malformed", message, fatal=layout.ambiguous)
-        (shape, marks), remarks = layout, list[str]()
+        shape, marks = layout
+        remarks = list[str]()
         if "text" in shape and not is_text:
             raise malformed("has only text, among rows that have answers")
         if marks:

@@ -1,6 +1,5 @@
 """Examples are records as tokens, and a rendering is all that decides which tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -52,11 +51,6 @@ class Rendered:
 def examples_of(row: dict[str, Any]) -> list[Example]:
     """The examples in one row of a rendered table."""
     return [Example(tokens, trained) for tokens, trained in zip(row["tokens"], row["trained"], strict=True)]
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 class Rendering(BaseModel, frozen=True):

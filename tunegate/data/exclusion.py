@@ -15,11 +15,11 @@ from tunegate.data.accounting import RowError
 from tunegate.data.formats.sheet import File
 from tunegate.data.formats.text import Decoded
 from tunegate.data.questions import NoPromptError, QuestionReader
-from tunegate.data.records import UNSPACED, Record
 from tunegate.data.shapes.dialects import PARTS, ROLES, TURN_KEYS
 from tunegate.data.shapes.turns import structure
 from tunegate.data.shapes.values import Typed
 from tunegate.errors import InputError
+from tunegate.records import UNSPACED, Record
 from tunegate.store.files import digest
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
@@ -27,7 +27,10 @@ _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".json", ".parquet", ".arrow")
 
 
 class Exclusion:
-    """An entry is found as whole words in a row, whatever their case and the punctuation between them."""
+    """The entries of `data.exclude`, indexed for searching text.
+
+    An entry is found as whole words in a row, whatever their case and the punctuation between them.
+    """
 
     def __init__(self, entries: Iterable[tuple[str, str]] = ()) -> None:
         """Each entry comes with its place in the list, by which messages name it without repeating it."""
@@ -68,7 +71,10 @@ class Exclusion:
 
 
 def require_narrow(erased: Counter[str], total: int, what: str) -> None:
-    """A heading or a common word in the list would erase everyone's rows. `erased` counts them by "has line 1 of …"."""
+    """Refuse an entry that matches more than half of the rows, as a heading or a common word would.
+
+    `erased` counts the matches by their reason, such as "has line 1 of …".
+    """
     for reason, count in erased.most_common(1):
         if 2 * count > total:
             raise InputError(
@@ -86,7 +92,10 @@ def _spaced(words: list[str]) -> str:
 
 
 def _entries(line: str, read: QuestionReader) -> list[str]:
-    """A row that was pasted as JSON stands for what its user says. Its answer may be everyone's label."""
+    """The texts to search for, given one line of the list.
+
+    For a row that was pasted as JSON, that is its longest user message. Its answer may be a label that many rows share.
+    """
     if not isinstance(row := _opened(line), dict):
         return [line]
     with suppress(RowError, NoPromptError):
@@ -95,7 +104,7 @@ def _entries(line: str, read: QuestionReader) -> list[str]:
 
 
 def _texts(value: Any, *, with_keys: bool = True, is_row: bool = True) -> Iterator[str]:
-    """People's text: neither the names of a row's columns, nor the keys, the role or the type of a message."""
+    """Yield the user-written text in a value, without column names and without a message's keys, role and type."""
     if isinstance(value, str):
         value, is_row = _opened(value), False  # JSON in a cell may hold messages, and its escapes would hide a name
     if isinstance(value, Mapping):

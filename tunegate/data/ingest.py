@@ -1,4 +1,13 @@
-"""Reads every source into one table of distinct records."""
+"""Reads every source into one table of distinct records.
+
+The rows of `data.validation_source`, the training sources and the endpoint's feedback are converted and concatenated in
+that order. Boolean masks over that table then drop, in turn: training rows that share a group or an id with the
+validation source, exact duplicates, answers of the wrong kind, rows that a correction contradicts, and rows beyond
+`data.max_examples`. The teacher, if there is one, then handles the rows that have no answer.
+
+Every dropped row is counted with its reason, and the data is refused if too many are faulty or too few are left. The
+fingerprint is a digest of each kept row's id, group and origin, sorted by id, so row order has no effect on it.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,20 +19,21 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers import AnyAnswers, resolve_answers
+from tunegate.answers.base import Answers
 from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
-from tunegate.data.accounting import DROPS, Account, RowError
-from tunegate.data.answers import answer_of, are_all_json, are_json, are_labels, is_broken_json
+from tunegate.data.accounting import DROPS, Account, RowError, malformed
 from tunegate.data.contradictions import contradicted
 from tunegate.data.convert import ColumnError, Reading
 from tunegate.data.exclusion import Exclusion, require_narrow
 from tunegate.data.kinds import kind_of
-from tunegate.data.kinds.text import CHATS, PAIRS
+from tunegate.data.kinds.conversations import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
-from tunegate.data.records import RECORDS, records_of, sample_of
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
 from tunegate.errors import InputError
+from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
 from tunegate.store.files import digest_bytes, scratch
@@ -56,10 +66,7 @@ class Records(BaseModel):
     unit: str
     slice_by: list[str]
     """The columns that checks slice by. The table has each row's values in them under "labels"."""
-    has_labels: bool
-    """Whether the answers are labels: short, and from a small set."""
-    has_json: bool
-    """Whether the answers are JSON objects."""
+    answers: AnyAnswers
     sheets: list[SheetSummary]
     notes: list[str]
 
@@ -67,7 +74,9 @@ class Records(BaseModel):
         return None if self.given is None else np.arange(self.account.rows.kept) < self.given
 
     def correction_ids(self) -> tables.Keys:
-        """Corrections are mostly the champion's mistakes, so any other model looks better on them.
+        """The ids of the records that come from users' corrections.
+
+        Corrections are mostly the champion's mistakes, so any other model looks better on them.
 
         They are always trained on, and are never evidence at the gate.
         """
@@ -78,7 +87,8 @@ class Records(BaseModel):
 
 
 def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, unanswered: Unanswered = "drop") -> Records:
-    home, exclusion = Home.of(pipeline), exclusion or Exclusion.of(pipeline)
+    home = Home.of(pipeline)
+    exclusion = exclusion or Exclusion.of(pipeline)
     slice_by = pipeline.gate.slice_by()
     kind = kind_of(pipeline)
     reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
@@ -95,8 +105,8 @@ def ingest_check_data(
     home, own = Home.of(pipeline), pipeline.data
     likely = columns or own.columns
     layouts = dict.fromkeys([(likely, pipeline.split.group_by), (likely, None), (columns, None)])
-    kinds = [kind_of(pipeline), *[CHATS] * pipeline.traits.pairs]
-    shared = own.model_dump(include={"encoding", "ignore", "max_dropped", "vocab_size", "token_type"})
+    kinds = [kind_of(pipeline), CHATS] if pipeline.traits.pairs else [kind_of(pipeline)]
+    shared = own.model_dump(include={"encoding", "ignore", "max_dropped", "vocab_size", "token_type", "answers"})
     for kind, (tried, group_by) in product(kinds, layouts):
         data = Data(source=sources, columns=tried, **shared)
         try:
@@ -129,13 +139,14 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
         duplicate = ~overlap & _repeats(ids, groups)
         keep = ~overlap & ~duplicate
-        gives_these_answers = not (reading.kind is PAIRS or pipeline.traits.marks or pipeline.learns_without_answers)
-        has_json = gives_these_answers and are_json(records_of(found, sample_of(ids, keep, INSPECTED_ROWS)))
-        broken = _broken_json(found, keep, corrected) if has_json else np.zeros_like(keep)
-        keep &= ~broken
+        is_sampled = sample_of(ids, keep & ~corrected, INSPECTED_ROWS)
+        sample = _answered(pipeline, found, is_sampled)
+        answers = resolve_answers(data.answers, sample)
+        invalid = _invalid_answers(reading, answers, sample, found, keep, corrected)
+        keep[list(invalid)] = False
         is_correction = (np.arange(len(ids)) >= len(ids) - len(tables.read(feedback))) & np.isin(ids, ids[keep])
         may_conflict = np.isin(groups, groups[is_correction]) if reading.group_by is None else keep
-        overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt)
+        overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt, answers)
         keep &= ~overruled
         sampled = keep & ~given & ~corrected
         awaiting = without_answer(found, sampled) if data.teacher else np.zeros_like(keep)
@@ -152,15 +163,14 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             reader.drops,
             _drops(found, duplicate, accounting.DUPLICATE, "repeats another row"),
             _drops(found, overlap, accounting.HELD_OUT_OVERLAP, "its group is also in data.validation_source"),
-            _drops(found, broken, "malformed", "most answers are JSON objects, and this one is not valid as one"),
             _drops(found, overruled, accounting.CORRECTED, "a correction gives this conversation another answer"),
-            (_drop(found, at, error) for at, error in taught.drops.items()),
+            (_drop(found, at, error) for at, error in (invalid | taught.drops).items()),
         )
         account = Account.of(len(found) + len(reader.drops)).less(
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
         account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
-        origins = given + 2 * corrected + 4 * taught.answered
+        origins = given + 2 * corrected + 4 * taught.answered  # three bit flags for each row
         meaning = np.stack([ids, groups, origins], axis=1)[keep][ids[keep].argsort()]
         inspected = sample_of(ids, keep, INSPECTED_ROWS)
         return Records(
@@ -178,28 +188,36 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             are_marked=pipeline.traits.marks,
             unit=reading.kind.unit,
             slice_by=list(reading.slice_by),
-            has_labels=gives_these_answers and are_labels(records_of(found, inspected)),
-            has_json=gives_these_answers and are_json(records_of(found, inspected)),
+            answers=resolve_answers(data.answers, _answered(pipeline, found, inspected)) if data.teacher else answers,
             sheets=reader.sheets,
             notes=reader.notes,
         )
 
 
 def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size: int) -> tables.Mask:
-    """At most `size` rows. People's answers are scarce, so rows that await the teacher only fill what they leave."""
+    """A mask of at most `size` rows. People's answers come first, and rows that await the teacher fill the rest."""
     chosen = sample_of(ids, answered, size)
-    return chosen | sample_of(ids, awaiting, left) if (left := size - int(chosen.sum())) > 0 else chosen
+    left = size - int(chosen.sum())
+    return chosen | sample_of(ids, awaiting, left) if left > 0 else chosen
 
 
-def _broken_json(found: pa.Table, rows: tables.Mask, corrected: tables.Mask) -> tables.Mask:
-    """Among JSON answers: those that are not valid, and corrections in plain text if no other row has that."""
-    others = sample_of(tables.keys(found, "id"), rows & ~corrected, INSPECTED_ROWS)
-    takes_text = not are_all_json([answer_of(record) for record in records_of(found, others)])
-    broken = np.zeros_like(rows)
-    for at, record in zip(np.flatnonzero(rows), records_of(found, rows), strict=True):
-        answer = answer_of(record)
-        broken[at] = is_broken_json(answer) or (corrected[at] and not takes_text and not are_all_json([answer]))
-    return broken
+def _answered(pipeline: Pipeline, found: pa.Table, rows: tables.Mask) -> list[Record]:
+    """The selected records that have a single expected answer, from which the kind of answer is inferred."""
+    if pipeline.learns_without_answers:
+        return []
+    return [each for each in records_of(found, rows) if has_one_right_answer(each) and not is_unanswered(each)]
+
+
+def _invalid_answers(
+    reading: Reading, answers: Answers, sample: list[Record], found: pa.Table, rows: tables.Mask, corrected: tables.Mask
+) -> dict[int, RowError]:
+    """The rows whose answer is not of the data's kind, by their index."""
+    is_declared = reading.data.answers != "auto" and reading.is_training and bool(sample)
+    fault_of = answers.validator(sample, is_declared=is_declared)
+    if fault_of is None:
+        return {}
+    given = zip(np.flatnonzero(rows).tolist(), map(answer_of, records_of(found, rows)), strict=True)
+    return {at: malformed(fault) for at, answer in given if (fault := fault_of(answer, corrected[at]))}
 
 
 def _store_ids(folder: Path, ids: tables.Keys) -> Path | None:
@@ -211,7 +229,7 @@ def _read_ids(table: Path | None) -> tables.Keys:
 
 
 def _repeats(ids: tables.Keys, groups: tables.Keys) -> tables.Mask:
-    """All copies of a record but one. The copy in the lowest group stays, whatever the order of the rows."""
+    """A mask of the duplicate rows. The copy in the lowest group is kept, whatever the order of the rows."""
     order = np.lexsort((groups, ids))
     repeats = np.zeros(len(ids), bool)
     repeats[order[1:]] = ids[order[1:]] == ids[order[:-1]]

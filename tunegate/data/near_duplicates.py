@@ -1,13 +1,21 @@
 """Finds prompts that differ only in case, punctuation, a reference number, a greeting or a few words.
 
-Each prompt is cut down to its message, and MinHash with locality-sensitive hashing joins the messages that share most
-of their word pairs. That takes linear time.
+Near-duplicates on both sides of a split leak training data into the held-out rows, so they are clustered:
+
+- Each prompt is normalized to its "message": its words without reference numbers, greetings and sign-offs.
+- The message becomes a set of word bigrams. Bigrams that many prompts have are boilerplate, and are left out unless the
+  prompt has hardly any others.
+- Each set gets a MinHash signature of 64 hashes. Locality-sensitive hashing (LSH) with 16 bands finds candidates, and
+  two rows are linked if 80% of their hashes agree, which estimates their Jaccard similarity.
+- The connected components are the clusters. A very large one is taken for a filled-in template, and is not merged.
+
+This avoids comparing all pairs, at the price of being approximate: a row is compared only with the first row in each of
+its LSH buckets, so some similar pairs are missed. The comparison is lexical, and does not find paraphrases.
 """
 
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +26,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from rensa import RMinHash
 
-from tunegate.data.records import Record, key, opening, opening_turns, records_of, sample_of, words
+from tunegate.records import Record, key, opening, opening_turns, records_of, sample_of, words
 from tunegate.store import tables
-from tunegate.store.files import digest, digest_file
+from tunegate.store.cache import cache_key
 from tunegate.store.parallel import map_rows
 from tunegate.store.tables import Keys, Mask
 
@@ -63,7 +71,8 @@ def message_words(prompt: str) -> list[str]:
     """A prompt's words without reference numbers, greetings and thanks, unless it has nothing else."""
     text = (_REFERENCE.sub(" ", prompt) if _DIGIT.search(prompt) else prompt).strip()
     for _ in range(2):  # as in "Hi! Good morning."
-        before, text = text, _GREETING.sub("", text)
+        before = text
+        text = _GREETING.sub("", text)
         text = text[:-_COURTESY_CHARACTERS] + _SIGN_OFF.sub("", text[-_COURTESY_CHARACTERS:])
         if text == before:
             break
@@ -73,7 +82,8 @@ def message_words(prompt: str) -> list[str]:
 class NearDuplicates(NamedTuple):
     clusters: Keys
     messages: Keys | None
-    """A key of each row's message, by which it is known once the wording around it has changed."""
+    """A hash of each row's normalized message, which stays the same if a greeting or a reference number changes."""
+    are_grouped_by_prompt: bool = False
 
 
 def near_duplicates(records: pa.Table, rows: Mask, cache: Path | None = None) -> NearDuplicates:
@@ -85,34 +95,31 @@ def near_duplicates(records: pa.Table, rows: Mask, cache: Path | None = None) ->
     sampled = sample_of(ids, rows, _SAMPLED_ROWS)
     sample = list(records_of(records, sampled))
     by_prompt = [key(opening(record)) for record in sample if "messages" in record]
-    if not (sample and np.array_equal(by_prompt, groups[sampled])):
+    if not sample or len(by_prompt) < len(sample):
         return NearDuplicates(groups[rows], None)
-    folder = cache and cache / digest(["word pairs", digest_file(Path(__file__))])
+    folder = cache and cache / cache_key("word pairs")
     known = [tables.read(part) for part in tables.parts(folder)] if folder else []
     missing = rows & ~np.isin(ids, tables.keys(pa.concat_tables(known), "id") if known else [])
     if missing.any():
         batches = map_rows(_pairs_of_rows, records.select(["id", "record"]), missing)
         known.append(tables.read(tables.store(folder, _PAIRS, batches)) if folder else pa.Table.from_batches(batches))
-    table, template = pa.concat_tables(known), _template_pairs([_word_pairs(_opening_prompt(each)) for each in sample])
+    table = pa.concat_tables(known)
+    template = _template_pairs(list(map(_pairs_of, sample)))
     known_ids, first = np.unique(tables.keys(table, "id"), return_index=True)
+    places = first[np.searchsorted(known_ids, ids[rows])]
+    messages = tables.keys(table, "message")[places]
+    if not np.array_equal(by_prompt, groups[sampled]):
+        return NearDuplicates(groups[rows], messages)
     signatures = np.empty((len(table), _HASHES), np.uint16)
     for start in range(0, len(table), _ROWS_AT_ONCE):
         chunk = table["pairs"].slice(start, _ROWS_AT_ONCE).combine_chunks()
         signatures[start : start + len(chunk)] = _signatures(chunk, template)
-    places = first[np.searchsorted(known_ids, ids[rows])]
-    return NearDuplicates(_merged(groups[rows], signatures, places), tables.keys(table, "message")[places])
+    return NearDuplicates(_merged(groups[rows], signatures, places), messages, are_grouped_by_prompt=True)
 
 
 def is_template(sizes: NDArray[np.intp], groups: int) -> Mask:
-    """Whether sets of this many near-duplicates are a form that is filled in, and no one message."""
+    """For each cluster size, whether it is so large that the rows are a filled-in template and not duplicates."""
     return sizes > float(np.clip(_LARGEST_SHARE * groups, *_LARGEST_GROUPS))
-
-
-def merge_groups(groups: Keys, prompts: Sequence[str]) -> Keys:
-    """Each row's cluster, from its group and its prompt."""
-    pairs = list(map(_word_pairs, prompts))
-    signatures = _signatures(pa.array(pairs, _PAIRS.field("pairs").type), _template_pairs(pairs))
-    return _merged(groups, signatures, np.arange(len(groups)))
 
 
 def _merged(groups: Keys, signatures: Signatures, places: NDArray[np.intp]) -> Keys:
@@ -130,7 +137,8 @@ def _merged(groups: Keys, signatures: Signatures, places: NDArray[np.intp]) -> K
     _, component = connected_components(graph, directed=False)
     _, lowest, sizes = np.unique(component, return_index=True, return_counts=True)
     is_merged = (sizes > 1) & ~is_template(sizes, len(distinct))
-    # Low keys are held out first, and the lowest of many is low. Hashing it again gives each cluster the same chance.
+    # Groups with low keys are held out first, and the minimum of many keys tends to be low. Rehashing it gives a large
+    # cluster the same chance of being held out as any other.
     shared = (distinct[lowest] * _ODD) & (2**63 - 1)
     merged: Keys = np.where(is_merged[component], shared[component], distinct)[member_of]
     return merged
@@ -141,12 +149,16 @@ def _opening_prompt(record: Record) -> str:
 
 
 def _word_pairs(prompt: str) -> list[int]:
-    """The hashes of a prompt's pairs of words."""
+    """The hashes of a prompt's word bigrams."""
     return list({crc32(f"{one} {other}".encode()) for one, other in pairwise(["", *message_words(prompt), ""])})
 
 
+def _pairs_of(record: Record) -> list[int]:
+    return _word_pairs(_opening_prompt(record))
+
+
 def _pairs_of_rows(rows: list[dict[str, Any]]) -> pa.RecordBatch:
-    pairs = [_word_pairs(_opening_prompt(json.loads(row["record"]))) for row in rows]
+    pairs = [_pairs_of(json.loads(row["record"])) for row in rows]
     return pa.record_batch(
         [[row["id"] for row in rows], [key(str(sorted(own))) for own in pairs], pairs], schema=_PAIRS
     )
@@ -159,8 +171,9 @@ def _template_pairs(sample: list[list[int]]) -> list[int]:
 
 
 def _signatures(pairs: pa.ListArray, template: list[int]) -> Signatures:
-    """A template's pairs are not compared, unless a prompt has hardly any others."""
-    hashes, owners = pairs.flatten().to_numpy(), np.repeat(np.arange(len(pairs)), pairs.value_lengths())
+    """Each prompt's MinHash signature, without the boilerplate bigrams unless the prompt has hardly any others."""
+    hashes = pairs.flatten().to_numpy()
+    owners = np.repeat(np.arange(len(pairs)), pairs.value_lengths())
     is_telling = ~np.isin(hashes, template)
     compared = is_telling | (np.bincount(owners, is_telling) < _FEWEST_PAIRS)[owners]
     offsets = np.searchsorted(owners[compared], np.arange(len(pairs) + 1)).astype(np.uint64)
@@ -173,7 +186,10 @@ def _band_keys(signatures: Signatures, band: int) -> NDArray[np.uint64]:
 
 
 def _similar_rows(signatures: Signatures, places: NDArray[np.intp]) -> NDArray[np.intp]:
-    """Two arrays of indexes into `places`. A row is only compared with the first row that shares a band with it."""
+    """The pairs of similar rows, as two arrays of indexes into `places`.
+
+    In each band, a row is compared only with the first row of its LSH bucket.
+    """
     links = [np.empty((2, 0), np.intp)]
     for band in range(_BANDS):
         _, first, bucket = np.unique(_band_keys(signatures, band)[places], return_index=True, return_inverse=True)

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from tunegate.config.data import Data
-from tunegate.data.records import Chat, Message
 from tunegate.data.shapes.chats import Parts, prompt_turns, untrained, with_request, with_turns
 from tunegate.data.shapes.columns import (
     BESIDE_A_PROMPT,
@@ -24,6 +23,7 @@ from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.turns import fields, listed_turns, role_of, unnested
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
+from tunegate.records import Chat, Message
 
 logger = logging.getLogger(__name__)
 _NEVER_A_PROMPT = re.compile(r"(.*_)?(id|index|uuid|date|time|timestamp|at)|unnamed_\d+|")
@@ -35,9 +35,9 @@ def _ignore(remark: str) -> None:
 
 
 def question(turns: list[Any], parts: Parts, remark: Remark = _ignore) -> Chat:
-    """The turns with the system prompt and the tools among `parts`. Earlier answers are marked as mere context.
+    """Build a prompt from these turns and the system prompt and tools in `parts`. Earlier answers get weight 0.
 
-    A chat UI keeps an aborted reply as an empty turn. Such turns are left out, unless it is the user's last.
+    A chat UI keeps an aborted reply as an empty turn. Empty turns are dropped, except for the user's last one.
     """
     last_asked = max((at for at, turn in enumerate(turns) if role_of(turn) == "user"), default=None)
     said = [turn for at, turn in enumerate(turns) if at == last_asked or not is_blank(turn)]
@@ -87,7 +87,8 @@ class QuestionReader:
     """Finds the prompt in rows that may or may not have an answer too."""
 
     def __init__(self, data: Data) -> None:
-        self._named, self._ignored = data.columns.by_part() if data.columns else {}, data.ignore
+        self._named = data.columns.by_part() if data.columns else {}
+        self._ignored = data.ignore
         self._shapes: dict[tuple[str, ...], Shape] = {}
 
     def __call__(self, cells: Cells) -> Chat:
@@ -115,7 +116,8 @@ def prompt_shape(cells: Cells) -> Shape:
     elif not found["prompt"] and found["input"] and found["text"]:
         found["prompt"] = found["text"] + found["input"]
     elif not found["prompt"]:
-        found["prompt"], found["input"] = found["input"] or found["text"] or _unknown_columns(cells, found), []
+        found["prompt"] = found["input"] or found["text"] or _unknown_columns(cells, found)
+        found["input"] = []
     if len(candidates := found["messages"] or found["prompt"]) != 1:
         raise NoPromptError(
             f"cannot tell which of {listed(candidates or list(cells))} is the prompt.\n"
@@ -132,5 +134,5 @@ def _unknown_columns(cells: Cells, found: dict[str, list[str]]) -> list[str]:
         return []
     others = [name for name in others if plain(name) in ("message", "utterance")] or others
     if len(others) == 1:
-        logger.warning("The column %s is taken as the prompt.", listed(others))
+        logger.info("The column %s is taken as the prompt.", listed(others))
     return others

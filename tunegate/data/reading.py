@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,15 +13,16 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, NOT_FAULTS, UNMARKED, Drop, RowError, malformed, place
 from tunegate.data.convert import Converted, Converter, Reading
 from tunegate.data.formats.sheet import Sheet
-from tunegate.data.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.data.shapes.dialects import SPLITS
 from tunegate.data.sources import open_sheets
 from tunegate.data.sources.feedback import corrections, reads_feedback, scores
 from tunegate.data.sources.files import split_in_name
 from tunegate.errors import InputError
+from tunegate.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
-from tunegate.store.files import atomic, digest, digest_file, digest_files
+from tunegate.store.cache import cache_key
+from tunegate.store.files import atomic, digest_file
 from tunegate.store.home import Home
 from tunegate.wording import counted, printable, quoted
 
@@ -95,10 +95,14 @@ class SourceReader:
         ]
 
     def records(self, source: Source, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
-        """A source may end early once it has given enough distinct records for `data.max_examples`."""
+        """Yield the source's records in batches.
+
+        A source may end early once it has given enough distinct records for `data.max_examples`.
+        """
         if isinstance(source, FeedbackSource):  # which `corrected_answers` and `scored_answers` read
             return
-        sample, distinct = reading.data.max_examples if reading.is_training else None, set[int]()
+        sample = reading.data.max_examples if reading.is_training else None
+        distinct = set[int]()
         for sheet in open_sheets(
             source,
             reading.data,
@@ -134,8 +138,8 @@ class SourceReader:
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         assert sheet.file
         settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid"})
-        how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training, _own_code()]
-        folder = self.home.renderings / digest([sheet.name, digest_file(sheet.file), how, reading.exclusion.digest])
+        how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training]
+        folder = self.home.renderings / cache_key(sheet.name, digest_file(sheet.file), how, reading.exclusion.digest)
         if findings := tables.parts(folder) and _Findings.read(folder / "findings.json"):
             self._findings.append(findings)
             self._notes += self._findings[-1].notes
@@ -148,7 +152,8 @@ class SourceReader:
         yield from tables.read(tables.parts(folder)[0]).to_batches()
 
     def _converted(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
-        name, converter = printable(sheet.name), Converter(sheet, reading, attachments)
+        name = printable(sheet.name)
+        converter = Converter(sheet, reading, attachments)
         found = _Findings(summary=SheetSummary(name=name, rows=0, columns={}, unused=[]))
 
         def rows() -> Iterator[dict[str, Any]]:
@@ -192,7 +197,8 @@ def _table_row(converted: Converted, forbid: list[str]) -> dict[str, Any] | RowE
     record, group = converted.record, converted.group
     if error := forbidden_in(record, forbid):
         return error
-    text, slices = serialize(record), list(map(printable, converted.slices))
+    text = serialize(record)
+    slices = list(map(printable, converted.slices))
     try:
         return {
             "id": key(text),
@@ -202,9 +208,3 @@ def _table_row(converted: Converted, forbid: list[str]) -> dict[str, Any] | RowE
         }
     except UnicodeEncodeError:
         return malformed("contains bytes or escapes that are not valid text")
-
-
-@cache
-def _own_code() -> str:
-    """Any change to this package may change how a file is read."""
-    return digest_files(Path(__file__).parent, ["**/*.py"])

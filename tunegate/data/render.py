@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,10 +16,10 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import DROPS, Account, RowError, place
 from tunegate.data.examples import Example, Rendered, Rendering, Shown
 from tunegate.data.ingest import Records
-from tunegate.data.records import Record
 from tunegate.errors import InputError
+from tunegate.records import Record
 from tunegate.store import tables
-from tunegate.store.files import digest
+from tunegate.store.cache import cache_key
 from tunegate.store.home import Home
 from tunegate.store.parallel import map_rows
 
@@ -34,7 +33,6 @@ RENDERED = tables.schema(
     reason=pa.string(),
     detail=pa.string(),
 )
-_LAYOUT = 1  # raise this when a change to tunegate alters the tokens of any record
 
 
 class Renderer(Protocol):
@@ -68,10 +66,12 @@ class Examples(BaseModel):
 def render(
     pipeline: Pipeline, records: Records, rendering: Rendering, make: Callable[[Rendering], Renderer]
 ) -> Examples:
-    """A renderer is only made if there is a new record, which spares loading the tokenizer."""
-    identity = [pipeline.method, rendering.digest(), _LAYOUT, version("transformers"), version("tokenizers")]
+    """Tokenize the records that are not in the cache yet, and account for those that cannot be rendered.
+
+    A renderer is only made if there is a new record, which spares loading the tokenizer.
+    """
     home = Home.of(pipeline)
-    folder = home.renderings / digest(identity)
+    folder = home.renderings / cache_key(pipeline.method, rendering.digest())
     parts = _disjoint(tables.parts(folder))
     table = tables.read(records.table)
     missing = ~np.isin(tables.keys(table, "id"), tables.keys(tables.read(*parts), "id") if parts else [])

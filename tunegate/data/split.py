@@ -1,9 +1,8 @@
 """Splits the rendered records into the tables for training, early stopping and the gate."""
 
 import json
-import logging
+import math
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,26 +12,24 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers.spelling import json_object
+from tunegate.config.data import Split
 from tunegate.config.schema import Pipeline
 from tunegate.config.training import EarlyStopping
 from tunegate.data.accounting import MIN_ROWS
-from tunegate.data.answers import label_of
+from tunegate.data.hold_out import Sides, early_stopping_rows, hold_out
 from tunegate.data.ingest import Records
-from tunegate.data.inventory import Inventory, prompt_keys
 from tunegate.data.kinds import kind_of
-from tunegate.data.ledger import Ledger, Passages, early_stopping_rows, hold_out, unseen_rows, whole_clusters
-from tunegate.data.near_duplicates import is_template, near_duplicates
-from tunegate.data.records import RECORDS, key, records_of, serialize
+from tunegate.data.ledger import Hashes, Inventory, Ledger, Passages, RowKeys, seen_by
 from tunegate.data.render import RENDERED, Examples
-from tunegate.errors import InputError
+from tunegate.records import RECORDS, answer_of, key, records_of, serialize, words
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
+from tunegate.store.files import digest_bytes
 from tunegate.store.home import Home
 from tunegate.store.tables import Keys, Mask
 
-logger = logging.getLogger(__name__)
-_FEWEST_USED = 0.5
-_TRAINED = tables.schema(id=pa.int64(), is_correction=pa.bool_())
+_WORDS_IN_A_VALUE = 3
 
 
 class Splits(BaseModel):
@@ -48,10 +45,7 @@ class Splits(BaseModel):
     records: Records
     ledger: Path
     sides: str
-    """A name for which rows are on which side. It is release 0.1.0's, so that its checkpoints are resumed."""
-    inventory: Path
-    trained: Path
-    """The ids in `train`, and which of them are corrections. The ledger has more rows: all that are unfit to score."""
+    """The digest of which rows are trained on and watched, whatever their order in the files."""
     train_rows: int
     watched_rows: int
     validation_rows: int
@@ -60,11 +54,13 @@ class Splits(BaseModel):
     longest: int
     """The length of the longest training example."""
 
+    def inventory(self) -> Inventory:
+        return Ledger.read(self.ledger).inventory
+
     def model_labelled(self) -> tuple[int, int]:
         """How many of the training rows have the teacher's answer, and how many of the held-out ones."""
-        ids = self.records.model_labelled_ids()
-        trained, held = (np.isin(tables.keys(tables.read(each), "id"), ids) for each in (self.trained, self.validation))
-        return int(trained.sum()), int(held.sum())
+        ids, held_out = self.records.model_labelled_ids(), tables.keys(tables.read(self.validation), "id")
+        return int(np.isin(self.inventory().learnt, ids).sum()), int(np.isin(held_out, ids).sum())
 
     def counts(self) -> dict[str, int]:
         watched = {self.watched_for: self.watched_rows} if self.watched else {}
@@ -72,39 +68,35 @@ class Splits(BaseModel):
         return {"train": self.train_rows, "validation": self.validation_rows} | watched | set_aside
 
 
+def keys_of(pipeline: Pipeline, table: pa.Table, attachments: list[Path], rows: Mask | None = None) -> RowKeys:
+    """The hashes of a pipeline's records."""
+    codes, stored = kind_of(pipeline).codes, Attachments(attachments)
+    codes_of = (lambda record: codes(record, stored)) if codes else None
+    return RowKeys.of(table, rows, Home.of(pipeline).renderings, codes_of)
+
+
 @dataclass(frozen=True)
 class UsableRows:
-    """The records that could be rendered, with all by which a ledger knows them."""
+    """The records that could be rendered, with their hashes."""
 
     records: Records
     kept: Mask
     """Which rows of the records' table these are."""
-    ids: Keys
-    groups: Keys
-    clusters: Keys
-    passages: Passages | None
+    keys: RowKeys
 
     @classmethod
     def of(cls, examples: Examples, pipeline: Pipeline) -> Self:
-        table = tables.read(examples.records.table)
-        ids, groups = tables.keys(table, "id"), tables.keys(table, "group")
-        kept = examples.usable_records()
-        clusters, messages = near_duplicates(table, kept, Home.of(pipeline).renderings)
-        passages = _passages(examples.records, kept, pipeline) if messages is None else _one_passage_each(messages)
-        return cls(examples.records, kept, ids[kept], groups[kept], clusters, passages)
+        records, kept = examples.records, examples.usable_records()
+        return cls(records, kept, keys_of(pipeline, tables.read(records.table), records.attachments, kept))
 
     @cached_property
     def inventory(self) -> Inventory:
         return Inventory.of(self.records, self.kept)
 
-    def recognised_by(self, ledger: Ledger) -> Ledger:
-        """The ledger, with each edited document or prompt in the split that has held much of its text."""
-        return self.passages.recognise(self.ids, self.groups, ledger) if self.passages else ledger
-
     def unseen_by(self, ledgers: Iterable[Ledger]) -> Mask:
-        corrections = Ledger(self.records.correction_ids())
-        ledgers = [corrections, *map(self.recognised_by, ledgers)]
-        return self.eligible(ledgers) & unseen_rows(self.ids, self.groups, self.clusters, ledgers)
+        """The rows that are fair evidence about these versions."""
+        ledgers = [Ledger(Hashes(ids=self.records.correction_ids())), *ledgers]
+        return self.eligible(ledgers) & ~seen_by(ledgers, self.keys)
 
     def eligible(self, ledgers: list[Ledger]) -> Mask:
         """The rows that the gate may score: none of the teacher's, if people have answered enough.
@@ -112,46 +104,90 @@ class UsableRows:
         People often label rows that have been trained on. So the teacher's held-out rows stay until others can replace
         them.
         """
-        by_people = ~np.isin(self.ids, self.records.model_labelled_ids())
-        usable = by_people & ~np.isin(self.ids, self.records.correction_ids())
-        unseen = unseen_rows(self.ids, self.groups, self.clusters, [Ledger(), *ledgers])
-        was_held = np.any([np.isin(self.groups, ledger.held) for ledger in (Ledger(), *ledgers)], axis=0)
+        by_people = ~np.isin(self.keys.ids, self.records.model_labelled_ids())
+        if by_people.all() or self.records.given is not None:
+            return by_people
+        usable = by_people & ~np.isin(self.keys.ids, self.records.correction_ids())
+        unseen = ~seen_by(ledgers, self.keys)
+        was_held = np.any([ledger.sides(self.keys)[1] for ledger in (Ledger(), *ledgers)], axis=0)
         to_replace = min(MIN_ROWS, (was_held & unseen & ~by_people).sum())
         are_enough = usable.sum() >= MIN_ROWS and (usable & unseen).sum() >= to_replace
-        return by_people if are_enough or self.records.given is not None else np.ones_like(by_people)
+        return by_people if are_enough else np.ones_like(by_people)
 
-    def labels(self) -> Keys | None:
-        found = map(label_of, records_of(tables.read(self.records.table), self.kept))
-        return np.fromiter(map(key, found), np.int64) if self.records.has_labels else None
+    def strata(self) -> Keys | None:
+        """The hash of each row's class. None if the answers have no classes."""
+        if not self.records.answers.has_classes:
+            return None
+        found = map(self.records.answers.stratum, records_of(tables.read(self.records.table), self.kept))
+        return np.fromiter(map(key, found), np.int64)
+
+    def sides(self, past: Ledger, latest: Ledger | None, origin: Ledger | None, settings: Split) -> Sides:
+        """Corrections are always trained on, and what the origin has trained on is never held out."""
+        prompts, given = self.inventory.prompts, self.records.given_held_out()
+        past = past.with_trained(Hashes(ids=self.records.correction_ids()))
+        if origin:
+            past = past.with_trained(origin.trained)
+            if len(prompts):  # the other pipeline knows rows by their prompts
+                past = past.with_trained(Hashes(ids=self.keys.ids[np.isin(prompts, origin.trained.groups)]))
+        given = None if given is None else given[self.kept]
+        held, trained, ledger = hold_out(
+            self.keys if given is None else self._with_forms_apart(given),
+            past,
+            settings,
+            given=given,
+            strata=self.strata(),
+            latest=latest,
+            eligible=self.eligible([past, latest] if latest else [past]),
+        )
+        if len(prompts):  # a check's own data may lack the column, and is then grouped by prompt
+            ledger = ledger.with_trained(Hashes(groups=prompts[trained]))
+        return Sides(held, trained, ledger)
+
+    def _with_forms_apart(self, given: Mask) -> RowKeys:
+        """The keys, with filled-in forms not merged if `data.validation_source` would otherwise take most of the data.
+
+        Such prompts differ only in a value that is to be extracted. Each has its own short answer, so none gives
+        another's away.
+        """
+        keys = self.keys
+        if 2 * (~keys.whole_clusters(given)).sum() >= (~given).sum():
+            return keys
+        answers = [answer_of(record) for record in records_of(tables.read(self.records.table), self.kept)]
+        is_value = np.array(
+            [len(words(each)) <= _WORDS_IN_A_VALUE or json_object(each) is not None for each in answers]
+        )
+        pairs = np.stack([keys.clusters, np.fromiter(map(key, answers), np.int64)], axis=1)
+        _, member_of, sizes = np.unique(pairs, axis=0, return_inverse=True, return_counts=True)
+        is_form = ~keys.whole_clusters(~is_value | (sizes[member_of] > 1))
+        kept = ~is_form[keys.passages.owners]
+        passages = Passages(keys.passages.keys[kept], keys.passages.owners[kept])
+        return replace(keys, clusters=np.where(is_form, keys.groups, keys.clusters), passages=passages)
 
 
 def split(
     examples: Examples, past: Ledger, pipeline: Pipeline, origin: Ledger | None = None, latest: Ledger | None = None
 ) -> Splits:
     """The ledgers are the champion's, that of another pipeline's version to start from, and the latest version's."""
-    records, rendered, rows = tables.read(examples.records.table), examples.table(), UsableRows.of(examples, pipeline)
-    rendered_ids, ids = tables.keys(rendered, "id"), tables.keys(records, "id")
-    past = past.with_trained(examples.records.correction_ids())
-    if origin:
-        past = past.with_trained(origin.trained)
-        if not examples.records.grouped_by_prompt:  # the other pipeline knows rows by their prompts
-            past = past.with_trained(ids[np.isin(prompt_keys(records), origin.trained)])
-    held, trained, ledger = _assign_if_possible(rows, past, latest, pipeline)
+    rows, rendered = UsableRows.of(examples, pipeline), examples.table()
+    held, trained, ledger = rows.sides(past, latest, origin, pipeline.split)
+    trained_ids, rendered_ids = rows.keys.ids[trained], tables.keys(rendered, "id")
 
-    held_ids, other_ids = rows.ids[held], rows.ids[trained]
-    if not examples.records.grouped_by_prompt:  # a check's own data may lack the column, and is grouped by prompt then
-        ledger = ledger.with_trained(prompt_keys(records)[np.isin(ids, other_ids)])
-    most, searches = pipeline.split.max_groups, bool(pipeline.train.candidates)
+    searches = bool(pipeline.train.candidates)
     stopping = pipeline.train.early_stopping or (EarlyStopping() if searches else None)
-    most_watched = most and -(-most // 10)  # a tenth as many, since early stopping scores them many times
-    watched = np.isin(
-        rendered_ids,
-        other_ids[early_stopping_rows(rows.clusters[trained], stopping.share, most_watched)] if stopping else [],
+    watched = np.zeros(len(rendered), bool)
+    if stopping:
+        most = pipeline.split.max_groups
+        most_watched = most and math.ceil(most / 10)  # since early stopping scores them many times
+        is_watched = early_stopping_rows(rows.keys.clusters[trained], stopping.share, most_watched)
+        watched = np.isin(rendered_ids, trained_ids[is_watched])
+    training = np.isin(rendered_ids, trained_ids) & ~watched
+
+    learnt = np.sort(rendered_ids[training])
+    inventory = replace(
+        rows.inventory, learnt=learnt, corrections=np.intersect1d(learnt, rows.records.correction_ids())
     )
-    training = np.isin(rendered_ids, other_ids) & ~watched
-    validation = store_for_scoring(examples, held_ids)
-    folder, has_documents = validation.parent, bool(kind_of(pipeline).codes)
-    stored = (rows.passages.enter(ledger, ~trained) if rows.passages else ledger).store(folder)
+    validation = store_for_scoring(examples, rows.keys.ids[held])
+    folder = validation.parent
     return Splits(
         train=tables.store(folder, RENDERED, tables.select(rendered, training)),
         validation=validation,
@@ -159,63 +195,14 @@ def split(
         watched=tables.store(folder, RENDERED, tables.select(rendered, watched)) if stopping else None,
         watched_for="search" if searches else "early_stopping",
         records=examples.records,
-        ledger=stored,
-        sides=stored.name if has_documents else ledger.store(folder).name,
-        inventory=rows.inventory.store(folder),
-        trained=_store_trained(folder, rendered_ids[training], examples.records),
+        ledger=replace(ledger, inventory=inventory).store(folder),
+        sides=digest_bytes(learnt.tobytes() + b"watched" + np.sort(rendered_ids[watched]).tobytes()),
         train_rows=int(training.sum()),
         watched_rows=int(watched.sum()),
-        validation_rows=len(held_ids),
+        validation_rows=int(held.sum()),
         set_aside_rows=int((~held & ~trained).sum()),
         longest=int(tables.keys(rendered, "longest")[training | watched].max()),
     )
-
-
-def _store_trained(folder: Path, ids: Keys, records: Records) -> Path:
-    columns = [ids, np.isin(ids, records.correction_ids())]
-    return tables.store(folder, _TRAINED, [pa.record_batch(columns, schema=_TRAINED)])
-
-
-def _assign_if_possible(
-    rows: UsableRows, past: Ledger, latest: Ledger | None, pipeline: Pipeline
-) -> tuple[Mask, Mask, Ledger]:
-    """Where near-duplicates would leave little to train or to judge on, only groups are kept together."""
-    if not np.array_equal(rows.clusters, rows.groups):
-        with suppress(InputError):
-            held, trained, ledger = _assign(rows, past, latest, pipeline)
-            if (held | trained).mean() >= _FEWEST_USED:
-                return held, trained, ledger
-        logger.warning("Too many prompts are alike to keep near-duplicates on one side, so the scores may flatter.")
-        rows = replace(rows, clusters=rows.groups, passages=None)
-    return _assign(rows, past, latest, pipeline)
-
-
-def _assign(rows: UsableRows, past: Ledger, latest: Ledger | None, pipeline: Pipeline) -> tuple[Mask, Mask, Ledger]:
-    """The rows to hold out, the rows to train on, and the ledger that follows.
-
-    A row whose near-duplicate is bound to the other side is in neither: by `data.validation_source`, or by a ledger.
-    """
-    past, latest = rows.recognised_by(past), latest and rows.recognised_by(latest)
-    given = rows.records.given_held_out()
-    given = None if given is None else given[rows.kept]
-    used = np.ones(len(rows.ids), bool) if given is None else given | ~whole_clusters(rows.clusters, given)
-    held, labels = np.zeros_like(used), rows.labels()
-    held[used], ledger = hold_out(
-        rows.ids[used],
-        rows.groups[used],
-        past,
-        share=pipeline.split.validation,
-        most=pipeline.split.max_groups,
-        given=None if given is None else given[used],
-        clusters=rows.clusters[used],
-        labels=None if labels is None else labels[used],
-        latest=latest,
-        eligible=rows.eligible([past, latest] if latest else [past])[used],
-    )
-    seen = ledger.saw(rows.ids, rows.groups)
-    scored = held & (seen | ~whole_clusters(rows.clusters, seen))
-    trained = used & ~held & np.isin(rows.ids, ledger.trained)
-    return scored, trained, ledger
 
 
 def store_for_scoring(examples: Examples, ids: Keys) -> Path:
@@ -231,19 +218,6 @@ def store_for_scoring(examples: Examples, ids: Keys) -> Path:
 
     rows = tables.rows(records, np.isin(tables.keys(records, "id"), ids))
     return tables.store_rows(examples.records.table.parent, RECORDS, map(cut, rows))
-
-
-def _passages(records: Records, kept: tables.Mask, pipeline: Pipeline) -> Passages | None:
-    if not (codes := kind_of(pipeline).codes):
-        return None
-    attachments = Attachments(records.attachments)
-    return Passages.of(tables.read(records.table), kept, lambda record: codes(record, attachments))
-
-
-def _one_passage_each(messages: Keys) -> Passages:
-    _, member_of, sizes = np.unique(messages, return_inverse=True, return_counts=True)
-    owners = np.flatnonzero(~is_template(sizes, len(messages))[member_of])
-    return Passages(messages[owners], owners, len(messages))
 
 
 def _attachments(validation: Path, records: Records) -> Path | None:

@@ -3,23 +3,24 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
 from rich.text import Text
 
-from tunegate.data.accounting import Drop, Rows, place
-from tunegate.data.answers import label_of, repeated_labels
+from tunegate.answers.base import FreeText
+from tunegate.answers.spelling import without_case_and_spaces
+from tunegate.data.accounting import MIN_ROWS, Drop, Rows, place
 from tunegate.data.examples import examples_of
-from tunegate.data.inventory import Inventory
+from tunegate.data.ingest import Records
 from tunegate.data.reading import SheetSummary
-from tunegate.data.records import key, normalise, records_of
 from tunegate.data.render import Examples, Renderer
 from tunegate.data.split import Splits
-from tunegate.data.warnings import LabelCount, data_warnings
+from tunegate.records import answer_of, key, normalise, records_of
 from tunegate.store import tables
-from tunegate.wording import counted, excerpt, fenced, printable
+from tunegate.wording import counted, excerpt, fenced, first_few, printable, quoted
 
 _LISTED = 10
 _BINS = 8
@@ -32,6 +33,13 @@ _SPLITS = {
     "search": "to choose among the candidates",
     "near_duplicates": "set aside as near-duplicates of rows on the other side",
 }
+_FEW_HELD_OUT, _FEW_OF_A_LABEL = 20, 2
+
+
+class LabelCount(BaseModel):
+    label: str
+    rows: int
+    held_out: int
 
 
 class Bin(BaseModel):
@@ -61,6 +69,8 @@ class Summary(BaseModel):
     split: dict[str, int]
     teacher_requests: int | None = Field(None, exclude_if=lambda count: count is None)
     """How many requests a run would make of `data.teacher`."""
+    answers: str
+    """The kind, as in `data.answers`."""
     sources: list[SheetSummary]
     faults: list[Drop]
     """The first few dropped rows."""
@@ -89,6 +99,7 @@ def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: i
         fingerprint=records.fingerprint,
         rows=examples.account.rows,
         split=splits.counts(),
+        answers=records.answers.kind,
         sources=records.sheets,
         faults=list(examples.account.faults(_LISTED)),
         notes=records.notes + remarks + data_warnings(splits, labels),
@@ -111,8 +122,10 @@ def _histogram(lengths: tables.Keys) -> list[Bin]:
 
 def _samples(examples: Examples, splits: Splits, renderer: Renderer, count: int) -> list[Sample]:
     """The rows with the lowest hashes, training rows first, so that each run shows the same ones."""
-    table, records = examples.table(), tables.read(examples.records.table)
-    ids, usable = tables.keys(table, "id"), np.flatnonzero(examples.usable())
+    table = examples.table()
+    records = tables.read(examples.records.table)
+    ids = tables.keys(table, "id")
+    usable = np.flatnonzero(examples.usable())
     held = np.isin(ids, tables.keys(tables.read(splits.validation), "id"))
     samples = []
     for at in usable[np.lexsort((ids[usable], held[usable]))][:count]:
@@ -171,13 +184,14 @@ def _conflict(rows: list[dict[str, Any]]) -> Conflict:
 
 
 def _label_counts(splits: Splits) -> list[LabelCount]:
-    if not splits.records.has_labels:
+    answers = splits.records.answers
+    records = tables.read(splits.records.table)
+    is_usable = np.isin(tables.keys(records, "id"), splits.inventory().ids)
+    if not (classes := answers.classes(records_of(records, is_usable))):
         return []
-    records, usable = tables.read(splits.records.table), Inventory.read(splits.inventory).ids
-    is_usable = np.isin(tables.keys(records, "id"), usable)
-    rows = Counter(map(label_of, records_of(records, is_usable)))
-    held = Counter(map(label_of, records_of(tables.read(splits.validation))))
-    ranked = sorted(repeated_labels(records_of(records, is_usable)), key=lambda label: (-rows[label], label))
+    rows = Counter(map(answers.stratum, records_of(records, is_usable)))
+    held = Counter(map(answers.stratum, records_of(tables.read(splits.validation))))
+    ranked = sorted(classes, key=lambda label: (-rows[label], label))
     return [LabelCount(label=label, rows=rows[label], held_out=held[label]) for label in ranked]
 
 
@@ -208,6 +222,8 @@ def _rows(summary: Summary) -> Iterator[str]:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in rows.dropped.items())
     yield f"{rows.read:,} read, {rows.kept:,} kept" + (f", dropped: {reasons}" if reasons else "")
     yield ", ".join(f"{count:,} {_SPLITS[side]}" for side, count in summary.split.items())
+    if summary.answers != FreeText().kind:
+        yield f"answers: {summary.answers}"
     yield f"fingerprint {summary.fingerprint}"
 
 
@@ -244,7 +260,7 @@ def _conflict_lines(summary: Summary) -> Iterator[str]:
 
 def _sample(sample: Sample) -> Text:
     side = "training" if sample.split == "train" else "held-out"
-    title = f"A {side} example" + f", marked as {sample.side}" * bool(sample.side)
+    title = f"A {side} example, marked as {sample.side}" if sample.side else f"A {side} example"
     if sample.side in ("chosen", "rejected"):
         title = f"The {sample.side} side of a {side} pair"
     legend = Text.assemble(" (the loss falls on ", ("⟦this⟧", "green"), ")") if sample.trained else ""
@@ -254,3 +270,44 @@ def _sample(sample: Sample) -> Text:
         text.append(f"⟦{printable(span)}⟧", "green")
         end = start + len(span)
     return text.append(printable(sample.text[end:]), "dim")
+
+
+def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
+    records = splits.records
+    found = [*records.answers.warnings(partial(_answers, records), {each.label for each in labels})]
+    found += _model_labelled(splits)
+    spellings = Counter(without_case_and_spaces(each.label) for each in labels)  # a stray one has its own warning
+    few = (each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL)
+    if rare := [each for each in few if spellings[without_case_and_spaces(each.label)] == 1]:
+        names = first_few([f"{quoted(each.label, 60)} ({counted(each.rows, 'row')})" for each in rare], _LISTED)
+        found.append(
+            f"Too rare to judge, with fewer than {_FEW_OF_A_LABEL} held-out rows: {names}. "
+            "The gate cannot tell how well such a label is learnt. Add rows of it."
+        )
+    if (held := splits.validation_rows) < _FEW_HELD_OUT:
+        remedy = "raise split.validation early: a row that a champion has trained on is never held out"
+        found.append(
+            f"With {counted(held, 'held-out row')}, the gate can prove only a large improvement. "
+            + (f"Add rows, or {remedy}." if records.given is None else "Add rows to data.validation_source.")
+        )
+    return found
+
+
+def _model_labelled(splits: Splits) -> Iterator[str]:
+    if splits.records.model_labelled:
+        trained, held = splits.model_labelled()
+        yield (
+            f"Model-labelled by data.teacher: {trained:,} of the training rows, and {held:,} of the held-out ones. "
+            + (
+                f"The gate measures agreement with the teacher, until people have answered {MIN_ROWS} untrained rows."
+                if held
+                else "The gate uses people's answers alone."
+            )
+        )
+
+
+def _answers(records: Records) -> Iterator[tuple[str, str]]:
+    """Each row's place and last answer."""
+    table = tables.read(records.table)
+    for row, record in zip(tables.rows(table.select(["source", "line"])), records_of(table), strict=True):
+        yield place(row["source"], row["line"]), answer_of(record)

@@ -9,14 +9,24 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from tunegate.chat_server import ChatServer, Reply, Request, wire_messages
+from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import DUPLICATE, ERASED, NOT_ASKED, RowError
-from tunegate.data.answers import is_unanswered
-from tunegate.data.chat_server import ChatServer, Reply, Request, wire_messages
 from tunegate.data.exclusion import Exclusion
 from tunegate.data.reading import forbidden_in
-from tunegate.data.records import RECORDS, Chat, by_id, key, record_at, records_of, serialize, with_system_prompt
 from tunegate.data.shapes.messages import convert_turns
+from tunegate.records import (
+    RECORDS,
+    Chat,
+    by_id,
+    is_unanswered,
+    key,
+    record_at,
+    records_of,
+    serialize,
+    with_system_prompt,
+)
 from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.store.tables import Mask
@@ -49,16 +59,17 @@ class Taught:
 
 
 def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion, unanswered: Unanswered) -> Taught:
-    """Beyond the cap, the rows with the lowest ids go first, and the others wait for the next run."""
-    settings, home = pipeline.data.teacher, Home.of(pipeline)
+    """Fill in the teacher's answers. If the request cap is too low, the lowest ids go first and the rest wait."""
+    settings = pipeline.data.teacher
+    home = Home.of(pipeline)
     assert settings
     server = ChatServer(settings, "data.teacher", home.replies)
     questions, drops = _questions(table, rows)
-    requests = {at: _request(chat, pipeline) for at, chat in questions.items()}
+    requests = {at: _request(chat, pipeline.data) for at, chat in questions.items()}
     replies = dict(zip(requests, server.cached([*requests.values()]), strict=True))
     due = [at for at, reply in replies.items() if reply is None][: server.allowance()]
     if due and unanswered == "ask":
-        logger.warning("Asking the teacher for %s.", counted(len(due), "answer"))
+        logger.info("Asking the teacher for %s.", counted(len(due), "answer"))
         replies |= zip(due, server.ask([requests[at] for at in due]), strict=True)
         due = []
 
@@ -86,7 +97,7 @@ def without_answer(table: pa.Table, rows: Mask) -> Mask:
 
 
 def _questions(table: pa.Table, rows: Mask) -> tuple[dict[int, Chat], dict[int, RowError]]:
-    """The unanswered rows in the order of their ids, and apart from them those whose prompt another row answers."""
+    """The unanswered rows in id order, and separately those dropped because another row answers their prompt."""
     unanswered = without_answer(table, rows)
     known = {_prompt_key(record) for record in records_of(table, rows & ~unanswered) if "messages" in record}
     found = {at: record_at(table, at) for at in by_id(table, unanswered)}
@@ -98,11 +109,12 @@ def _prompt_key(chat: Chat) -> int:
     return key(json.dumps([wire_messages(chat["messages"][:-1]), chat.get("tools")]))
 
 
-def _request(chat: Chat, pipeline: Pipeline) -> Request:
+def _request(chat: Chat, data: Data) -> Request:
     """The teacher's instructions replace `data.system_prompt`, and go before a row's own system prompt."""
-    assert pipeline.data.teacher
-    asked, instructions = chat["messages"][:-1], pipeline.data.teacher.system_prompt
-    messages = wire_messages(with_system_prompt(asked, instructions or pipeline.data.system_prompt))
+    assert data.teacher
+    asked = chat["messages"][:-1]
+    instructions = data.teacher.system_prompt
+    messages = wire_messages(with_system_prompt(asked, instructions or data.system_prompt))
     if instructions and asked[0]["role"] == "system":
         messages[0]["content"] = f"{instructions}\n\n{messages[0]['content']}"
     return {"messages": messages} | ({"tools": chat["tools"]} if "tools" in chat else {})

@@ -5,32 +5,31 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tunegate.answers import AnyAnswers
 from tunegate.config.gate import Check, Gate
-from tunegate.config.methods import JUDGE, needs_generation
+from tunegate.config.metrics import JUDGE, needs_generation
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import is_unanswered
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger
-from tunegate.data.records import records_of
 from tunegate.errors import explained
-from tunegate.evaluation.evaluator import EvalSet, Evaluator, StoredScores
+from tunegate.evaluation.eval_set import FEWEST_ROWS_LEFT, EvalSet
+from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.evaluation.highlights import Highlights, pick_forgotten, pick_highlights
-from tunegate.evaluation.plan import EvalPlan, StartingPoint, reported_metrics, require_comparable, title_of
+from tunegate.evaluation.plan import EvalPlan, StartingPoint, require_comparable, title_of
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.sequential import Looks
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
 from tunegate.models.base import context_length
-from tunegate.registry.mirror import Mirror, model_spec, starting_model
-from tunegate.registry.promotion import Promoter, is_rolled_back
+from tunegate.records import is_unanswered, records_of
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
 from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)
-_MIN_RETENTION_ROWS = 5
 
 
 class Comparison(BaseModel):
@@ -44,7 +43,7 @@ class Comparison(BaseModel):
     base_name: str
     rolled_back_parent: str | None
     """The version whose weights the candidate continues, if that has been rolled back."""
-    has_labels: bool
+    answers: AnyAnswers
     growth: float
     is_undecided: bool
     looks: dict[int, Looks]
@@ -58,7 +57,7 @@ class Comparison(BaseModel):
             check_sets={place: stored.scored() for place, stored in self.check_sets.items()},
             base_name=self.base_name,
             rolled_back_parent=self.rolled_back_parent,
-            has_labels=self.has_labels,
+            answers=self.answers,
             judge=self.today.judge,
             growth=self.growth,
             is_undecided=self.is_undecided,
@@ -82,22 +81,23 @@ def compare_models(
 
     The champion is looked up now, since it may have changed while the candidate trained.
     """
-    mirror, policy = Mirror(pipeline), pipeline.gate
-    with Promoter.open(mirror) as promoter:
-        champion = mirror.champion(repair=True)
-        rolled_back_parent = f"version {candidate.parent}" if promoter.continues_rolled_back(candidate) else None
-    folders = {CANDIDATE: mirror.folder(candidate, repair=True)}
+    registry, policy = Registry.of(pipeline), pipeline.gate
+    now = registry.snapshot()
+    champion = registry.champion(repair=True)
+    rolled_back_parent = f"version {candidate.parent}" if now.continues_rolled_back(candidate) else None
+    folders = {CANDIDATE: registry.folder(candidate, repair=True)}
     report, growth = folders[CANDIDATE].report(), 0.0
-    if report.origin and is_rolled_back(pipeline, report.origin):
+    if report.origin and registry.is_rolled_back(report.origin):
         rolled_back_parent = str(report.origin)
     if champion:
-        folders[CHAMPION] = mirror.folder(champion)
+        folders[CHAMPION] = registry.folder(champion)
         require_comparable(report.base, folders[CHAMPION])
         growth = report.rows.kept / folders[CHAMPION].report().rows.kept - 1
 
     eval_sets = _eval_sets(pipeline, eval_plan, folders, later_rows)
     holders: list[VersionFolder | Records] = [*folders.values(), *eval_plan.check_sets.values()]
-    holders += [eval_plan.records] * bool(later_rows)
+    if later_rows:
+        holders.append(eval_plan.records)
     attachments = [path for each in holders for path in each.attachments]
     evaluator = Evaluator(pipeline, _specs(pipeline, start, folders), attachments, worker)
     stored = dict(zip(eval_sets, evaluator.score_sets(list(eval_sets.values())), strict=True))
@@ -109,13 +109,14 @@ def compare_models(
         check_sets={place: stored[str(place)] for place in eval_plan.check_sets},
         base_name=report.base_name,
         rolled_back_parent=rolled_back_parent,
-        has_labels=eval_plan.records.has_labels,
+        answers=eval_plan.records.answers,
         growth=growth,
-        is_undecided=candidate.number in promoter.undecided,
-        looks=promoter.looks(),
+        is_undecided=candidate.number in now.undecided,
+        looks=now.looks(),
     )
     if with_highlights:
-        training_method, baseline = method(pipeline.method), CHAMPION if champion else BASE
+        training_method = method(pipeline.method)
+        baseline = CHAMPION if champion else BASE
         try:
             found.highlights = pick_highlights(evaluator, training_method, found.today, policy.metric, baseline)
             if found.retained:
@@ -126,21 +127,27 @@ def compare_models(
 
 
 def _specs(pipeline: Pipeline, start: StartingPoint, folders: dict[str, VersionFolder]) -> dict[str, ModelSpec]:
-    base, report = starting_model(pipeline, folders[CANDIDATE], start.base), folders[CANDIDATE].report()
+    registry = Registry.of(pipeline)
+    base = registry.starting_spec(folders[CANDIDATE], start.base)
+    report = folders[CANDIDATE].report()
     theirs = report.base.revision, report.system_prompt, report.settings["model"]
     is_todays = theirs == (start.base.revision, start.rendering.system_prompt, pipeline.settings()["model"])
     if is_todays and report.is_chat:  # through its own tokenizer's folder, so that versions share its results
         uncut = start.rendering.model_copy(update={"max_length": base.rendering.max_length})
         base = base.model_copy(update={"rendering": uncut})
-    return {name: model_spec(pipeline, folder, start.base) for name, folder in folders.items()} | {BASE: base}
+    return {name: registry.spec(folder, start.base) for name, folder in folders.items()} | {BASE: base}
 
 
 def _eval_sets(
     pipeline: Pipeline, eval_plan: EvalPlan, folders: dict[str, VersionFolder], later_rows: Path | None
 ) -> dict[str, EvalSet]:
-    policy, records, champion = pipeline.gate, eval_plan.records, folders.get(CHAMPION)
+    policy = pipeline.gate
+    records = eval_plan.records
+    champion = folders.get(CHAMPION)
     ledgers = [folder.ledger() for folder in folders.values()]
-    wanted = dict.fromkeys(folders, policy.metrics() + reported_metrics(records)) | {BASE: _asked_of_base(policy)}
+    wanted = dict.fromkeys(folders, policy.metrics() + list(records.answers.reported_metrics)) | {
+        BASE: _asked_of_base(policy)
+    }
     title = "held-out and later rows" if later_rows else "held-out rows"
     rows = later_rows or folders[CANDIDATE].held_out
     if (teacher := folders[CANDIDATE].report().teacher) and teacher.held_out:
@@ -148,22 +155,33 @@ def _eval_sets(
     eval_sets = {"today": EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)}
     if champion and _has_rows_to_retain(pipeline, champion):
         eval_sets["retained"] = _retention_set(champion, ledgers, with_base=pipeline.traits.has_relative_scores)
-    own_sets = check_sets(policy, eval_plan.check_sets, [*folders, BASE], ledgers)
+    own_sets = check_sets(pipeline, eval_plan.check_sets, [*folders, BASE], ledgers, records)
     return eval_sets | {str(place): each for place, each in own_sets.items()}
 
 
-def check_sets(policy: Gate, data: dict[int, Records], models: list[str], ledgers: list[Ledger]) -> dict[int, EvalSet]:
+def check_sets(
+    pipeline: Pipeline,
+    data: dict[int, Records],
+    models: list[str],
+    ledgers: list[Ledger],
+    training_data: Records | None,
+) -> dict[int, EvalSet]:
     """The rows of each check that has its own, by its place in `gate.checks`."""
     found = {}
     for place, own in data.items():
-        check = policy.checks[place]
+        check = pipeline.gate.checks[place]
         wanted = {model: [check.metric] if model == CANDIDATE or _needs_baselines(check) else [] for model in models}
-        found[place] = EvalSet.of(title_of(check.data or []), own.table, wanted, unseen_by=ledgers, sliced_from=own)
+        found[place] = EvalSet.of_other_data(
+            title_of(check.data or []), own, wanted, unseen_by=ledgers, pipeline=pipeline, training_data=training_data
+        )
     return found
 
 
 def _has_rows_to_retain(pipeline: Pipeline, champion: VersionFolder) -> bool:
-    """After a change of method, the champion's own rows are of another kind. They may also all have been erased."""
+    """Whether the retention check applies to the champion's held-out rows.
+
+    After a change of method, the champion's own rows are of another kind. They may also all have been erased.
+    """
     is_asked = pipeline.gate.retention is not None and champion.report().method == pipeline.method
     return is_asked and not all(map(is_unanswered, records_of(tables.read(champion.held_out))))
 
@@ -175,15 +193,18 @@ def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base:
     all the same, since retention can only reject, and they still catch a broken export.
     """
     title = "rows that the champion was judged on"
-    wanted = {model: list[str]() for model in [CANDIDATE, CHAMPION, *[BASE] * with_base]}
+    wanted = {model: list[str]() for model in ((CANDIDATE, CHAMPION, BASE) if with_base else (CANDIDATE, CHAMPION))}
     unseen = EvalSet.of(title, champion.held_out, wanted, unseen_by=ledgers)
-    if len(unseen.rows) >= _MIN_RETENTION_ROWS:
+    if len(unseen.rows) >= FEWEST_ROWS_LEFT:
         return unseen
     return EvalSet.of(title, champion.held_out, wanted, unseen_by=[champion.ledger()])
 
 
 def _asked_of_base(policy: Gate) -> list[str]:
-    """An untuned model rambles, which is slow, so it only answers where it has to be beaten."""
+    """The metrics to compute for the base model: only those on which it is a baseline.
+
+    An untuned model generates long answers, which is slow.
+    """
     return [policy.metric, *(c.metric for c in policy.checks if not c.data and _needs_baselines(c))]
 
 
@@ -201,13 +222,14 @@ def scoring_dry_run(
     """
     if not pipeline.traits.is_chat:
         return None
-    policy, context = pipeline.gate, context_length(start.rendering.tokenizer) or 2**31 - 1
+    policy = pipeline.gate
+    context = context_length(start.rendering.tokenizer) or 2**31 - 1
     uncut = start.rendering.model_copy(update={"max_length": context})
     models = [ModelSpec(base=start.base, rendering=uncut, weights=None)]
-    metrics = [(held_out, policy.metrics() + reported_metrics(eval_plan.records))]
+    metrics = [(held_out, policy.metrics() + list(eval_plan.records.answers.reported_metrics))]
     metrics += [(records.table, [policy.checks[place].metric]) for place, records in eval_plan.check_sets.items()]
     if champion:
-        models.append(model_spec(pipeline, champion, start.base))
+        models.append(Registry.of(pipeline).spec(champion, start.base))
         if _has_rows_to_retain(pipeline, champion):
             metrics.append((champion.held_out, []))
 
@@ -220,5 +242,5 @@ def scoring_dry_run(
         for records, names in metrics
     ]
     return ScoreJob(
-        requests=requests, max_new_tokens=policy.max_new_tokens, may_shard=pipeline.train.fsdp, dry_run=True
+        requests=requests, max_new_tokens=policy.max_new_tokens, may_shard=pipeline.train.is_sharded, dry_run=True
     )

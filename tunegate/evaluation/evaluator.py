@@ -3,8 +3,9 @@
 import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
@@ -14,26 +15,21 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.config.methods import JUDGE, LIKELIHOODS, needs_generation
+from tunegate.chat_server import ChatServer
+from tunegate.config.metrics import JUDGE, LIKELIHOODS, needs_generation
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import as_label
-from tunegate.data.chat_server import ChatServer
-from tunegate.data.ingest import Records
-from tunegate.data.ledger import Ledger
-from tunegate.data.near_duplicates import near_duplicates
-from tunegate.data.records import RECORDS, key
-from tunegate.evaluation.judging import Judging
-from tunegate.gate.classification import Predictions, Texts
-from tunegate.gate.judge import Judge, JudgeSummary
-from tunegate.gate.metrics import applies, load_metric, turns_of
-from tunegate.gate.scores import BASE, CANDIDATE, CHOSEN_LOSS, RowScores, ScoredSet
-from tunegate.libraries import library_versions
+from tunegate.evaluation.eval_set import EvalSet
+from tunegate.gate.judge import Judge, JudgedPair, JudgeSummary, Pair
+from tunegate.gate.metrics import Answer, applies, load_metric, turns_of
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, Predictions, RowScores, ScoredSet
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, RowScore, ScoreJob, ScoreKind, ScoreRequest
+from tunegate.records import RECORDS, Row, record_of
 from tunegate.store import tables
+from tunegate.store.cache import cache_key
 from tunegate.store.files import digest, digest_files
 from tunegate.store.home import Home
-from tunegate.wording import counted
+from tunegate.store.tables import Texts
 from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)
@@ -42,56 +38,11 @@ ROW_SCORES = tables.schema(
 )
 PREDICTIONS = tables.schema(model=pa.string(), id=pa.int64(), expected=pa.string(), answer=pa.string())
 REASONS = tables.schema(id=pa.int64(), reason=pa.string())
-Row = dict[str, Any]
 ScoreKey = tuple[str, ScoreKind]
 """A model, and what is asked of it."""
 Results = dict[ScoreKey, dict[int, Any]]
-_LAYOUT = 2  # raise this when a change to tunegate alters any cached result
-
-
-class EvalSet(BaseModel):
-    """Rows to score, and what to measure of each model on them."""
-
-    title: str
-    rows: list[Row]
-    slice_by: list[str] = []
-    wanted: dict[str, list[str]]
-    """The metrics of each model, besides its loss."""
-
-    @classmethod
-    def of(
-        cls,
-        title: str,
-        records: Path,
-        wanted: dict[str, list[str]],
-        *,
-        unseen_by: Iterable[Ledger],
-        sliced_from: Records | None = None,
-    ) -> Self:
-        """An eval set of the records that none of the models has trained on. Near-duplicates share a group in it."""
-        table = tables.read(records)
-        ids, groups = tables.keys(table, "id"), tables.keys(table, "group")
-        seen = np.any([ledger.saw(ids, groups) for ledger in unseen_by], axis=0)
-        if seen.any():
-            logger.warning("%d of the %s have been trained on.", seen.sum(), title)
-        rows, slice_by = list(tables.rows(table, ~seen)), sliced_from.slice_by if sliced_from else []
-        if sliced_from and slice_by:  # a version's own rows were stored before today's checks were written
-            source = tables.read(sliced_from.table).select(["id", "labels"])
-            values = {row["id"]: row["labels"] for row in tables.rows(source, np.isin(tables.keys(source, "id"), ids))}
-            rows = [row | {"labels": values[row["id"]]} for row in rows]
-        # A record that has lost its last turns is another record to score.
-        clusters = near_duplicates(table, ~seen).clusters.tolist()
-        rows = [row | {"id": key(row["record"]), "group": cluster} for row, cluster in zip(rows, clusters, strict=True)]
-        return cls(title=title, rows=rows, slice_by=slice_by, wanted=wanted)
-
-    def less(self, unreadable: set[int]) -> "EvalSet":
-        if unreadable:
-            logger.warning(
-                "Of the %s, %s cannot be read by every model, and will not be scored.",
-                self.title,
-                counted(len(unreadable), "row"),
-            )
-        return self.model_copy(update={"rows": [row for row in self.rows if row["id"] not in unreadable]})
+AnswersByRow = Mapping[int, list[Answer] | None]
+"""A model's answers, by row."""
 
 
 class StoredScores(BaseModel):
@@ -126,7 +77,8 @@ class StoredScores(BaseModel):
         return ScoredSet(self.title, groups, columns, values, self._predictions([row["id"] for row in rows]))
 
     def _predictions(self, ids: list[int]) -> Predictions | None:
-        expected, answers = dict[int, str](), defaultdict[str, dict[int, str]](dict)
+        expected = dict[int, str]()
+        answers = defaultdict[str, dict[int, str]](dict)
         for each in tables.rows(tables.read(self.predictions)):
             expected.setdefault(each["id"], each["expected"])
             answers[each["model"]][each["id"]] = each["answer"]
@@ -137,14 +89,48 @@ class StoredScores(BaseModel):
         return Predictions(in_order(expected), {m: in_order(own) for m, own in answers.items()}) if answers else None
 
 
-def record_of(row: Row) -> Any:
-    return json.loads(row["record"])
-
-
 def scoring_worker(pipeline: Pipeline) -> AbstractContextManager[Worker]:
     """A worker where the pipeline trains, and on several devices only if one cannot hold the model."""
-    parallel = pipeline.train if pipeline.train.fsdp else pipeline.train.model_copy(update={"workers": 1})
+    parallel = pipeline.train if pipeline.train.is_sharded else pipeline.train.model_copy(update={"workers": 1})
     return Worker.start(pipeline.method, Home.of(pipeline), parallel=parallel)
+
+
+@dataclass(frozen=True)
+class Judging:
+    by_baseline: dict[str, dict[int, JudgedPair]]
+    """The first baseline is the one to beat."""
+
+    @classmethod
+    def of(
+        cls, judge: Judge, server: ChatServer, records: Mapping[int, Any], answers: Mapping[str, AnswersByRow]
+    ) -> Self:
+        def pairs(baseline: str) -> Iterator[tuple[tuple[str, int], Pair]]:
+            for id_, record in records.items():
+                if (ours := answers[CANDIDATE][id_]) and (theirs := answers[baseline][id_]):
+                    last = turns_of(record, ours)[-1]
+                    yield (baseline, id_), Pair(last.chat["messages"][:-1], last.text, theirs[-1]["text"])
+
+        found: dict[str, dict[int, JudgedPair]] = {model: {} for model in (CHAMPION, BASE) if model in answers}
+        asked = dict(each for baseline in found for each in pairs(baseline))
+        for (baseline, id_), judged in zip(asked, judge.compare([*asked.values()], server), strict=True):
+            found[baseline][id_] = judged
+        return cls(found)
+
+    @property
+    def decisive(self) -> dict[int, JudgedPair]:
+        return next(iter(self.by_baseline.values()))
+
+    def row_score(self, model: str, id_: int) -> RowScore:
+        """A model's share of the win on one row, and the row's weight.
+
+        Plain text has no answer to judge, and so no weight.
+        """
+        if not (judged := self.by_baseline.get(model, self.decisive).get(id_)):
+            return 0.0, 0
+        return judged.share if model == CANDIDATE else 1 - judged.share, 1
+
+    def summary(self) -> JudgeSummary:
+        return JudgeSummary.of([*self.decisive.values()])
 
 
 class Evaluator:
@@ -152,11 +138,13 @@ class Evaluator:
         self, pipeline: Pipeline, specs: Mapping[str, ModelSpec], attachments: Sequence[Path], worker: Worker
     ) -> None:
         self._pipeline, self._specs, self._worker = pipeline, specs, worker
-        self._home, self._attachments = Home.of(pipeline), list(dict.fromkeys(attachments))
+        self._home = Home.of(pipeline)
+        self._attachments = list(dict.fromkeys(attachments))
         self._metric = cache(lambda name: load_metric(name, pipeline.root))
-        # Scores from another device or library would differ by more than a candidate may improve.
-        setting = [pipeline.method, _LAYOUT, worker.device(), library_versions()]
-        self._digests = {name: digest([setting, _digest(spec)]) for name, spec in specs.items()}
+        # Scores from another device would differ by more than a candidate may improve.
+        device = worker.device()
+        self._digests = {name: cache_key(pipeline.method, device, _digest(spec)) for name, spec in specs.items()}
+        self._normalise = next(iter(specs.values())).answers.normalise
 
     @classmethod
     @contextmanager
@@ -193,8 +181,10 @@ class Evaluator:
 
     def _folder(self, score_key: ScoreKey) -> Path:
         model, kind = score_key
-        limit = self._pipeline.gate.max_new_tokens if kind == "answers" else None
-        return self._home.results / digest([self._digests[model], kind, limit])
+        decoding = (
+            [self._pipeline.gate.max_new_tokens, self._specs[model].answers.choices] if kind == "answers" else None
+        )
+        return self._home.results / digest([self._digests[model], kind, decoding])
 
     def _cached(self, score_key: ScoreKey, rows: list[Row]) -> dict[int, Any]:
         ids, found = [row["id"] for row in rows], {}
@@ -204,7 +194,9 @@ class Evaluator:
         return found
 
     def _stored_scores(self, eval_set: EvalSet, results: Results) -> StoredScores:
-        """A row that a baseline cannot read is left out.
+        """Compute each metric on each row from the models' results, and store the tables.
+
+        A row that a baseline cannot read is left out.
 
         A row that only the candidate cannot read is a missing score.
         """
@@ -217,7 +209,8 @@ class Evaluator:
             for model, metrics in eval_set.wanted.items()
             for metric in dict.fromkeys([*self._pipeline.traits.row_scores, *metrics])
         ]
-        judging, balance = self._judging(eval_set, results), _balancing_weights(eval_set.rows)
+        judging = self._judging(eval_set, results)
+        balance = _balancing_weights(eval_set.rows)
 
         def row_scores() -> Iterator[Row]:
             for (metric, model), row in product(columns, eval_set.rows):
@@ -228,7 +221,12 @@ class Evaluator:
 
         reasons = ({"id": id_, "reason": each.reason} for id_, each in (judging.decisive if judging else {}).items())
         predictions = (
-            {"model": model, "id": row["id"], "expected": as_label(last["expected"]), "answer": as_label(last["text"])}
+            {
+                "model": model,
+                "id": row["id"],
+                "expected": self._normalise(last["expected"]),
+                "answer": self._normalise(last["text"]),
+            }
             for model, metrics in eval_set.wanted.items()
             if needs_generation(metrics)
             for row in eval_set.rows
@@ -253,7 +251,7 @@ class Evaluator:
 
     @cached_property
     def _judge(self) -> tuple[Judge, ChatServer]:
-        """One server for all eval sets, so that they share its cap."""
+        """The judge and its client. All eval sets use one client, so that they share its cap on requests."""
         judge = Judge.of(self._pipeline)
         return judge, judge.server()
 
@@ -268,13 +266,17 @@ class Evaluator:
             return method(self._pipeline.method).row_scores(loss, base, self._pipeline.train)[metric]
         if judging and metric == JUDGE:
             return judging.row_score(model, row["id"])
-        answers, record = results[model, "answers"][row["id"]], record_of(row)
-        turns = turns_of(record, answers) if answers and applies(metric, record) else []
+        answers = results[model, "answers"][row["id"]]
+        record = record_of(row)
+        turns = turns_of(record, answers, self._normalise) if answers and applies(metric, record) else []
         return float(sum(map(self._metric(metric), turns))), len(turns)
 
 
 def _balancing_weights(rows: list[Row]) -> dict[int, float]:
-    """Good and bad answers weigh the same in all, or a model would gain by making every answer likelier."""
+    """Class-balancing weights by row id, so that good and bad answers have the same total weight.
+
+    Otherwise a model would gain by making every answer likelier.
+    """
     marks = {row["id"]: record["is_good"] for row in rows if "is_good" in (record := record_of(row))}
     counts = Counter(marks.values())
     return {id_: len(marks) / (len(counts) * counts[mark]) for id_, mark in marks.items()}
@@ -282,4 +284,6 @@ def _balancing_weights(rows: list[Row]) -> dict[int, float]:
 
 def _digest(spec: ModelSpec) -> str:
     weights = spec.weights and digest_files(spec.weights, ["**/*.safetensors"])
-    return digest([spec.base.revision, spec.base.quantization, spec.rendering.digest(), weights])
+    return digest(
+        [spec.base.revision, spec.base.quantization, spec.rendering.digest(), spec.sets_aside_system_prompt, weights]
+    )

@@ -4,13 +4,15 @@ import numpy as np
 from pydantic import BaseModel
 
 from tunegate.data.accounting import place
-from tunegate.evaluation.evaluator import Evaluator, StoredScores, record_of
+from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.gate.findings import ROUNDING
-from tunegate.gate.scores import CANDIDATE, CHAMPION, LOSS, ScoredSet, Values, is_loss
+from tunegate.gate.scores import CANDIDATE, CHAMPION, LOSS, ScoredSet, is_loss
 from tunegate.gate.verdict import mean_loss_exceeds
 from tunegate.methods import Method
 from tunegate.methods.scoring import AnswerPair
+from tunegate.records import record_of
 from tunegate.store import tables
+from tunegate.store.tables import Values
 
 _EACH_WAY = 4
 _CHARACTERS = 1200
@@ -41,7 +43,8 @@ def pick_highlights(
     *,
     most_better: int = _EACH_WAY,
 ) -> Highlights:
-    scored, rows = stored.scored(), list(tables.rows(tables.read(stored.rows)))
+    scored = stored.scored()
+    rows = list(tables.rows(tables.read(stored.rows)))
     shown = scored.scores(metric, CANDIDATE, baseline).metric
     scores = {model: _by_row(scored, shown, model) for model in (CANDIDATE, baseline)}
     gains = (scores[CANDIDATE] - scores[baseline]) * (-1 if is_loss(shown) else 1)

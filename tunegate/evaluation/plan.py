@@ -6,20 +6,19 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from tunegate.answers import KINDS
 from tunegate.config.data import Source
 from tunegate.config.gate import Gate
-from tunegate.config.methods import JUDGE, LIKELIHOODS, needs_expected_answer
+from tunegate.config.metrics import JUDGE, LIKELIHOODS, needs_expected_answer
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import is_unanswered
 from tunegate.data.examples import Rendering
 from tunegate.data.ingest import Records, ingest_check_data
-from tunegate.data.records import key, records_of
 from tunegate.errors import InputError
 from tunegate.gate.judge import Judge
-from tunegate.gate.metrics import load_metric, scorer_file
-from tunegate.gate.scores import ACCURACY, CHOSEN_LOSS, JSON_FIELDS, LOSS, MACRO_F1
-from tunegate.gate.tool_calls import calls_in
+from tunegate.gate.metrics import calls_in, load_metric, scorer_file
+from tunegate.gate.scores import CHOSEN_LOSS, LOSS
 from tunegate.models.base import Base
+from tunegate.records import is_unanswered, key, records_of
 from tunegate.registry.version import Origin, VersionFolder
 from tunegate.store import tables
 from tunegate.store.files import digest, digest_file
@@ -49,19 +48,21 @@ class EvalPlan(BaseModel):
         policy = pipeline.gate
         require_measurable(pipeline, policy.metrics(), records)
         check_sets = read_check_data(pipeline)
-        if reward := pipeline.train.reward:
+        if reward := pipeline.train.reward_metric:
             require_measurable(pipeline, [reward], records)
         if records.are_marked:
             _require_both_marks(records)
         scorers = [found for metric in policy.all_metrics() if (found := digest_of_metric(pipeline, metric))]
-        # Release 0.1.0 had neither key, and its verdicts must stand under the default gate.
-        unlisted = {"check_new_rows", *["wait"] * (policy.wait == Gate().wait)}
+        # Screening is no part of a verdict. Stored fingerprints have `wait` only where it differs from its default.
+        unlisted = {"check_new_rows", "wait"} if policy.wait == Gate().wait else {"check_new_rows"}
         parts = [
             policy.model_dump(mode="json", exclude_none=True, exclude=unlisted),
             [own.fingerprint for own in check_sets.values()],
             [_digest_of_slices(own) for own in (records, *check_sets.values()) if own.slice_by],
             scorers,
         ]
+        if pipeline.endpoint.system_prompt != "auto":
+            parts.append([pipeline.endpoint.system_prompt])
         return cls(records=records, check_sets=check_sets, fingerprint=digest(parts))
 
 
@@ -90,13 +91,8 @@ def _require_both_marks(records: Records) -> None:
         raise InputError(f"Every answer has the same mark, so none can be told from another.\n{advice}")
 
 
-def reported_metrics(records: Records) -> list[str]:
-    """The metrics that suit these answers. They are measured beside the gate's own, and decide nothing."""
-    return [ACCURACY] * (records.has_labels or records.has_json) + [JSON_FIELDS] * records.has_json
-
-
 def _digest_of_slices(records: Records) -> int:
-    """A sum, which the order of the rows has no part in."""
+    """A hash of the rows' values in the slice columns. It is a sum, so row order has no effect on it."""
     return sum(key(json.dumps(row)) for row in tables.rows(tables.read(records.table).select(["id", "labels"])))
 
 
@@ -110,8 +106,12 @@ def require_measurable(pipeline: Pipeline, metrics: Iterable[str], records: Reco
     needy = pipeline.learns_without_answers and min(filter(needs_expected_answer, decisive), default=None)
     if needy and all(map(is_unanswered, records_of(tables.read(records.table)))):
         raise InputError(f"{where}: no row has an answer to measure {needy} against. Choose another metric.")
-    if MACRO_F1 in metrics and not records.has_labels:
-        raise InputError(f"{where}: the answers are not labels from a small set, which {MACRO_F1} takes. Use token_f1.")
+    for kind in KINDS:
+        if unfit := metrics.intersection(KINDS[kind].own_metrics).difference(records.answers.own_metrics):
+            raise InputError(
+                f"{where}: the answers are not {kind}, which {min(unfit)} takes.\n"
+                f"Use token_f1, or set data.answers: {kind}."
+            )
     for metric in metrics - set(LIKELIHOODS):
         if metric == JUDGE:
             Judge.of(pipeline)

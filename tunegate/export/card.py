@@ -16,19 +16,18 @@ from tunegate.wording import capitalised, counted, escaped, fenced, table
 
 def model_card(repo: str, version: Version, report: Report, exports: list[Exported]) -> str:
     script = method(report.method).SCRIPT
+    tags = {
+        "lora": report.adapted_base is not None,
+        "model-labelled": report.teacher is not None,
+        "gguf": any(each.name.endswith(".gguf") for each in exports),
+    }
     about = ModelCardData(
         base_model=None if report.base.is_local or report.base.id == SCRATCH else report.base.id,
         library_name="transformers"
         if report.is_chat and report.is_full_model
         else [*script.libraries, "transformers"][0],
         pipeline_tag=script.task,
-        tags=[
-            "tunegate",
-            *["lora"] * (not report.is_full_model),
-            report.method,
-            *["model-labelled"] * bool(report.teacher),
-            *["gguf"] * any(each.name.endswith(".gguf") for each in exports),
-        ],
+        tags=["tunegate", report.method, *(tag for tag, applies in tags.items() if applies)],
     )
     return "\n\n".join([f"---\n{about.to_yaml()}\n---", *_blocks(repo, version, report, exports)]) + "\n"
 
@@ -57,7 +56,7 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
             ([spoken(Path(name).name), _figure(own[name]), _figure(baseline.get(name))] for name in own),
         )
     yield "## Use"
-    usage = method(report.method).SCRIPT.usage(repo, None if report.is_full_model else base)
+    usage = method(report.method).SCRIPT.usage(repo, report.adapted_base)
     yield fenced(usage, "python").rstrip()
     if measured := [each for each in exports if each.precision]:
         yield "## Exports"

@@ -29,18 +29,21 @@ from tunegate.store import tables
 from tunegate.store.files import remove, scratch
 
 logger = logging.getLogger(__name__)
-_SHARE_OF_EFFECT = 0.25  # a gentle adapter could be rounded away whole, and within the tolerance
+# Half precision may drift by at most this share of the adapter's own effect. Otherwise rounding could erase a small
+# update entirely, and still stay within the tolerance.
+_SHARE_OF_EFFECT = 0.25
 _EXAMPLES = 16
 
 
 class DriftMeter:
-    """Holds an export's losses against those of the adapter that was judged."""
+    """Compares an export's per-token losses with those of the unmerged model that the gate evaluated."""
 
     def __init__(self, tuned: Model, renderer: AnswerRenderer, records: Path, tolerance: float) -> None:
         rows = islice(tables.rows(tables.read(records)), _EXAMPLES)
         rendered = renderer.render([json.loads(row["record"]) for row in rows])
         self._examples = [each.examples[0] for each in rendered if isinstance(each, Rendered)]
-        self._expected, self.tolerance = self._losses(tuned), tolerance
+        self._expected = self._losses(tuned)
+        self.tolerance = tolerance
         with getattr(tuned, "disable_adapter", nullcontext)():
             self.effect = self.drift(tuned)
             """The drift of the base model alone."""
@@ -76,7 +79,8 @@ def export(job: ExportJob) -> list[Exported]:
         if job.settings.merged:
             if not (narrow := _export_half_precision(job, exact, meter)):
                 exact.rename(job.output / MERGED)
-            for shard in (job.output / MERGED).glob("*.safetensors"):  # which are written for their owner alone
+            # Safetensors writes them readable by their owner only.
+            for shard in (job.output / MERGED).glob("*.safetensors"):
                 shutil.copymode(shard.with_name("config.json"), shard)
             done.append(narrow or Exported(name=MERGED, precision="float32", drift=drift))
     return done
@@ -102,7 +106,7 @@ def _gguf(job: ExportJob, kind: str, exact: Path, chat: ChatFormat, meter: Drift
     if kind == "f16" or not math.isfinite(drift):  # quantized types are expected to drift
         meter.require_within_tolerance(drift, target.name)
     elif drift > meter.tolerance:
-        logger.warning("%s has rounded its weights: its loss drifts by %.3g a token.", target.name, drift)
+        logger.info("%s has rounded its weights: its loss drifts by %.3g a token.", target.name, drift)
     return Exported(name=target.name, precision=kind, drift=drift)
 
 
@@ -112,7 +116,7 @@ def _merge_float32(job: ExportJob, renderer: AnswerRenderer, folder: Path) -> Dr
     bare: Model = load_base(base, CPU)
     tuned = PeftModel.from_pretrained(bare, adapter) if adapter else bare
     meter = DriftMeter(tuned, renderer, job.records, job.settings.tolerance)
-    if adapter and getattr(bare, "is_quantized", False):  # the adapter has learnt on the rounded weights
+    if adapter and getattr(bare, "is_quantized", False):  # the adapter was trained on the quantized weights
         tuned = PeftModel.from_pretrained(tuned.unload().dequantize(torch.float32), adapter)
     model: Model = tuned.merge_and_unload() if adapter else tuned
     model.generation_config = GenerationConfig.from_pretrained(rendering.tokenizer)
@@ -141,6 +145,6 @@ def _export_half_precision(job: ExportJob, exact: Path, meter: DriftMeter) -> Ex
     drift = meter.drift(_reload(job, target))
     if drift <= min(meter.tolerance, _SHARE_OF_EFFECT * meter.effect):
         return Exported(name=MERGED, precision=device.precision, drift=drift)
-    logger.warning("In %s the merged model drifts by %.3g a token, so it stays in float32.", device.precision, drift)
+    logger.info("In %s the merged model drifts by %.3g a token, so it stays in float32.", device.precision, drift)
     remove(target)
     return None

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+from tunegate.config.endpoint import Endpoint
 from tunegate.config.models import Model
 from tunegate.config.paths import require_free_path
 from tunegate.config.publishing import Exports
@@ -14,7 +15,7 @@ from tunegate.export.portable import portable_files
 from tunegate.export.preflight import require_exportable, with_absolute_converter
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import describe
-from tunegate.registry.mirror import model_spec
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store.files import atomic, flush, scratch
 from tunegate.store.home import Home
@@ -32,21 +33,22 @@ def model_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, Path | b
     """The files of the adapter or full model. They are picked by name, as a version's folder also has held-out rows."""
     paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern) if path.is_file()})
     files = {path.relative_to(folder.path).as_posix(): path for path in paths}
-    portable = portable_files(folder.path)  # release 0.1.0 stored its versions for transformers 5 alone
+    portable = portable_files(folder.path)  # a stored version may load only under transformers 5
     return {**files, **portable, **(_template_files(pipeline, folder) if folder.report().is_chat else {})}
 
 
-def shipped_templates(pipeline: Pipeline, folder: VersionFolder) -> str | dict[str, str]:
+def shipped_templates(endpoint: Endpoint, folder: VersionFolder) -> str | dict[str, str]:
     """The version's chat template, such that it gives the prompts that the endpoint would."""
     from tunegate.data.templates.chat import ChatFormat  # slow to import
     from tunegate.export.prompting import served_templates
 
-    rendering, is_fixed = folder.rendering(), folder.profile().sets_aside(pipeline.endpoint.system_prompt)
+    rendering = folder.rendering()
+    is_fixed = folder.profile().sets_aside(endpoint.system_prompt)
     return served_templates(ChatFormat.load(rendering), rendering.system_prompt, is_fixed=is_fixed)
 
 
 def _template_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, bytes]:
-    templates = shipped_templates(pipeline, folder)
+    templates = shipped_templates(pipeline.endpoint, folder)
     named = templates if isinstance(templates, dict) else {"default": templates}
     return {
         "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja": source.encode()
@@ -57,7 +59,8 @@ def _template_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, byte
 def make_exports(
     pipeline: Pipeline, folder: VersionFolder, settings: Exports, output: Path, gguf_name: str | None = None
 ) -> list[Exported]:
-    served, settings = model_spec(pipeline, folder), with_absolute_converter(pipeline, settings)
+    served = Registry.of(pipeline).spec(folder)
+    settings = with_absolute_converter(pipeline.root, settings)
     if not folder.report().is_full_model:
         base = Model(id=served.base.id, revision=served.base.loading_options()["revision"])
         return _by_a_worker(pipeline, folder, served, describe(base, pipeline.root), settings, output, gguf_name)

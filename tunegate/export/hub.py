@@ -37,7 +37,7 @@ class Manifest(Stored):
     files: tuple[str, ...] = ()
 
 
-class Account:
+class HubAccount:
     def __init__(self) -> None:
         if not (token := get_token()):
             raise InputError(f"There is no token for the Hub. {_LOG_IN}")
@@ -64,7 +64,8 @@ class Account:
 
 class Repository:
     def __init__(self, settings: Hub, pipeline: str) -> None:
-        account, name = Account(), settings.repo or pipeline
+        account = HubAccount()
+        name = settings.repo or pipeline
         if account.may_only_read:
             raise InputError(f"The token for the Hub may only read. {_LOG_IN}")
         self._api, self._private, self._pipeline = account.api, settings.private, pipeline
@@ -82,7 +83,8 @@ class Repository:
             self._api.create_repo(self.id, private=self._private, exist_ok=True)
             info = self._info()  # again, since the exports took a while
             assert info
-            before, present = self._manifest(info), {file.rfilename for file in info.siblings or []}
+            before = self._manifest(info)
+            present = {file.rfilename for file in info.siblings or []}
             gone = sorted(present.intersection(before.files if before else []).difference(files))
             listing = manifest.model_copy(update={"files": tuple(sorted(files))}).model_dump_json(indent=2).encode()
             additions = [CommitOperationAdd(name, content) for name, content in {**files, MANIFEST: listing}.items()]
@@ -104,7 +106,8 @@ class Repository:
             {"path": each.path_in_repo, "size": info.size, "sample": b64encode(info.sample).decode()}
             for each, info in ((each, each.upload_info) for each in additions)
         ]
-        url, ignored = f"{self._api.endpoint}/api/models/{self.id}/preupload/main", []
+        url = f"{self._api.endpoint}/api/models/{self.id}/preupload/main"
+        ignored = []
         for some in chunks(files, _FILES_A_REQUEST):
             reply = get_session().post(
                 url, json={"files": some}, headers={"Authorization": f"Bearer {self._api.token}"}

@@ -1,7 +1,7 @@
 """Adds to a saved model the settings that transformers 4 and the converters read.
 
-transformers 5 saves some under new names. An older reader does not miss them: it takes its defaults, and runs another
-model. transformers 5 reads the old names too, so one file serves both.
+transformers 5 saves some settings under new names. An older reader silently falls back to its defaults for them, and so
+runs a different model. transformers 5 reads the old names too, so one file serves both.
 """
 
 import json
@@ -23,7 +23,7 @@ def make_portable(folder: Path) -> None:
 
 
 def portable_files(folder: Path) -> dict[str, bytes]:
-    """The new content of the folder's files of settings. A second pass changes nothing."""
+    """The rewritten config.json and tokenizer_config.json. The rewrite is idempotent."""
     found = {}
     if (path := folder / "config.json").exists():
         found[path.name] = _config(json.loads(path.read_bytes()))
@@ -48,7 +48,10 @@ def _config(saved: Json) -> Json:
 
 
 def _rope(parameters: Json, family: str) -> Json:
-    """Some families have parameters for each kind of layer. Those that are new in version 5 would misread old names."""
+    """The RoPE settings under their old names.
+
+    Families that are new in version 5 and have settings per layer type get none, since they would misread them.
+    """
     if any(isinstance(value, dict) for value in parameters.values()) and family not in _OLD_WITH_ROPE_BY_LAYER:
         return {}
     scaling = dict(parameters.get("full_attention") or parameters)

@@ -23,7 +23,7 @@ def require_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
         require_quantizer(settings, OWN_TYPES)
     elif settings.gguf or (settings.merged and pipeline.traits.is_chat):
         require_exportable(
-            with_absolute_converter(pipeline, settings), rendering, rendering.tokenizer, Home.of(pipeline).exports
+            with_absolute_converter(pipeline.root, settings), rendering, rendering.tokenizer, Home.of(pipeline).exports
         )
     try:
         if settings.hub:
@@ -62,7 +62,7 @@ def require_exportable(settings: Exports, rendering: Rendering, description: Pat
     require_room(base, output, "A merged or GGUF export", remedy, in_memory=4, on_disk=4)
 
 
-def with_absolute_converter(pipeline: Pipeline, settings: Exports) -> Exports:
+def with_absolute_converter(root: Path, settings: Exports) -> Exports:
     """The settings of the exports alone, with the converter's whole path."""
-    converter = settings.converter and pipeline.root / settings.converter.expanduser()
+    converter = settings.converter and root / settings.converter.expanduser()
     return Exports(**{key: getattr(settings, key) for key in Exports.model_fields} | {"converter": converter})

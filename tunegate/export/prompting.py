@@ -5,9 +5,9 @@ import logging
 from contextlib import suppress
 from copy import copy
 
-from tunegate.data.records import Message
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.template import STOPPED_CLOCK, RejectedError
+from tunegate.records import Message
 
 logger = logging.getLogger(__name__)
 _ADD_SYSTEM = (
@@ -41,7 +41,8 @@ def served_templates(chat: ChatFormat, system_prompt: str | None, *, is_fixed: b
     opening += _AS_PARTS if dialect.content_parts else ""
 
     def served(source: str) -> str:
-        return STOPPED_CLOCK * ("strftime_now" in source) + opening + source
+        clock = STOPPED_CLOCK if "strftime_now" in source else ""
+        return clock + opening + source
 
     own = chat.template.tokenizer.chat_template
     changed = {name: served(source) for name, source in own.items()} if isinstance(own, dict) else served(own)

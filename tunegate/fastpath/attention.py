@@ -1,7 +1,19 @@
 """Attention over a prefix tree: the masks, and the kernels that skip what a mask hides.
 
-Tensors come and go as (nodes, heads, features). In suffixes, N counts the nodes, Q those that are read now or in one
-block, K the nodes that a block may see, and B blocks.
+In a packed row (see `packing.py`) a node attends to itself and its ancestors. The row is in depth-first order, so every
+subtree is a contiguous range, and the whole mask is the test `key <= query < subtree_end[key]`. A sliding window also
+limits the difference in depth. There are three ways to apply that mask:
+
+- `attention_mask` builds it densely, for a stock transformers model. Time and memory are quadratic in the row's length,
+  although most entries are masked.
+- `Blocks` cuts the row into short blocks of queries, and calls `scaled_dot_product_attention` on each with only the
+  keys that it can see. It needs no compilation, but makes one call per block and copies the ancestors' keys and values
+  for each.
+- `Flex` is one block-sparse FlexAttention call. It has to be compiled, pads the row to whole blocks, and has no
+  backward pass on a CPU.
+
+Inputs and outputs have the shape (nodes, heads, features). In suffixes, N counts the nodes, Q the queries of this call
+or block, K the keys that a block may see, and B blocks.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +31,7 @@ _FLEX_BLOCK = 128
 
 
 def sees(ends_N: Tensor, depths_N: Tensor, window: int | None) -> Callable[[Tensor, Tensor], Tensor]:
-    """A node sees itself and its ancestors, and in a sliding window only the nearest of them."""
+    """The mask as a function of node indexes: a query sees itself and its ancestors, within any sliding window."""
 
     def visible(query: Tensor, key: Tensor) -> Tensor:
         is_ancestor = (key <= query) & (query < ends_N[key])
@@ -39,17 +51,19 @@ def windows(model: Any) -> list[int | None]:
     """Each layer's sliding window."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [getattr(config, "sliding_window", None) or None if kind == "sliding_attention" else None for kind in kinds]
+    window = getattr(config, "sliding_window", None) or None
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def additive(visible_QN: Tensor, dtype: torch.dtype) -> Tensor:
-    """Eager attention would add a boolean mask as 0 and 1."""
+    """Turn a boolean mask into an additive one. Eager attention would add the booleans to the scores as 0 and 1."""
     return torch.zeros_like(visible_QN, dtype=dtype).masked_fill_(~visible_QN, torch.finfo(dtype).min)[None, None]
 
 
 def attention_mask(model: Any, ancestor_QN: Tensor, depths_N: Tensor) -> Tensor | dict[str, Tensor]:
     """The dense mask that a stock model takes."""
-    dtype, masks = model.get_input_embeddings().weight.dtype, {}
+    dtype = model.get_input_embeddings().weight.dtype
+    masks = {}
     for window in set(windows(model)):
         near_QN = depths_N[-len(ancestor_QN) :, None] - depths_N[None] < window if window else True
         masks["sliding_attention" if window else "full_attention"] = additive(ancestor_QN & near_QN, dtype)
@@ -93,15 +107,20 @@ def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *
 
 
 def _blocks(row: Row) -> Iterator[tuple[list[int], range]]:
-    """Each block's ancestors and nodes. Deep blocks are longer, so that the copies of ancestors stay few."""
+    """For each block, the ancestors of its first node and its own nodes.
+
+    Every block copies its ancestors' keys and values, so blocks that lie deep in the tree are made longer.
+    """
     ancestors: list[int] = []
-    above, start = list[int](), 0
+    above = list[int]()
+    start = 0
     for node, depth in enumerate(row.depths):
         is_fork = depth < len(ancestors)
         del ancestors[depth:]
         if node - start >= (_QUERIES // 2 if is_fork else max(_QUERIES, len(above) // 2)):
             yield above, range(start, node)
-            above, start = ancestors[:], node
+            above = ancestors[:]
+            start = node
         ancestors.append(node)
     yield above, range(start, len(row.depths))
 
@@ -113,11 +132,13 @@ class Flex:
         from torch.nn.attention.flex_attention import BlockMask
 
         # Whole blocks, and at least two, so that one compiled kernel serves every row. The padding sees only itself.
-        length = max(2, -(-len(row.tokens) // _FLEX_BLOCK)) * _FLEX_BLOCK
+        block_count = max(2, -(-len(row.tokens) // _FLEX_BLOCK))
+        length = block_count * _FLEX_BLOCK
         padding = range(len(row.tokens), length)
         ends_N = torch.tensor(row.subtree_ends() + [node + 1 for node in padding], device=like.device)
         visible = sees(ends_N, torch.tensor(row.depths + [0] * len(padding), device=like.device), window)
         starts_B = torch.arange(0, length, _FLEX_BLOCK, device=like.device)
+        # For each block of queries, the blocks of keys that may hold an ancestor. The kernel skips the others.
         reached_BB = (starts_B <= starts_B[:, None]) & (starts_B[:, None] < ends_N.view(-1, _FLEX_BLOCK).amax(1))
         self._padding = len(padding)
         self.mask = BlockMask.from_kv_blocks(

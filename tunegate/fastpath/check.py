@@ -15,7 +15,6 @@ from torch import Tensor
 from tunegate.data.examples import Example
 from tunegate.errors import brief, is_out_of_memory
 from tunegate.fastpath.attention import Flex
-from tunegate.fastpath.decoders import Decoder, OneByOne, State
 from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model, Plain, bare
@@ -160,18 +159,3 @@ def _probe(longest: int, row_tokens: int, vocabulary: int) -> list[Example]:
         room -= branch
     trained = [fork <= at < fork + _PROBED_TOKENS or at >= max(fork, length - _PROBED_TOKENS) for at in range(length)]
     return [*examples, Example([*stem, vocabulary - 1, *draw(length - fork - 1)], trained)]
-
-
-def decoding_difference(model: Model, decoder: Decoder) -> float:
-    """How far a decoder's log-probabilities are from the stock model's, on two branches of one prefix."""
-    generator, prefix = random.Random(0), State()
-
-    def draw(count: int) -> list[int]:
-        return generator.choices(range(model.config.get_text_config().vocab_size), k=count)
-
-    decoder(model, [prefix], [draw(5)])
-    states = [decoder.branch(prefix) for _ in range(2)]
-    decoder(model, states, [draw(4), draw(2)])
-    found_BV = decoder(model, states, [draw(1), draw(1)])
-    expected_BV = OneByOne(0)(model, [State(), State()], [state.tokens for state in states])
-    return float((found_BV.float().log_softmax(-1) - expected_BV.float().log_softmax(-1)).abs().mean())

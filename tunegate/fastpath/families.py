@@ -14,19 +14,19 @@ class Family:
     """Names are those of the stock layer's modules. A mixer is attention, a convolution or a recurrence."""
 
     around_mixer: tuple[str, str | None] = ("input_layernorm", None)
-    """The norm before it, and that after it."""
+    """The norms before and after the mixer."""
     around_mlp: tuple[str, str | None] = ("post_attention_layernorm", None)
     mlp: tuple[str, str, str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
     attention_output: str = "o_proj"
     head_norms: tuple[str, str] | None = None
-    """The norms of each head's query and key."""
+    """The QK-norm modules, which normalize each head's query and key."""
     gates_attention: bool = False
     """Whether each head's query comes with a gate for the head's output."""
     caps_attention: bool = False
     rope_by_layer_type: bool = False
     final_norm: str = "norm"
     norm_offset: float = 0.0
-    """What a norm adds to its stored weight."""
+    """The constant that RMSNorm adds to its stored weight. Gemma, for example, scales by 1 + weight."""
 
 
 _LLAMA, _QWEN3 = Family(), Family(head_norms=("q_norm", "k_norm"))

@@ -1,5 +1,18 @@
 """A decoder over a prefix tree, on the stock model's weights, for the families in `families.py`.
 
+This replaces the transformers forward pass for a frozen model with or without LoRA adapters. It runs the same layers on
+one packed row (see `packing.py`), and saves time and memory in four ways:
+
+- A norm or an activation is fused with the projections that follow it (`kernels.project`). Its output is not saved, but
+  recomputed in the backward pass.
+- Attention skips most of what the tree's mask hides (`attention.py`). Convolutions and recurrences follow each node's
+  ancestors (`recurrence.py`).
+- After its token mixer, the last layer goes on with only the nodes that predict a trained token.
+- Cross-entropy is computed in chunks of the vocabulary, so the full logits never exist (`kernels.token_losses`).
+
+The price is generality. The backward passes are hand-written and give gradients to the LoRA matrices only, each
+architecture has to be described in `families.py`, and the results match the stock model's only up to rounding.
+
 Suffixes give a tensor's shape: N nodes in a row, T trained tokens, D the model's width.
 """
 
@@ -21,7 +34,7 @@ from tunegate.fastpath.losses import Model, Targets, bare
 from tunegate.fastpath.recurrence import Lineage
 
 Mixed = tuple[Layer, Prologue, list[Tensor]]
-"""A mixer's work up to its last projection: that layer, and how its input is made from some tensors."""
+"""What a token mixer returns: its output projection, the function that makes that layer's input, and its arguments."""
 _L2_EPSILON = 1e-6
 
 
@@ -32,27 +45,32 @@ class Fused:
     compiled: bool = False
 
     def __call__(self, model: Model, examples: Sequence[Example]) -> list[Tensor]:
-        model, targets = bare(model), Targets.of(examples, model.device)
+        targets = Targets.of(examples, model.device)
+        model = bare(model)
         decoder = model.get_decoder()
         x_ND = decoder.embed_tokens(torch.tensor(targets.row.tokens, device=model.device)).detach()
         one_pass = _Pass(self, model, targets, x_ND)
         for index, layer in enumerate(decoder.layers):
-            step = partial(one_pass.layer, layer, index, targets.nodes_T if layer is decoder.layers[-1] else None)
+            wanted = targets.nodes_T if layer is decoder.layers[-1] else None
+            step = partial(one_pass.layer, layer, index, wanted)
             x_ND = _recomputed(step, x_ND) if layer.gradient_checkpointing else step(x_ND)
         hidden_TD = apply(one_pass.norm(decoder, one_pass.family.final_norm), x_ND)
         cap = getattr(decoder.config, "final_logit_softcapping", None)
         return targets.by_example(token_losses(hidden_TD, model.lm_head.weight, targets.tokens_T, cap))
 
     def __str__(self) -> str:
-        return f"fused ({self.attention.__name__.lower()} attention{', compiled' * self.compiled})"
+        compiled = ", compiled" if self.compiled else ""
+        return f"fused ({self.attention.__name__.lower()} attention{compiled})"
 
 
 class _Pass:
-    """What the layers of one pass share."""
+    """One forward pass, with the state that its layers share: attention masks, rotary angles and kernels."""
 
     def __init__(self, path: Fused, model: Model, targets: Targets, like: Tensor) -> None:
-        decoder, depths = model.get_decoder(), targets.depths_N[None]
-        self.family, self._ops = FAMILIES[decoder.config.model_type], kernels(compiled=path.compiled)
+        decoder = model.get_decoder()
+        depths = targets.depths_N[None]
+        self.family = FAMILIES[decoder.config.model_type]
+        self._ops = kernels(compiled=path.compiled)
         name = activation_of(decoder.config)
         self._activation = Prologue(getattr(self._ops, str(name)), getattr(self._ops, f"{name}_derivative"))
         attentions = {window: path.attention(targets.row, window, like) for window in set(windows(model))}
@@ -60,16 +78,22 @@ class _Pass:
         by_type = self.family.rope_by_layer_type
         kinds = [(kind,) for kind in decoder.config.layer_types] if by_type else [()] * len(decoder.layers)
         angles = {kind: [each[0, :, None] for each in decoder.rotary_emb(like, depths, *kind)] for kind in set(kinds)}
-        self._angles, self._lineage = [angles[kind] for kind in kinds], Lineage(targets.row, like.device)
+        self._angles = [angles[kind] for kind in kinds]
+        self._lineage = Lineage(targets.row, like.device)
 
     def norm(self, owner: Any, name: str, offset: float | None = None) -> Prologue:
-        module, offset = getattr(owner, name), self.family.norm_offset if offset is None else offset
+        module = getattr(owner, name)
+        offset = self.family.norm_offset if offset is None else offset
         weight = module.weight.detach().float() + offset if offset else module.weight.detach()
         epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
         return Prologue(self._ops.norm, self._ops.norm_derivative, (weight, epsilon))
 
     def layer(self, layer: Any, index: int, wanted: Tensor | None, x_ND: Tensor) -> Tensor:
-        """`wanted` names the nodes whose results are read. Once mixed, the others have nothing left to give."""
+        """Run one decoder layer.
+
+        With `wanted`, only those nodes' outputs are computed. The other nodes are dropped after the token mixer, since
+        the rest of the layer treats each node separately.
+        """
 
         def added(x: Tensor, update: Tensor, norm: str | None) -> Tensor:
             return x + (apply(self.norm(layer, norm), update) if norm else update)
@@ -89,7 +113,8 @@ class _Pass:
         return added(x_ND, project([down], self._activation, gate, up)[0], after_mlp)
 
     def _attention(self, own: Any, index: int, normed: Prologue, x_ND: Tensor) -> Mixed:
-        family, (cos, sin) = self.family, self._angles[index]
+        family = self.family
+        cos, sin = self._angles[index]
         projected = project([own.q_proj, own.k_proj, own.v_proj], normed, x_ND)
         query, key, value = (each.unflatten(1, (-1, own.head_dim)) for each in projected)
         if family.gates_attention:
@@ -105,11 +130,15 @@ class _Pass:
         return getattr(own, family.attention_output), AS_GIVEN, [mixed.flatten(1)]
 
     def _short_convolution(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
+        """A gated short convolution, as in LFM2."""
         gate_in, gate_out, x_ND = project([own.in_proj], normed, x_ND)[0].chunk(3, 1)
         return own.out_proj, AS_GIVEN, [gate_out * self._lineage.convolve(gate_in * x_ND, own.conv)]
 
     def _delta_net(self, own: Any, normed: Prologue, x_ND: Tensor) -> Mixed:
-        width, repeats = own.head_k_dim, own.num_v_heads // own.num_k_heads
+        """A Gated DeltaNet (linear attention) layer, as in Qwen3.5."""
+        width = own.head_k_dim
+        repeats = own.num_v_heads // own.num_k_heads
+        # With these constants, RMSNorm is L2 normalization.
         to_unit_length = normed._replace(constants=(width**-0.5, _L2_EPSILON / width))
 
         def mix(joined: Tensor, b: Tensor, a: Tensor) -> Tensor:
@@ -127,6 +156,6 @@ class _Pass:
 
 
 def _recomputed(function: Callable[..., Tensor], *given: Tensor) -> Tensor:
-    """The backward pass repeats the function, and so needs none of its intermediate results kept."""
+    """Call the function under activation checkpointing, if gradients are enabled."""
     result: Tensor = checkpoint(function, *given, use_reentrant=False) if torch.is_grad_enabled() else function(*given)
     return result

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Layer = Any  # a linear layer of torch or bitsandbytes, bare or under peft
-_LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # on a CPU they stay in the cache
+_LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # on a CPU, few enough to stay in the cache
 _LEAST_CHUNK = 512
 
 
@@ -28,7 +28,8 @@ def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def norm_derivative(gradient: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor]:
-    scale, gradient = _inverse_rms(x, epsilon), gradient.float().mul_(weight)
+    scale = _inverse_rms(x, epsilon)
+    gradient = gradient.float().mul_(weight)
     along = torch.linalg.vecdot(gradient, x.float())[..., None] * scale.square() / x.shape[-1]
     return (gradient.addcmul_(x, along, value=-1).mul_(scale).to(x.dtype),)
 
@@ -53,7 +54,8 @@ def geglu_derivative(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary position embedding, of as many features as `cos` has. The derivative is the rotation by `-sin`."""
-    width, half = cos.shape[-1], cos.shape[-1] // 2
+    width = cos.shape[-1]
+    half = cos.shape[-1] // 2
     turned = x * functional.pad(cos, (0, x.shape[-1] - width), value=1)
     turned[..., :half].addcmul_(x[..., half:width], sin[..., :half], value=-1)
     turned[..., half:width].addcmul_(x[..., :half], sin[..., half:])
@@ -76,9 +78,9 @@ def kernels(*, compiled: bool) -> Kernels:
 
 
 class Prologue(NamedTuple):
-    """The function that makes a projection's input.
+    """An element-wise function, such as a norm or an activation, that is fused with the projection after it.
 
-    Repeating it in the backward pass is cheaper than keeping its result.
+    Its output is recomputed in the backward pass, which is cheaper than saving it.
     """
 
     function: Callable[..., Tensor]
@@ -109,6 +111,8 @@ def frozen_weight(layer: Layer, dtype: torch.dtype) -> Tensor:
 
 
 class _Projection(torch.autograd.Function):
+    """A prologue, then frozen linear layers with their LoRA updates. In `backward`, `of_x` is the gradient of x."""
+
     @staticmethod
     def forward(
         ctx: Any, frozen: list[Layer], scales: list[float], prologue: Prologue, *tensors: Tensor
@@ -149,21 +153,26 @@ def _parts(tensors: Sequence[Tensor], count: int) -> tuple[list[Tensor], list[Te
 
 
 def token_losses(hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, cap: float | None = None) -> Tensor:
-    """With `cap`, the logits are soft-capped."""
+    """Each token's cross-entropy, from its hidden state and the output head. With `cap`, the logits are soft-capped."""
     losses_T: Tensor = _Loss.apply(hidden_TD, weight_VD.detach(), targets_T, cap)  # type: ignore[no-untyped-call]
     return losses_T
 
 
 class _Loss(torch.autograd.Function):
-    """The forward pass also finds each loss's slope, which is no larger than the hidden state.
+    """Cross-entropy in chunks of the vocabulary, with an online softmax, so that the full logits never exist.
 
-    The target is left out of the sums, or in half precision a well-learnt token's small slope would be lost.
+    The forward pass also computes each loss's gradient with respect to its hidden state (its "slope"), and saves only
+    that. The target token is left out of the running sums and combined with them at the end. Otherwise, in half
+    precision, the small gradient of a token whose probability is near 1 would be rounded away.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, cap: float | None) -> Tensor:
-        wants_slope, chunk = ctx.needs_input_grad[0], _LOGITS_AT_ONCE[hidden_TD.device.type] // len(targets_T)
+        wants_slope = ctx.needs_input_grad[0]
+        chunk = _LOGITS_AT_ONCE[hidden_TD.device.type] // len(targets_T)
         chunk = max(1, chunk // _LEAST_CHUNK) * _LEAST_CHUNK
+        # Running values: `right` is the target's logit, and `top` the largest of the others. `mass` is the sum of
+        # exp(logit - top) over those others, and `pull` the sum of their output embeddings with the same weights.
         targets_T1 = targets_T[:, None]
         right_T1, mass_T1 = (torch.zeros_like(targets_T1, dtype=torch.float32) for _ in range(2))
         top_T1 = torch.full_like(mass_T1, torch.finfo(torch.float32).min)
@@ -173,11 +182,14 @@ class _Loss(torch.autograd.Function):
             logits_TC = (hidden_TD @ weight_CD.T).float()
             flattening_TC = _soft_cap(logits_TC, cap) if cap else None
             place_T1 = (targets_T1 - start).clamp(0, len(weight_CD) - 1)
-            is_here_T1, found_T1 = place_T1 + start == targets_T1, logits_TC.gather(1, place_T1)
+            is_here_T1 = place_T1 + start == targets_T1
+            found_T1 = logits_TC.gather(1, place_T1)
             right_T1 = torch.where(is_here_T1, found_T1, right_T1)
             logits_TC.scatter_(1, place_T1, found_T1.masked_fill(is_here_T1, -torch.inf))
-            earlier_T1, top_T1 = top_T1, torch.maximum(top_T1, logits_TC.amax(1, keepdim=True))
-            shrink_T1, odds_TC = (earlier_T1 - top_T1).exp(), logits_TC.sub_(top_T1).exp_()
+            earlier_T1 = top_T1
+            top_T1 = torch.maximum(top_T1, logits_TC.amax(1, keepdim=True))
+            shrink_T1 = (earlier_T1 - top_T1).exp()
+            odds_TC = logits_TC.sub_(top_T1).exp_()
             mass_T1 = mass_T1 * shrink_T1 + odds_TC.sum(1, keepdim=True)
             if wants_slope:
                 odds_TC = odds_TC if flattening_TC is None else odds_TC.mul_(flattening_TC)

@@ -86,7 +86,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Packed:
-    """A prefix tree under a dense mask."""
+    """The stock model on examples that are packed into one prefix tree, under a dense attention mask."""
 
     row_tokens: int
 

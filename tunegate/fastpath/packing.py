@@ -1,4 +1,22 @@
-"""Packs examples into rows in which each distinct prefix appears once."""
+"""Packs examples into rows in which each distinct prefix appears once.
+
+Examples often start alike: they share a system prompt, or are the two sides of a preference pair. In a causal model a
+token's hidden state depends only on the tokens before it, so a shared prefix needs to be computed only once. The
+examples are sorted by their tokens, and each adds to the row only what follows its common prefix with the previous one.
+The result is a prefix tree (a trie) in depth-first order. The inputs "a b c", "a b d" and "e f" become:
+
+    node          0  1  2  3  4  5
+    tokens        a  b  c  d  e  f
+    depths        0  1  2  2  0  1
+    subtree_ends  4  4  3  4  6  6
+    paths         {0: [0, 1, 2], 1: [0, 1, 3], 2: [4, 5]}
+
+A node's depth is its position id, and a node attends only to itself and its ancestors (see `attention.py`), so each
+example gets the losses that it would get alone, up to rounding.
+
+The price is that the model must accept a tree-shaped attention mask in place of the causal one. Rows are filled
+greedily in sorted order, without bin packing, and a prefix is computed again in each row that needs it.
+"""
 
 import math
 import sys
@@ -7,7 +25,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tunegate.data.examples import Example, shared_length
+from tunegate.data.examples import Example
+from tunegate.records import shared_length
 
 
 @dataclass
@@ -44,14 +63,16 @@ def pack(examples: Sequence[Example], row_tokens: int) -> Iterator[Row]:
 
 def pack_tokens(inputs: Sequence[list[int]], row_tokens: int, most_paths: float = math.inf) -> Iterator[Row]:
     """Rows of at most `row_tokens` tokens. An input that is longer gets a row to itself."""
-    row, previous = Row(), list[int]()
+    row = Row()
+    previous = list[int]()
     # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
     for index in sorted(range(len(inputs)), key=inputs.__getitem__):
         tokens = inputs[index]
         shared = shared_length(previous, tokens)
         if row.tokens and (len(row.tokens) + len(tokens) - shared > row_tokens or len(row.paths) >= most_paths):
             yield row
-            row, shared = Row(), 0
+            row = Row()
+            shared = 0
         row.add(index, tokens, shared)
         previous = tokens
     if row.tokens:
@@ -59,9 +80,11 @@ def pack_tokens(inputs: Sequence[list[int]], row_tokens: int, most_paths: float 
 
 
 def cut(units: Sequence[Sequence[Example]], row_tokens: int, multiple: int = 1) -> list[list[int]]:
-    """The indexes of the units in each pass. A unit's examples stay together, even if they outgrow a row.
+    """Split the units into forward passes, and return the indexes of the units in each pass.
 
-    The passes are as few as can be, rounded up to a multiple if there are units enough, and then as even.
+    A unit's examples stay together, even if they exceed `row_tokens`. The number of passes is what greedy filling
+    needs, rounded up to a multiple of `multiple` if there are enough units. A binary search then finds the smallest row
+    size that needs no more passes than that, which balances them.
     """
     firsts = [_inputs(unit[0]) for unit in units]
     order = sorted(range(len(units)), key=firsts.__getitem__)

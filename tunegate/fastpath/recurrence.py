@@ -32,7 +32,7 @@ class Lineage:
 
     @cached_property
     def _parents(self) -> list[int]:
-        """A root's parent is one past the last node."""
+        """Each node's parent. A root gets the index one past the last node, where `convolve` puts a row of zeros."""
         parents, path = [], [len(self.row.depths)]
         for node, depth in enumerate(self.row.depths):
             parents.append(path[depth])
@@ -41,7 +41,9 @@ class Lineage:
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        parents, starts, ends_N = self._parents, [0], torch.tensor(self.row.subtree_ends())
+        parents = self._parents
+        starts = [0]
+        ends_N = torch.tensor(self.row.subtree_ends())
         for node, parent in enumerate(parents):
             start = starts[-1]
             is_below = parent == parents[start] or start <= parent < node
@@ -56,29 +58,35 @@ class Lineage:
         return list(map(block, starts, [*starts[1:], len(parents)]))
 
     def convolve(self, x_NF: Tensor, layer: torch.nn.Conv1d) -> Tensor:
-        """A causal convolution of each feature by itself, over a node and its nearest ancestors."""
+        """A depthwise causal convolution, in which a node's preceding tokens are its nearest ancestors."""
         parents_N = torch.tensor([*self._parents, len(x_NF)], device=self.device)
         own_F, *earlier = layer.weight.detach()[:, 0].T.flip(0).contiguous().unbind()
-        result_NF, padded_NF, above_N = x_NF * own_F, functional.pad(x_NF, (0, 0, 0, 1)), parents_N[:-1]
+        result_NF = x_NF * own_F
+        padded_NF = functional.pad(x_NF, (0, 0, 0, 1))
+        above_N = parents_N[:-1]
         for weight_F in earlier:
-            result_NF, above_N = result_NF + padded_NF.index_select(0, above_N) * weight_F, parents_N[above_N]
+            result_NF = result_NF + padded_NF.index_select(0, above_N) * weight_F
+            above_N = parents_N[above_N]
         return result_NF if layer.bias is None else result_NF + layer.bias.detach()
 
     def gated_delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay_NH: Tensor, beta_NH: Tensor
     ) -> Tensor:
-        """The chunked form of Gated DeltaNet, with "an ancestor of" in the place of "before".
+        """The chunked form of Gated DeltaNet, in which a node's history is its ancestors and not all earlier nodes.
 
-        A block starts from the state at its parent, and a state is made only for such parents.
+        Each block starts from the recurrent state at its parent, and states are materialized only for those parents.
         """
-        sizes, wanted = [len(block.nodes) for block in self._blocks], {block.parent for block in self._blocks}
+        sizes = [len(block.nodes) for block in self._blocks]
+        wanted = {block.parent for block in self._blocks}
         inputs = (query, key, value, log_decay_NH[..., None], beta_NH[..., None])
-        states, outputs = dict[int, Tensor](), []
+        states = dict[int, Tensor]()
+        outputs = []
         parts = (each.transpose(0, 1).split(sizes, 1) for each in inputs)
         for block, q_HLF, k_HLF, v_HLF, log_decay_HL1, beta_HL1 in zip(self._blocks, *parts, strict=True):
             summed_HL1 = block.visible_LL.float() @ log_decay_HL1
             decay_HLL = (summed_HL1 - summed_HL1.mT).masked_fill(~block.visible_LL, -torch.inf).exp()
-            state_HFF, kept_HL1 = states.get(block.parent), summed_HL1.exp()
+            state_HFF = states.get(block.parent)
+            kept_HL1 = summed_HL1.exp()
             if state_HFF is not None:
                 v_HLF = v_HLF - (k_HLF @ state_HFF) * kept_HL1
             overlap_HLL = (k_HLF @ k_HLF.mT) * decay_HLL * beta_HL1

@@ -12,28 +12,34 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from tunegate.gate.scores import Values
+from tunegate.store.tables import Values
 
 Verdict = Literal["better", "worse"] | None
 _GAINS = (0.03, 0.1, 0.2)
 _STAKE = 0.25
-"""The share of the wealth that is bet on each of these gains in the mean score.
+"""The share of the initial wealth that is bet on each effect size in `_GAINS`.
 
-The rest is kept back, since the bet is only nearly fair if one version's answers are scored more often.
+The rest is held back, since the bet is only approximately fair if one version's answers are scored more often.
 """
 _HARM = 0.1
 _MOST_AT_STAKE = 0.5
 _EVIDENCE_OF_HARM = (4, 20)
-"""The least and the most growth that stops a canary. Stopping an equal one costs little, and a small share would take
-too long to show more."""
+"""The limits on the growth in wealth that stops a canary as harmful.
+
+They are low because stopping an equally good canary costs little, and because a canary with a small share of the
+traffic would take too long to give stronger evidence.
+"""
 _NATS_OF_HARM = 15
-"""Times the variance of the share: about what 500 scores can show of a harm of 0.1, if the mean score is near 0.5."""
+"""Multiplied by share * (1 - share), the log-wealth that stops a canary, within the limits above.
+
+That is about the evidence that 500 scores give of a drop of 0.1, if the mean score is near 0.5.
+"""
 
 
 class CanaryResult(NamedTuple):
     verdict: Verdict
     counts: tuple[int, int]
-    """The canary's scores and the champion's, up to the verdict."""
+    """The number of scores of the canary and of the champion, up to the verdict."""
     means: tuple[float, float]
 
     def reason(self, champion: int) -> str:
@@ -44,7 +50,10 @@ class CanaryResult(NamedTuple):
 
 
 def judge_canary(observed: Sequence[tuple[bool, float, float]], confidence: float) -> CanaryResult:
-    """`observed` has, in order: whether the canary answered, the chance of that, and the score, from 0 to 1."""
+    """Run the test on the scores in their order, and stop at the first verdict.
+
+    Each observation is (whether the canary answered, the probability of routing to it, the score from 0 to 1).
+    """
     arms, shares, scores = np.array(observed, float).reshape(-1, 3).T
     wealths = [_log_wealth(arms, shares, scores, gain) for gain in _GAINS]
     is_better = logsumexp(wealths, axis=0, b=_STAKE) >= -math.log(1 - confidence) if len(arms) else arms > 0
@@ -61,7 +70,7 @@ def _mean(scores: Values) -> float:
 
 
 def _log_wealth(arms: Values, shares: Values, scores: Values, gain: float) -> Values:
-    """The wealth after each score, of Kelly's bets on this gain. Each bet is made from the scores before it."""
+    """The log-wealth after each score, from Kelly bets sized for this gain. Each bet uses only earlier scores."""
     counts = np.arange(1, len(scores) + 1)
     mean = (0.5 + scores.cumsum() - scores) / counts
     squares = np.square(scores - mean)

@@ -55,10 +55,10 @@ class _Limit:
 def apply_check(
     check: Check, scored: ScoredSet, baselines: Mapping[str, str], confidence: float | None
 ) -> Iterator[Finding]:
-    """The findings of one check. `max_regression` is held against the base too, so small losses cannot add up.
+    """The findings of one check. `max_regression` applies to the base too, so small regressions cannot add up.
 
-    Over all its rows, a check holds the measured value against the limit. A slice is small and one of many, so it fails
-    only if it is beyond the limit with confidence, and that risk is shared among all the slices.
+    Over all rows, the point estimate is compared with the limit. A slice is small and one of many, so it fails only if
+    its confidence bound is beyond the limit, with a Bonferroni correction over all slices and limits.
     """
     limits = [
         _Limit(check.metric, value, is_ceiling)
@@ -84,6 +84,7 @@ def _in_each_slice(limit: _Limit, column: str, slices: dict[str, ScoredSet], con
         found.append(limit.apply(titled, confidence, only_if_clear=True).model_copy(update={"name": value}))
 
     def room(finding: Finding) -> tuple[bool, float]:
+        """The sort key: failed slices first, and then by their margin to the limit."""
         if finding.estimate is None or finding.limit is None:  # the slice could not be scored
             return finding.passed, -math.inf
         return finding.passed, (finding.estimate.value - finding.limit) * (-1 if limit.is_ceiling else 1)
@@ -95,5 +96,6 @@ def _in_each_slice(limit: _Limit, column: str, slices: dict[str, ScoredSet], con
         reason = f"{found[0].reason} (failed: {failed} of {counted(len(found), 'slice')})"
     else:
         reason = f"none of {counted(len(found), 'slice')} by {column} clearly misses {limit.name}"
-        reason += f" ({unclear} of them may, on too few rows to tell)" * bool(unclear)
+        if unclear:
+            reason += f" ({unclear} of them may, on too few rows to tell)"
     return Finding(name=f"{limit.name}, by {column}", passed=not failed, reason=reason, slices=found)

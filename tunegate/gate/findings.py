@@ -1,10 +1,10 @@
-"""What one requirement of the gate came to, and the words for it."""
+"""The result of one requirement of the gate, and helpers that put scores into words."""
 
 import math
 
 from pydantic import BaseModel
 
-from tunegate.config.methods import JUDGE
+from tunegate.config.metrics import JUDGE
 from tunegate.gate.scores import ACCURACY, Scores
 from tunegate.gate.statistics import Estimate
 
@@ -34,7 +34,9 @@ class Finding(BaseModel):
 
     @property
     def result(self) -> str:
-        return "unclear" if self.unclear else "passed" if self.passed else "failed"
+        if self.unclear:
+            return "unclear"
+        return "passed" if self.passed else "failed"
 
 
 def spoken(metric: str) -> str:
@@ -55,12 +57,14 @@ def figures(metric: str, first: float, second: float) -> tuple[str, str]:
 
 
 def on_rows(count: int, title: str) -> str:
-    return f"on {count:,} {title.replace('rows', 'row', count == 1)}"
+    noun = title.replace("rows", "row", 1) if count == 1 else title
+    return f"on {count:,} {noun}"
 
 
 def change(found: Estimate, baseline: str, title: str) -> str:
     assert found.baseline is not None
-    metric, where = spoken(found.metric), on_rows(found.rows, title)
+    metric = spoken(found.metric)
+    where = on_rows(found.rows, title)
     if found.metric == JUDGE:
         ours, theirs = figures(JUDGE, found.candidate, found.baseline)
         return f"the judge gave it {ours} of the wins, and {baseline} {theirs}, {where}"
@@ -72,7 +76,7 @@ def change(found: Estimate, baseline: str, title: str) -> str:
 
 
 def unscored(name: str, scores: Scores, title: str) -> Finding | None:
-    """A failure, if there is no row, if any score is missing or not finite, or if like is not compared with like."""
+    """A failed finding if there are no rows, a score is missing or not finite, or the losses cover different text."""
     if not len(scores):
         return Finding(
             name=name, passed=False, reason=f"{spoken(scores.metric)} can be measured on none of the {title}"

@@ -1,10 +1,21 @@
-"""The gate's first requirement: the candidate is provably better than the baseline, or may do with being not worse."""
+"""The gate's first requirement: a test of superiority over the baseline, or in some cases of non-inferiority.
+
+The candidate is compared with the champion, or with the base model if there is none, on the same rows. It passes if the
+lower confidence bound of its gain exceeds `gate.min_improvement`. Against a champion, the confidence level comes from
+alpha spending over the looks at this version, and some kinds of answer have each row's loss capped.
+
+Two cases pass a non-inferiority test instead, in which the lower bound only has to exceed minus a margin. One is a
+champion that was trained on erased rows. The other is a refresh: the data has grown by `gate.refresh.growth`, and the
+mean gain is positive and no tie. A candidate whose mean is good enough but whose bound is not is "unproven", with an
+estimate of the rows that it would need, and `verdict.py` may leave it undecided.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tunegate.answers.base import Answers, FreeText
 from tunegate.config.gate import Gate, Refresh
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, shown
 from tunegate.gate.judge import JudgeSummary
@@ -14,8 +25,6 @@ from tunegate.gate.statistics import compare
 from tunegate.store.tables import Keys
 from tunegate.wording import capitalised
 
-LOSS_CAP = 3.0
-"""The most that one label's loss counts, in nats. The model then gives the label a chance of 5%, and is wrong."""
 _TIE = 0.25
 """In standard errors. Refreshing on a smaller gain made production no fresher, and more often worse."""
 
@@ -30,7 +39,7 @@ class Evidence:
     """The rows of each check that has its own, by its place in `gate.checks`."""
     base_name: str = "the base model"
     rolled_back_parent: str | None = None
-    has_labels: bool = False
+    answers: Answers = field(default_factory=FreeText)
     judge: JudgeSummary | None = None
     growth: float = 0.0
     """The share by which the candidate's data is larger than the champion's."""
@@ -40,7 +49,7 @@ class Evidence:
     looks: Looks | None = None
     """The earlier looks at this version."""
     other_looks: Sequence[Looks] = ()
-    """The looks at other versions, of which those on the same rows make this one a reroll."""
+    """The looks at other versions. Those that were judged on the same rows share their error rate with this one."""
 
     def baselines(self) -> dict[str, str]:
         """The name of each baseline in a sentence. The first is the baseline to beat."""
@@ -58,20 +67,24 @@ class Improvement:
 
 
 def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
-    today, (baseline, name) = evidence.today, next(iter(evidence.baselines().items()))
-    scores, title = today.scores(policy.metric, CANDIDATE, baseline), f"improves on {name}"
-    looks, means = _looks(policy, evidence, scores.groups), compare(scores, baseline, None)
-    confidence, limit = 1 - looks.level if looks else policy.confidence, policy.min_improvement * scores.per_token
+    today = evidence.today
+    (baseline, name) = next(iter(evidence.baselines().items()))
+    scores = today.scores(policy.metric, CANDIDATE, baseline)
+    title = f"improves on {name}"
+    looks = _looks(policy, evidence, scores.groups)
+    means = compare(scores, baseline, None)
+    confidence = 1 - looks.level if looks else policy.confidence
+    limit = policy.min_improvement * scores.per_token
     capped = _capped(policy, evidence, scores) if looks else None
     found = compare(capped or scores, baseline, confidence, always_pad=not looks)
 
     reason = change(means, name, today.title) + _accuracy_beside(policy, today, baseline)
-    how = ""
+    cap, how = evidence.answers.loss_cap, ""
     if capped:
         before, after = figures(LOSS, capped.mean(baseline), capped.mean(CANDIDATE))
-        how = f", with each row's loss capped at {LOSS_CAP:g} ({before} before, {after} now)"
+        how = f", with each row's loss capped at {cap:g} ({before} before, {after} now)"
     if (found.value > ROUNDING) != (means.value > ROUNDING):
-        reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {LOSS_CAP:g}"
+        reason += f", but {'fell' if found.value > ROUNDING else 'did not fall'} with each row's capped at {cap:g}"
     is_proven = found.at_least > limit + ROUNDING
     finding = Finding(name=title + how, passed=is_proven, reason=reason, estimate=found, limit=limit)
     if is_proven:
@@ -80,9 +93,15 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
     margin = (policy.refresh or Refresh()).margin
     not_worse = -margin * scores.per_token
     if evidence.replaces_erased:
-        finding.name, finding.limit = f"replaces {name}{how}", min(limit, not_worse)
+        finding.name = f"replaces {name}{how}"
+        finding.limit = min(limit, not_worse)
         finding.passed, is_open = found.at_least > finding.limit, found.at_most > finding.limit
-        proof = "is provably not" if finding.passed else "may be" if is_open else "is"
+        if finding.passed:
+            proof = "is provably not"
+        elif is_open:
+            proof = "may be"
+        else:
+            proof = "is"
         finding.reason += (
             f". {capitalised(name)} was trained on erased rows, and this one {proof} worse by more than {margin:g}"
         )
@@ -108,23 +127,24 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
 
 
 def _capped(policy: Gate, evidence: Evidence, scores: Scores) -> Scores | None:
-    """The losses of labels, capped. None where the plain scores decide.
+    """The scores with each row's loss capped, or None if the uncapped scores decide.
 
-    A mislabelled row costs a sharper model many nats, so a few of them would hide a gain on all the others. The cap
-    would itself hide a gain on a champion that is mostly wrong, and a margin is stated in the plain loss.
+    A mislabelled row costs a more confident model many nats, so a few of them would hide a gain on all the others.
+    There is no cap if the champion's median loss reaches it, since it would hide the gain, nor with
+    `gate.min_improvement`, which is stated in the uncapped loss.
     """
-    if not (evidence.has_labels and policy.metric == LOSS) or policy.min_improvement:
+    cap = evidence.answers.loss_cap
+    if cap is None or policy.metric != LOSS or policy.min_improvement or np.median(scores.totals[CHAMPION]) >= cap:
         return None
-    if np.median(scores.totals[CHAMPION]) >= LOSS_CAP:
-        return None
-    return replace(scores, totals={model: np.minimum(each, LOSS_CAP) for model, each in scores.totals.items()})
+    return replace(scores, totals={model: np.minimum(each, cap) for model, each in scores.totals.items()})
 
 
 def _looks(policy: Gate, evidence: Evidence, groups: Keys) -> Looks | None:
-    """The looks at the candidate, this one included. None if it is judged once, at the gate's whole error rate."""
-    if not (policy.wait and policy.confidence and evidence.champion):
+    """The looks at the candidate, this one included. None for a first version, and if only the means are compared."""
+    if not (policy.confidence and evidence.champion):
         return None
-    test, earlier = (evidence.champion, policy.metric, policy.confidence), evidence.looks
+    test = (evidence.champion, policy.metric, policy.confidence)
+    earlier = evidence.looks
     if earlier and (earlier.champion, earlier.metric, earlier.confidence) == test:
         return earlier.again(groups)
     return Looks.begin(*test, groups, evidence.other_looks)

@@ -1,4 +1,4 @@
-"""Has a model judge which of two answers is better: blind, and in both orders."""
+"""Pairwise LLM-as-a-judge: compares two anonymised answers, in both orders to cancel position bias."""
 
 import json
 import re
@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError, field_validator
 
+from tunegate.chat_server import ChatServer, Reply, Request, wire_messages
 from tunegate.config.schema import Pipeline
-from tunegate.config.servers import Judge as JudgeSettings
-from tunegate.data.chat_server import ChatServer, Reply, Request, wire_messages
+from tunegate.config.servers import JudgeSettings
 from tunegate.data.formats.sheet import File
 from tunegate.data.formats.text import Decoded
-from tunegate.data.records import Message, with_system_prompt
 from tunegate.errors import InputError
+from tunegate.records import Message, with_system_prompt
 from tunegate.store.files import digest
 from tunegate.store.home import Home
 
@@ -95,7 +95,7 @@ class Judge(BaseModel):
         return ChatServer(self.settings, "gate.judge", self.replies)
 
     def compare(self, pairs: Sequence[Pair], server: ChatServer) -> list[JudgedPair]:
-        """Raises if many requests fail, so that an outage does not pass for a verdict."""
+        """Judge each pair in both orders. Raises if many requests fail, or an outage would count as losses."""
         unequal = [pair for pair in pairs if pair.ours != pair.theirs]
         requests = [
             self._request(conversation, first, second)
@@ -133,7 +133,10 @@ def _judged(pair: Pair, ours_first: Reply, ours_second: Reply) -> JudgedPair:
 
 
 def _vote(reply: Reply, ours: str) -> tuple[float | None, str]:
-    """The whole reply has to be the verdict, so one that the judge quotes from an answer is never taken for its own."""
+    """Parse a reply into our answer's vote (1, 0.5, 0, or None if it is unreadable) and the judge's reason.
+
+    The whole reply must be the JSON verdict, so a verdict that is quoted from an answer is never taken for the judge's.
+    """
     try:
         verdict = _Verdict.model_validate_json(_FENCE.sub("", reply.text))
     except ValidationError:
@@ -143,7 +146,8 @@ def _vote(reply: Reply, ours: str) -> tuple[float | None, str]:
 
 
 def _read_rubric(pipeline: Pipeline, name: Path) -> str:
-    path, plain = pipeline.root / name.expanduser(), pipeline.data.model_copy(update={"encoding": None})
+    path = pipeline.root / name.expanduser()
+    plain = pipeline.data.model_copy(update={"encoding": None})
     try:
         text = Decoded(File(str(name), path, plain, lambda note: None)).start(_LONGEST_RUBRIC + 1)
     except OSError as error:

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -14,16 +16,16 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from rapidfuzz.distance import LCSseq
 
-from tunegate.config.methods import OF_THE_ANSWER_ALONE, needs_expected_answer
-from tunegate.data.answers import as_label, fields_of, has_expected_answer, parse_answer
-from tunegate.data.records import Chat, words
+from tunegate.answers.spelling import canonical, fields_of, json_number, parse_answer
+from tunegate.config.metrics import OF_THE_ANSWER_ALONE, needs_expected_answer
 from tunegate.errors import InputError, brief
 from tunegate.gate.scores import MACRO_F1
-from tunegate.gate.tool_calls import calls_match
+from tunegate.records import Chat, has_expected_answer, words
 from tunegate.store.files import digest
 from tunegate.wording import quoted
 
 _CONTRACT = "A scorer takes (answer, expected) or (answer, expected, messages), and returns a number."
+_DECODER = json.JSONDecoder(parse_float=json_number)
 
 
 class Loss(TypedDict):
@@ -43,6 +45,8 @@ class Answer(TypedDict):
     text: str
     expected: str
     stopped: bool
+    log_probability: NotRequired[float]
+    """Of the choice, if the model had to choose among given answers."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,18 @@ class Turn:
     stopped: bool
     chat: Chat
     """The conversation up to and including the expected message."""
+    normalise: Callable[[str], str] = canonical
 
 
 Metric = Callable[[Turn], float]
 
 
-def turns_of(chat: Chat, answers: list[Answer]) -> list[Turn]:
+def turns_of(chat: Chat, answers: list[Answer], normalise: Callable[[str], str] = canonical) -> list[Turn]:
     messages = chat["messages"]
     ends = [at + 1 for at, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message]
     return [
-        Turn(**answer, chat={**chat, "messages": messages[:end]}) for answer, end in zip(answers, ends, strict=True)
+        Turn(answer["text"], answer["expected"], answer["stopped"], {**chat, "messages": messages[:end]}, normalise)
+        for answer, end in zip(answers, ends, strict=True)
     ]
 
 
@@ -72,7 +78,7 @@ def exact_match(turn: Turn) -> float:
 
 
 def accuracy(turn: Turn) -> float:
-    return as_label(turn.text) == as_label(turn.expected)
+    return turn.normalise(turn.text) == turn.normalise(turn.expected)
 
 
 def token_f1(turn: Turn) -> float:
@@ -119,7 +125,10 @@ def _f1(turn: Turn, overlap: Callable[[list[str], list[str]], int]) -> float:
 
 
 def applies(metric: str, record: Chat) -> bool:
-    """Most metrics need an expected answer. A scorer gets an empty one where there is none, but never a bad one."""
+    """Whether the metric can be computed on this record.
+
+    Most metrics need an expected answer. A scorer gets an empty one where there is none, but never a bad one.
+    """
     if needs_expected_answer(metric):
         return has_expected_answer(record)
     return metric in OF_THE_ANSWER_ALONE or record.get("is_good", True)
@@ -155,7 +164,7 @@ def load_metric(name: str, root: Path) -> Metric:
 
 
 def _run(path: Path) -> ModuleType:
-    """Compiled afresh: Python's bytecode cache misses an edit made within a second."""
+    """Load a scorer's file as a module, bypassing the bytecode cache, which misses an edit made within a second."""
     module = ModuleType(f"tunegate_scorer_{digest(str(path))}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -169,10 +178,51 @@ def _run(path: Path) -> ModuleType:
 
 
 def _takes(function: Any, count: int) -> bool:
-    """A third parameter that has a default is the scorer's own business, unless it asks for the messages."""
+    """Whether the scorer should be called with `count` positional arguments.
+
+    A third parameter that has a default is passed only if it is named `messages`.
+    """
     try:
         given = inspect.signature(function).bind(*range(count))
     except (TypeError, ValueError):
         return False
     last = given.signature.parameters[list(given.arguments)[-1]]
     return count == 2 or last.default is last.empty or last.name == "messages"
+
+
+def calls_match(text: str, expected: str, chat: Chat) -> bool:
+    """The same calls with the same arguments, in any order. If none is expected, none may be made."""
+    calls = [call["function"] for call in chat["messages"][-1].get("tool_calls", [])]
+    wanted = calls_in(expected)
+    if calls and wanted != calls_in(json.dumps(calls)):  # this template has a notation of its own
+        return text.split() == expected.split()
+    names = (tool["function"].get("name") for tool in chat.get("tools", []) if isinstance(tool["function"], dict))
+    strays = not wanted and any(name and _is_called(name, text) and not _is_called(name, expected) for name in names)
+    return calls_in(text) == wanted and not strays
+
+
+def calls_in(text: str) -> Counter[str]:
+    """The calls that are written as JSON objects, each in one spelling."""
+    found, end = Counter[str](), 0
+    for opening in re.finditer(r'\{\s*"', text):
+        if opening.start() < end:
+            continue
+        try:
+            value, stop = _DECODER.raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            continue
+        if call := _call(value):
+            found[call], end = found[call] + 1, stop
+    return found
+
+
+def _call(value: dict[str, Any]) -> str | None:
+    name = value.get("name", value.get("tool_name"))
+    arguments = [value[key] for key in ("arguments", "parameters") if key in value]
+    return json.dumps([name, arguments[0]], sort_keys=True) if isinstance(name, str) and arguments else None
+
+
+def _is_called(name: str, text: str) -> bool:
+    """Whether a tool's name stands in `text` as in a call, whatever the notation, and not as a word in a sentence."""
+    word = re.escape(str(name))
+    return bool(re.search(rf"""[=:.>"\[]{word}\b|\b{word}\s*[({{<]""", text))

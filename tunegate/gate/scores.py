@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunegate.config.methods import JUDGE
-from tunegate.gate.classification import Counts, Predictions, macro_f1_by_row
-from tunegate.store.tables import Keys, Mask
+from tunegate.config.metrics import JUDGE
+from tunegate.store.tables import Keys, Mask, Texts, Values
 
 CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
 LOSS, LOSS_PER_BYTE, BITS_PER_BYTE = "loss", "loss_per_byte", "bits_per_byte"
 PREFERENCE_ACCURACY, CHOSEN_LOSS = "preference_accuracy", "chosen_loss"
 ACCURACY, MACRO_F1, JSON_FIELDS = "accuracy", "macro_f1", "json_fields"
-Values = NDArray[np.float64]
+Counts = NDArray[np.float64]
 
 
 class RowScores(NamedTuple):
@@ -52,6 +51,26 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    """Each row's last answer as it should be and as each model gave it, normalised."""
+
+    expected: Texts
+    answers: dict[str, Texts]
+
+    def only(self, rows: Mask) -> "Predictions":
+        return Predictions(self.expected[rows], {model: answers[rows] for model, answers in self.answers.items()})
+
+    def counts(self, model: str) -> Counts:
+        """Of shape (rows, 2, labels): twice the true positives, and the expected plus the answered.
+
+        Summed over the rows, their ratio is each label's F1. The labels are the expected ones.
+        """
+        labels = np.unique(self.expected)
+        expected, answered = (texts[:, None] == labels for texts in (self.expected, self.answers[model]))
+        return np.stack([2.0 * (expected & answered), 1.0 * expected + answered], axis=1)
+
+
+@dataclass(frozen=True)
 class ScoredSet:
     """An eval set with every score that was measured on it."""
 
@@ -65,7 +84,10 @@ class ScoredSet:
     predictions: Predictions | None = None
 
     def scores(self, metric: str, *models: str) -> Scores:
-        """Models that cut the same text into different tokens have their losses compared per byte."""
+        """One metric for these models, on the rows where it has any weight.
+
+        Models that cut the same text into different tokens have their losses compared per byte.
+        """
         scale = self.row_scores[metric, models[0]].weights
         per_token, is_same_text = 1.0, True
         if metric == LOSS and self.tokens_differ(*models):
@@ -114,3 +136,16 @@ class ScoredSet:
 def is_loss(metric: str) -> bool:
     """Lower is better for a loss, and higher for all else."""
     return metric in (LOSS, LOSS_PER_BYTE, BITS_PER_BYTE, CHOSEN_LOSS)
+
+
+def macro_f1(counts: Counts) -> Counts:
+    """From sums of `Predictions.counts`, with any leading axes. A label that is not in them is left out."""
+    hits, sizes = counts[..., 0, :], counts[..., 1, :]
+    mean: Counts = (hits / np.maximum(sizes, 1)).sum(axis=-1) / np.maximum((sizes > 0).sum(axis=-1), 1)
+    return mean
+
+
+def macro_f1_by_row(counts: Counts) -> Counts:
+    """Each row's part in the macro F1, scaled so that their mean is the macro F1."""
+    parts: Counts = (counts[:, 0] / counts[:, 1].sum(axis=0)).sum(axis=1) * len(counts) / max(counts.shape[2], 1)
+    return parts

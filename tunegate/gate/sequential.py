@@ -1,7 +1,20 @@
-"""Spends the gate's error rate over repeated looks, so that looking again does not wear it down.
+"""Group-sequential testing: keeps the gate's false-promotion rate bounded when a version is tested repeatedly.
 
-A version is looked at when it has been trained, and again whenever later rows arrive. Its looks share one error rate,
-by Lan and DeMets' alpha spending. Versions that are first judged on the same rows share that rate too.
+A version is compared with the champion when it has been trained, and again whenever new held-out rows arrive. Each
+comparison is a look. Testing every look at the full error rate (alpha, which is 1 - confidence) would sooner or later
+promote a version that is no better. So the looks share one budget, by Lan and DeMets' alpha spending. The first look
+spends `FIRST_LOOK` of it. If that look had n0 groups, all looks up to n groups may together spend
+
+    budget - (budget - first look's level) * (n0 / n) ** 3
+
+This approaches the budget without reaching it, so the number of looks need not be fixed in advance. Looks on nested
+rows are correlated, and `_nominal_level` uses that to turn each increment into a less strict significance level.
+
+Retraining until a version passes on the same rows (a reroll) is multiple testing too, so rerolls get shrinking shares
+of alpha. The shares of a first try and all its rerolls add up to twice alpha.
+
+The price is power: every look is stricter than a single test would be, and late looks have little alpha left. The
+levels rest on a normal approximation, and the overlap of two sets of rows is estimated from at most 32 of their groups.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,11 +31,12 @@ FIRST_LOOK = 0.4
 _SPENDING_POWER = 3  # most of the rest goes to the next few looks, while a version is still fresh
 _SAME_ROWS = 0.95
 _SAMPLE = 32
+# The integration grid's number of points, and how many standard deviations it reaches.
 _GRID, _FAR = 400, 8.0
 
 
-class Sample(BaseModel):
-    """A set of groups, known by its size and some of its members."""
+class GroupSample(BaseModel):
+    """A sketch of a set of groups: its size, and evenly spaced members from which to estimate overlaps."""
 
     size: int
     members: list[int]
@@ -30,7 +44,8 @@ class Sample(BaseModel):
     @classmethod
     def of(cls, groups: Keys) -> Self:
         distinct = np.unique(groups)
-        return cls(size=len(distinct), members=distinct[:: -(-len(distinct) // _SAMPLE)].tolist())
+        stride = -(-len(distinct) // _SAMPLE)  # rounded up
+        return cls(size=len(distinct), members=distinct[::stride].tolist())
 
     def shared_with(self, groups: Keys) -> int:
         """About how many of the set's groups are among these."""
@@ -42,7 +57,7 @@ class Look(BaseModel):
     seen: int
     """The groups of this look and all earlier ones. It exceeds `groups` once rows have left the data."""
     level: float
-    """The one-sided error rate at which this look's bound is taken."""
+    """The nominal one-sided significance level of this look's confidence bound."""
 
 
 class Looks(BaseModel):
@@ -52,18 +67,19 @@ class Looks(BaseModel):
     metric: str
     confidence: float
     budget: float
-    """The error rate that all the looks may spend."""
+    """The total alpha that all the looks may spend."""
     taken: list[Look]
-    first: Sample
-    last: Sample
+    first: GroupSample
+    last: GroupSample
 
     @classmethod
     def begin(cls, champion: int, metric: str, confidence: float, groups: Keys, others: Iterable["Looks"]) -> Self:
-        """A first look. A reroll, which is judged on nearly the same rows as earlier versions, gets less of the rate.
+        """Take a version's first look.
 
-        If they are the very same rows, so do its later looks.
+        Each earlier version that first met this champion on nearly the same rows lowers this look's level. Each that
+        met it on exactly the same rows also lowers the budget for the later looks.
         """
-        rows = Sample.of(groups)
+        rows = GroupSample.of(groups)
         earlier = [each.first for each in others if each.champion == champion]
         nearly_the_same = sum(each.shared_with(groups) >= _SAME_ROWS * rows.size for each in earlier)
         look = Look(groups=rows.size, seen=rows.size, level=(1 - confidence) * FIRST_LOOK * _share(nearly_the_same))
@@ -77,8 +93,9 @@ class Looks(BaseModel):
         return self.taken[-1].level
 
     def again(self, groups: Keys) -> Self:
-        """The looks after one more. Without a new group, that is the last look once more."""
-        rows, last = Sample.of(groups), self.taken[-1]
+        """Add a look at these groups. If none of them is new, the last look still applies and no alpha is spent."""
+        rows = GroupSample.of(groups)
+        last = self.taken[-1]
         seen = last.seen + rows.size - self.last.shared_with(groups)
         if seen <= last.seen:
             return self
@@ -89,29 +106,34 @@ class Looks(BaseModel):
         return self.model_copy(update={"taken": [*self.taken, look], "last": rows})
 
     def _spent(self, seen: int) -> float:
-        """The error rate that all looks up to this many groups may spend. It nears the budget, and stays below."""
-        first, whole = self.taken[0], self.budget
+        """The alpha-spending function: the cumulative alpha after this many groups. It never reaches the budget."""
+        first = self.taken[0]
+        whole = self.budget
         return float(whole - (whole - first.level) * (first.seen / seen) ** _SPENDING_POWER)
 
 
 def _share(rerolls: int) -> float:
-    """The shares of a first try and all its rerolls add up to 2."""
+    """The share of alpha after this many earlier tries: 1, 1/3, 1/6, … The series adds up to 2."""
     return 2 / ((rerolls + 1) * (rerolls + 2))
 
 
 def _nominal_level(earlier: Sequence[Look], groups: int, chance: float) -> float:
-    """The level at which a version that is no better passes this look with this chance, having failed the earlier ones.
+    """The significance level at which this look spends exactly `chance` of alpha.
 
-    Its summed gain is a random walk over the groups. The walk's distribution is carried from look to look on a grid,
-    less the part that would have passed.
+    `chance` is the probability, under the null hypothesis, of failing all the `earlier` looks and passing this one. The
+    summed gain is modelled as a Gaussian random walk over the groups. Its distribution is integrated numerically from
+    look to look, each time without the part that crossed that look's boundary.
     """
     from scipy.optimize import brentq  # slow to import
 
-    sums, masses, before = np.zeros(1), np.ones(1), 0
+    sums = np.zeros(1)
+    masses = np.ones(1)
+    before = 0
     for look in earlier:
         edges = np.linspace(-_FAR, -ndtri(look.level), _GRID) * look.groups**0.5
         masses = np.diff(ndtr((edges[:, None] - sums) / (look.groups - before) ** 0.5), axis=0) @ masses
-        sums, before = (edges[1:] + edges[:-1]) / 2, look.groups
+        sums = (edges[1:] + edges[:-1]) / 2
+        before = look.groups
 
     def excess(bound: float) -> float:
         return float(masses @ ndtr((sums - bound * groups**0.5) / (groups - before) ** 0.5)) - chance

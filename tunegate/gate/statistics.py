@@ -1,6 +1,20 @@
-"""How good a model is, or how much better than another on the same rows, and how sure that is.
+"""Estimates a model's metric, or its paired difference from a baseline, with one-sided confidence bounds.
 
-Rows of one split group are alike, so a group is one observation. docs/gate.md has the simulation behind the bounds.
+Rows of one split group are correlated, so they are summed and each group counts as one observation. The estimate is a
+weighted mean, and its standard error comes from the leave-one-group-out jackknife. Held-out sets are often small and
+skewed, and no single interval is reliable there. So `compare` computes several, and takes the lowest lower bound and
+the highest upper bound:
+
+- Student's t interval.
+- The interval from inverting a paired sign-flip permutation test.
+- For a proportion such as accuracy, a margin for failures that are too rare to be in the sample (the rule of three).
+- For other metrics, the t bound after adding one pessimistic pseudo-observation.
+
+Macro F1 is not a mean over rows, so it has its own permutation test, with the same margin for unseen failures. For a
+single model, `measure` uses Clopper-Pearson bounds for a proportion, the bootstrap for macro F1, and otherwise t.
+
+The price is power: the bounds are conservative, so a small real improvement needs more rows to be shown. Resampling has
+a fixed seed, so the same scores give the same bounds. docs/gate.md has the simulation behind the bounds.
 """
 
 import math
@@ -8,12 +22,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from scipy.special import betaincinv, ndtri, stdtrit
 
-from tunegate.gate.classification import Counts, Texts, macro_f1
-from tunegate.gate.scores import CANDIDATE, Scores, Values, is_loss
-from tunegate.store.tables import Keys
+from tunegate.gate.scores import CANDIDATE, Counts, Scores, is_loss, macro_f1
+from tunegate.store.tables import Keys, Texts, Values
 
 _POWER = 0.8
 _UNSEEN_LOSS = 2 / 3  # with less, equal candidates passed more often than the confidence allows
@@ -24,12 +37,12 @@ _CELLS_AT_ONCE = 2**23
 Bounds = tuple[float, float]
 
 
-class Estimate(BaseModel, ser_json_inf_nan="strings", serialize_by_alias=True):
+class Estimate(BaseModel, ser_json_inf_nan="strings"):
     metric: str
     rows: int
     groups: int
     candidate: float
-    baseline: float | None = Field(None, serialization_alias="rival")
+    baseline: float | None = None
     value: float
     """The improvement on the baseline, or without a baseline the candidate's own mean."""
     at_least: float
@@ -38,30 +51,32 @@ class Estimate(BaseModel, ser_json_inf_nan="strings", serialize_by_alias=True):
     standard_error: float
 
     def rows_needed(self, margin: float, confidence: float) -> int:
-        """About how many rows would show an improvement of this size four times in five."""
+        """About how many rows a test needs for 80% power, if the true improvement is the observed one."""
         by_spread = ((ndtri(confidence) + ndtri(_POWER)) * self.standard_error / (self.value - margin)) ** 2
         groups = [2.0 * self.groups, by_spread * self.groups if math.isfinite(by_spread) else 0]
-        if not is_loss(self.metric):  # what the exact test takes, and what rules out an unseen fault
+        if not is_loss(self.metric):  # the minimum for the permutation test, and for the margin of `_unseen`
             groups += [-math.log2(1 - confidence), -math.log(1 - confidence) / (self.value - margin)]
         return math.ceil(max(groups) * self.rows / self.groups)
 
 
 def compare(scores: Scores, baseline: str, confidence: float | None, *, always_pad: bool = True) -> Estimate:
-    """The weighted mean of the paired gains, with the most cautious of the bounds that apply.
+    """The weighted mean of the paired differences, with the most conservative of the bounds that apply.
 
-    Without `always_pad`, only a small sample is padded with a bad group that it may have missed.
+    Without `always_pad`, the pessimistic pseudo-observation is added only to a small sample.
     """
     gains, weights = _by_group(scores, scores.gains(baseline))
     mean, error = _mean_and_error(gains, weights)
     bounds = [(mean, mean)]
     if confidence and scores.label_counts:
         differences = _macro_f1_differences(scores, scores.label_counts, baseline, confidence)
-        reach, error = max(_tails(differences, confidence)[1], _unseen(len(gains), confidence)), differences.std()
+        reach = max(_tails(differences, confidence)[1], _unseen(len(gains), confidence))
+        error = differences.std()
         bounds.append((mean - reach, mean + reach))
     elif confidence:
         bounds.append(_t_bounds(mean, error, len(gains), confidence))
         exact = _sign_flip_bounds(gains, weights, confidence)
-        # A few losses say something about their spread. A few right answers in a row say nothing.
+        # With too few groups, the permutation bounds are infinite. A loss then relies on the t bounds, since a few
+        # continuous values do show their variance. Other metrics cannot: a few right answers in a row show none.
         if math.isfinite(exact[0]) or not is_loss(scores.metric):
             bounds.append(exact)
         if _is_share(scores):
@@ -73,7 +88,7 @@ def compare(scores: Scores, baseline: str, confidence: float | None, *, always_p
 
 
 def measure(scores: Scores, confidence: float | None, model: str = CANDIDATE) -> Estimate:
-    """One model's own mean. A share gets Clopper and Pearson's bounds, which hold at 0 and at 1 too."""
+    """One model's own mean. A proportion gets Clopper-Pearson bounds, which are valid at 0 and at 1 too."""
     totals, weights = _by_group(scores, scores.totals[model])
     mean, error = _mean_and_error(totals, weights)
     bounds = [(mean, mean)]
@@ -82,7 +97,7 @@ def measure(scores: Scores, confidence: float | None, model: str = CANDIDATE) ->
         low, high = _tails(_macro_f1_resampled(scores, scores.label_counts[model]), min(confidence, 0.999))
         bounds.append((max(0, min(low, mean - unseen)), min(1, max(high, mean + unseen))))
     elif confidence and _is_share(scores):
-        count = weights.sum() ** 2 / (weights**2).sum()  # groups of unequal weight tell as much as this many
+        count = weights.sum() ** 2 / (weights**2).sum()  # Kish's effective sample size
         hits, misses = mean * count, (1 - mean) * count
         low = betaincinv(hits, misses + 1, 1 - confidence) if hits > 0 else 0.0
         bounds.append((low, betaincinv(hits + 1, misses, confidence) if misses > 0 else 1.0))
@@ -93,11 +108,12 @@ def measure(scores: Scores, confidence: float | None, model: str = CANDIDATE) ->
 
 
 def chance_of_agreeing(expected: Texts, answers: Texts, groups: Keys) -> float:
-    """The chance that answers which ignore the prompt are right as often, by permuting one row of each group."""
+    """The permutation p-value for the null hypothesis that the answers ignore the prompt, on one row per group."""
     _, rows = np.unique(groups, return_index=True)
     _, codes = np.unique([expected[rows], answers[rows]], return_inverse=True)
     wanted, given = codes.reshape(2, -1)
-    draw, right = np.random.default_rng(0), (wanted == given).sum()
+    draw = np.random.default_rng(0)
+    right = (wanted == given).sum()
     as_often = sum(int((draw.permutation(wanted) == given).sum() >= right) for _ in range(_RESAMPLES))
     return (1 + as_often) / (_RESAMPLES + 1)
 
@@ -124,12 +140,16 @@ def _by_group(scores: Scores, values: Values) -> tuple[Values, Values]:
 
 
 def _is_share(scores: Scores) -> bool:
+    """Whether the metric is a proportion: no loss, and between 0 and 1 on every row."""
     within = (((totals >= 0) & (totals <= scores.weights)).all() for totals in scores.totals.values())
     return not is_loss(scores.metric) and all(within)
 
 
 def _mean_and_error(totals: Values, weights: Values) -> tuple[float, float]:
-    """The jackknife, unlike the usual formula for a ratio, stays wide when one long group decides the mean."""
+    """The weighted mean and its jackknife standard error.
+
+    Unlike the delta method's error for a ratio, the jackknife's stays large when one heavy group dominates the mean.
+    """
     mean = float(totals.sum() / weights.sum())
     if len(totals) < 2:
         return mean, math.inf
@@ -143,9 +163,10 @@ def _t_bounds(mean: float, error: float, count: int, confidence: float) -> Bound
 
 
 def _bound_after_a_bad_group(gains: Values, weights: Values, confidence: float) -> float:
-    """A model may be a little better on most rows and much worse on a few, which a small sample misses.
+    """The lower t bound after adding one pessimistic pseudo-observation.
 
-    So the t bound has to hold with one more group, which loses nearly as much as the largest difference in the sample.
+    A model may be a little better on most rows and much worse on a few, which a small sample can miss. The added group
+    is a regression of `_UNSEEN_LOSS` times the largest absolute difference in the sample.
     """
     largest = np.abs(gains).argmax()
     padded = np.append(gains, -_UNSEEN_LOSS * abs(gains[largest])), np.append(weights, weights[largest])
@@ -153,14 +174,14 @@ def _bound_after_a_bad_group(gains: Values, weights: Values, confidence: float) 
 
 
 def _sign_flip_bounds(gains: Values, weights: Values, confidence: float) -> Bounds:
-    """The paired permutation test, turned into bounds: they are quantiles of the means of subsets of groups."""
+    """Bounds from inverting the paired sign-flip permutation test: quantiles of the means of subsets of groups."""
     sums = _subset_sums(np.stack([gains, weights], axis=1), confidence)
     sums = sums[sums[:, 1] > 0]
     return _tails(sums[:, 0] / sums[:, 1], confidence)
 
 
 def _macro_f1_differences(scores: Scores, counts: dict[str, Counts], baseline: str, confidence: float) -> Values:
-    """The paired permutation test of macro F1: the differences when the models trade their answers to some groups."""
+    """The permutation distribution of the difference in macro F1, from swapping the models' answers by group."""
     ours, theirs = (_counts_by_group(scores, counts[model]) for model in (CANDIDATE, baseline))
     traded = _subset_sums((ours - theirs).reshape(len(ours), -1), confidence).reshape(-1, *ours.shape[1:])
     return macro_f1(ours.sum(axis=0) - traded) - macro_f1(theirs.sum(axis=0) + traded)
@@ -181,7 +202,7 @@ def _counts_by_group(scores: Scores, counts: Counts) -> Counts:
 
 
 def _unseen(groups: int, confidence: float) -> float:
-    """A fault this common may not be in the sample at all."""
+    """The highest failure rate that a sample of this size may miss entirely. At 95%, it is about 3 / groups."""
     return float(1 - (1 - confidence) ** (1 / groups))
 
 
@@ -194,7 +215,8 @@ def _tails(values: Values, confidence: float) -> Bounds:
 
 def _subset_sums(values: Values, confidence: float) -> Values:
     """The sums of the rows of `values` over many subsets."""
-    count, wanted = len(values), max(_SUBSETS, math.ceil(20 / (1 - min(confidence, _MOST_CONFIDENT))))
+    count = len(values)
+    wanted = max(_SUBSETS, math.ceil(20 / (1 - min(confidence, _MOST_CONFIDENT))))
     subsets = _kept_subsets(count, wanted) if count * wanted <= _CELLS_AT_ONCE else _subsets(count, wanted)
     return np.concatenate([block @ values for block in subsets])
 
@@ -204,12 +226,13 @@ def _subsets(count: int, wanted: int) -> Iterator[Values]:
     if count <= math.log2(wanted + 1):
         yield (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1).astype(float)
         return
-    draw, size = np.random.default_rng(0), max(1, _CELLS_AT_ONCE // count)
+    draw = np.random.default_rng(0)
+    size = max(1, _CELLS_AT_ONCE // count)
     for at in range(0, wanted, size):
         yield draw.integers(2, size=(min(size, wanted - at), count), dtype=bool).astype(float)
 
 
 @lru_cache(maxsize=2)
 def _kept_subsets(count: int, wanted: int) -> list[Values]:
-    """A verdict compares the same groups several times."""
+    """`_subsets`, cached because one verdict compares the same groups several times."""
     return list(_subsets(count, wanted))

@@ -3,24 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from tunegate.config.gate import Gate
-from tunegate.config.methods import JUDGE
+from tunegate.config.metrics import JUDGE
 from tunegate.gate.checks import apply_check
-from tunegate.gate.classification import Predictions
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, unscored
 from tunegate.gate.improvement import Evidence, judge_improvement
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, ScoredSet
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Predictions, ScoredSet
 from tunegate.gate.sequential import FIRST_LOOK, Looks
 from tunegate.gate.statistics import chance_of_agreeing, compare
 from tunegate.wording import quoted
 
 
-class Verdict(BaseModel, serialize_by_alias=True):
+class Verdict(BaseModel):
     findings: list[Finding]
     metrics: dict[str, dict[str, float | None]]
-    baseline: int | None = Field(serialization_alias="rival")
+    baseline: int | None
     """The champion that the candidate was judged against."""
     looks: Looks | None = None
     undecided: bool = False
@@ -55,7 +54,8 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     others = list(_other_findings(policy, evidence, has_improved=gain.finding.passed))
     is_otherwise_sound = all(finding.passed for finding in (*verdict.findings, *others))
     verdict.looks, verdict.refresh, verdict.rows_needed = gain.looks, gain.is_refresh, gain.rows_needed
-    verdict.undecided = gain.is_unproven and gain.looks is not None and is_otherwise_sound
+    may_wait = policy.wait > 0 and gain.looks is not None
+    verdict.undecided = gain.is_unproven and may_wait and is_otherwise_sound
     if gain.is_unproven and not verdict.undecided:
         gain.finding.reason += ". Add rows, or promote it yourself"
     if (judge := evidence.judge) and judge.missing_votes and policy.metric == JUDGE:
@@ -68,7 +68,7 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
 def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> Iterator[Finding]:
     """All that the gate requires besides the improvement."""
     today, baselines = evidence.today, evidence.baselines()
-    if evidence.has_labels and today.predictions and not evidence.champion:
+    if evidence.answers.must_beat_commonest and today.predictions and not evidence.champion:
         yield _beats_commonest_label(policy, today, today.predictions)
     if evidence.champion or policy.min_improvement < 0:  # "not worse than" is no reason to ship a first adapter
         yield _beats_base(policy, today, baselines[BASE])
@@ -84,9 +84,13 @@ def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> 
 
 
 def _beats_commonest_label(policy: Gate, scored: ScoredSet, predictions: Predictions) -> Finding:
-    """A model that has only learnt the form of the labels beats the base, but not the commonest label."""
+    """Require a higher accuracy than the majority-class baseline.
+
+    A model that has only learnt the format of the labels beats the base model, but fails this.
+    """
     [(label, count)] = Counter(sorted(predictions.expected)).most_common(1)
-    answers, rows = predictions.answers[CANDIDATE], len(predictions.expected)
+    answers = predictions.answers[CANDIDATE]
+    rows = len(predictions.expected)
     right = int((answers == predictions.expected).sum())
     ours, trivial = figures(ACCURACY, right / rows, count / rows)
     reason = f"accuracy is {ours} {on_rows(rows, scored.title)}, and {trivial} by always answering {quoted(label, 60)}"
@@ -107,13 +111,17 @@ def _beats_base(policy: Gate, scored: ScoredSet, name: str) -> Finding:
 
 
 def _stays_likely(policy: Gate, allowance: float, scored: ScoredSet, baseline: str, name: str) -> Finding:
-    """A preference loss also falls when both answers become unlikely, and the model then writes neither."""
+    """Require that the loss on the chosen answers rises by at most `allowance` over the baseline's.
+
+    A preference loss also falls when both answers become unlikely, and the model then writes neither.
+    """
     scores = scored.scores(CHOSEN_LOSS, CANDIDATE, baseline)
     title = f"the chosen answers stay as likely as under {name}"
     if problem := unscored(title, scores, scored.title):
         return problem
     found = compare(scores, baseline, policy.confidence)
-    passed, reason = found.value >= -allowance - ROUNDING, change(found, name, scored.title)
+    passed = found.value >= -allowance - ROUNDING
+    reason = change(found, name, scored.title)
     if not passed:
         reason += (
             f", more than gate.likelihood_drop allows ({allowance:g}). Lower train.learning_rate, or raise train.beta"
@@ -124,13 +132,16 @@ def _stays_likely(policy: Gate, allowance: float, scored: ScoredSet, baseline: s
 def _retention(
     policy: Gate, allowance: float, scored: ScoredSet, baseline: str, name: str, *, has_improved: bool
 ) -> Finding:
+    """Test for forgetting: fail if the loss on the champion's held-out rows provably rose by more than `allowance`."""
     scores = scored.scores(LOSS, CANDIDATE, baseline)
     title = "retention" if baseline == CHAMPION else f"retention, against {name}"
     if problem := unscored(title, scores, scored.title):
         return problem
-    found, limit = compare(scores, baseline, policy.confidence), -allowance * scores.per_token
+    found = compare(scores, baseline, policy.confidence)
+    limit = -allowance * scores.per_token
     where = scored.title.replace("the champion", "it") if baseline == CHAMPION else scored.title
-    passed, reason = found.at_most >= limit - ROUNDING, change(found, name, where)
+    passed = found.at_most >= limit - ROUNDING
+    reason = change(found, name, where)
     if not passed and has_improved:  # otherwise it would be rejected all the same
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
     if unclear := passed and mean_loss_exceeds(scored, baseline, allowance):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunegate.config.training import Train
+from tunegate.config.training import DpoTrain, Train
 from tunegate.data.examples import Rendering
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import CHOSEN_LOSS, LOSS, PREFERENCE_ACCURACY
@@ -32,9 +32,11 @@ def renderer(rendering: Rendering) -> "PairRenderer":
 def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe":
     from tunegate.methods.chat.objectives import Preference
     from tunegate.methods.chat.recipe import chat_recipe
+    from tunegate.methods.chat.trl_losses import TrlPreference
     from tunegate.training.recipe import Reference
 
-    return chat_recipe(job, device, group, objective=Preference, reference=Reference)
+    objective = Preference if job.settings_as(DpoTrain).loss == "sigmoid" else TrlPreference
+    return chat_recipe(job, device, group, objective=objective, reference=Reference)
 
 
 def score(job: ScoreJob) -> None:
@@ -44,14 +46,17 @@ def score(job: ScoreJob) -> None:
 
 
 def row_scores(loss: Loss, base: Loss | None, settings: Train) -> dict[str, RowScore]:
-    """`base` is the reference. A check's own rows need not be pairs, and then have no weight in a pair's metrics."""
+    """One record's DPO loss, preference accuracy and loss on the chosen answer.
+
+    `base` is the reference. A check's own rows need not be pairs, and then have no weight in a pair's metrics.
+    """
     assert base
-    assert settings.beta
+    assert settings.kl_weight
     chosen = {CHOSEN_LOSS: (loss["total"], loss["tokens"])}
     if "rejected" not in loss:
         return chosen | {LOSS: (0.0, 0), PREFERENCE_ACCURACY: (0.0, 0)}
     margin = (loss["rejected"] - loss["total"]) - (base["rejected"] - base["total"])
-    own = float(np.logaddexp(0, -settings.beta * margin))
+    own = float(np.logaddexp(0, -settings.kl_weight * margin))
     return chosen | {LOSS: (own, 1), PREFERENCE_ACCURACY: (share_of_a_win(margin), 1)}
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tunegate.config.training import Train
+from tunegate.config.training import GrpoTrain, Train
 from tunegate.gate.metrics import Loss
 from tunegate.methods import sft
 from tunegate.methods.chat import SCRIPT, answer_pair, describe, load, pin
@@ -26,7 +26,7 @@ def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Reci
     from tunegate.training.recipe import Reference
 
     answers = tables.read(*filter(None, [job.examples, job.watched]))["trained"]
-    limit = answer_limit(job.settings.max_new_tokens, max(sum(each.as_py()[0]) for each in answers))
+    limit = answer_limit(job.settings_as(GrpoTrain).max_new_tokens, max(sum(each.as_py()[0]) for each in answers))
     longest = min(job.longest + limit, job.rendering.max_length)
     with_rollouts = job.model_copy(update={"longest": longest})
     return chat_recipe(with_rollouts, device, group, objective=Grpo, reference=Reference, reward=Reward(job))

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.special import expit
 
 from tunegate.config.training import Train
-from tunegate.data.records import records_of
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import CHOSEN_LOSS, LOSS, PREFERENCE_ACCURACY
 from tunegate.methods.chat import SCRIPT, answer_pair, describe, load, pin
 from tunegate.methods.dpo import share_of_a_win
 from tunegate.methods.scoring import RowScore
 from tunegate.methods.sft import renderer, score
+from tunegate.records import records_of
 from tunegate.store import tables
 from tunegate.training.job import TrainJob
 
@@ -26,7 +26,7 @@ __all__ = ["SCRIPT", "answer_pair", "describe", "load", "make_recipe", "pin", "r
 
 
 def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe":
-    """The rarer mark gets the greater weight, so that both count the same in all."""
+    """The KTO recipe. Good and bad answers are class-balanced, so the rarer mark gets the greater weight."""
     from tunegate.methods.chat.objectives import Kto
     from tunegate.methods.chat.recipe import chat_recipe
     from tunegate.training.recipe import Reference
@@ -40,13 +40,16 @@ def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Reci
 
 
 def row_scores(loss: Loss, base: Loss | None, settings: Train) -> dict[str, RowScore]:
-    """`base` is the reference. The loss leaves out KTO's drift, which would make a row's score depend on the others."""
+    """One record's KTO loss, preference accuracy and, for a good answer, its loss. `base` is the reference.
+
+    The loss leaves out KTO's KL term, which would make a row's score depend on the other rows.
+    """
     assert base
-    assert settings.beta
+    assert settings.kl_weight
     is_good = loss.get("is_expected", True)
     margin = (base["total"] - loss["total"]) * (1 if is_good else -1)
     return {
-        LOSS: (float(expit(-settings.beta * margin)), 1),
+        LOSS: (float(expit(-settings.kl_weight * margin)), 1),
         PREFERENCE_ACCURACY: (share_of_a_win(margin), 1),
         CHOSEN_LOSS: (loss["total"], loss["tokens"]) if is_good else (0.0, 0),
     }

@@ -8,16 +8,18 @@ from typing import Any, Literal
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers import AnyAnswers
+from tunegate.answers.base import FreeText
 from tunegate.data.examples import Rendering
 from tunegate.models.base import Base
 from tunegate.store import tables
 
 RESULTS = tables.schema(id=pa.int64(), result=pa.string())
-ScoreKind = Literal["loss", "answers", "label", "next_token"]
+ScoreKind = Literal["loss", "answers", "next_token"]
 """What is asked of a model. A `loss` is a `gate.metrics.Loss`, and `answers` are what `Method.answer_pair` takes.
 
-For a chat model, the answers are a list of `gate.metrics.Answer`. A `label` is its choice among the request's
-`labels`, with the log-probability of that. A `next_token` is the prompt's tokens, and the likeliest that may follow.
+For a chat model, the answers are a list of `gate.metrics.Answer`, and a `next_token` is the prompt's tokens with the
+likeliest that may follow.
 """
 RowScore = tuple[float, int]
 """A metric's total on one record, and the record's weight in the mean."""
@@ -33,12 +35,15 @@ class AnswerPair(BaseModel):
 
 
 class ModelSpec(BaseModel):
-    """A model to score, which reads each record through its own tokenizer, template and system prompt."""
+    """A model as it is served and scored: with its own tokenizer, template, system prompt and kind of answer."""
 
     base: Base
     rendering: Rendering
     weights: Path | None
     """The folder of a version, which is an adapter or a full model. None for the base alone."""
+    answers: AnyAnswers = FreeText()
+    sets_aside_system_prompt: bool = False
+    """Whether a conversation's own system prompt gives way to the one of training."""
 
     def as_loaded(self) -> "ModelSpec":
         """The same model as a base and at most an adapter. A full model is its own base."""
@@ -47,14 +52,13 @@ class ModelSpec(BaseModel):
         own = Base(
             id=str(self.weights), revision="", quantization="none", trust_remote_code=self.base.trust_remote_code
         )
-        return ModelSpec(base=own, rendering=self.rendering, weights=None)
+        return self.model_copy(update={"base": own, "weights": None})
 
 
 class ScoreRequest(BaseModel):
     spec: ModelSpec
     kind: ScoreKind
     records: Path
-    labels: list[str] = []
     output: Path
     """The folder to store a table of RESULTS in. A record that the model cannot read has the result null."""
 

@@ -177,7 +177,8 @@ def _download_description(name: str, revision: str | None, root: Path, key: str)
         "Check the spelling. For a private or gated model, accept its terms and set HF_TOKEN."
     )
     try:
-        commit = resolve_revision(name, revision=revision)  # the download alone would answer a refusal from its cache
+        # If access is denied, the download alone would fall back to its cache.
+        commit = resolve_revision(name, revision=revision)
         return Path(snapshot_download(name, revision=commit, allow_patterns=list(DESCRIPTION_FILES)))
     except RevisionNotFoundError as error:
         raise InputError(f'model.revision: {name} has no branch, tag or commit "{revision}".') from error

@@ -2,6 +2,7 @@
 
 import logging
 import timeit
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 WORKSPACE_BYTES = 256 * 2**20
 """The memory that kernels take beside the tensors."""
-_LEAST_BF16_GAIN = 1.25  # in the products, to pay for the conversions around them
+_LEAST_BF16_GAIN = 1.25  # the matmul speed-up that pays for the casts around it
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ class Device:
             return torch.cuda.mem_get_info()[0]
         return min([psutil.virtual_memory().available, *container_headroom()])
 
+    def reset_peak(self) -> None:
+        """Forget the peak of what this process has done so far."""
+        if self.kind == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        with suppress(OSError):  # only Linux has this
+            Path("/proc/self/clear_refs").write_text("5")
+
     def peak_bytes(self) -> int:
         if self.kind == "cuda":
             return torch.cuda.max_memory_allocated()
@@ -63,7 +71,7 @@ CPU = Device("cpu", torch.float32)
 
 
 def choose_device() -> Device:
-    """CUDA if it really computes: a visible GPU may still be one that this build of torch cannot drive."""
+    """CUDA if a test matmul succeeds, and otherwise the CPU. This build of torch may not support a visible GPU."""
     if not torch.cuda.is_available():
         return CPU
     try:
@@ -76,9 +84,9 @@ def choose_device() -> Device:
 
 
 def training_device(precision: Precision, resumed_in: str | None = None) -> Device:
-    """Scoring on a CPU is always in fp32. Training takes bf16 there only where that is faster.
+    """The device and dtype to train in. On a CPU, "auto" picks bf16 only if it measures faster than fp32.
 
-    A resumed training keeps its choice, which another measurement might not repeat.
+    A resumed run keeps its earlier dtype, since a new measurement might come out differently.
     """
     device = choose_device()
     if precision == "auto":
@@ -103,7 +111,7 @@ def _is_bf16_faster() -> bool:
 
 
 def product_seconds(dtype: torch.dtype) -> float:
-    """A linear layer's forward and backward product on the CPU. The best of several, since other programs interfere."""
+    """The time of a linear layer's forward and backward matmul on the CPU. The best of 10, to reduce noise."""
     x, weight = torch.ones(512, 1024, dtype=dtype), torch.ones(1024, 1024, dtype=dtype)
     return min(timeit.repeat(lambda: x @ weight.T @ weight, number=1, repeat=10))
 
@@ -114,9 +122,14 @@ def container_headroom(mount: Path = Path("/sys/fs/cgroup"), membership: Path = 
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            top, limit, usage, cache = mount, "memory.max", "memory.current", "inactive_file"
+            top = mount
+            limit = "memory.max"
+            usage = "memory.current"
+            cache = "inactive_file"
         elif "memory" in controllers.split(","):
-            top, limit, usage = mount / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            top = mount / "memory"
+            limit = "memory.limit_in_bytes"
+            usage = "memory.usage_in_bytes"
             cache = "total_inactive_file"
         else:
             continue

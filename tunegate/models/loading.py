@@ -64,7 +64,7 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
     placement = {"distributed_config": {"fsdp_size": shards}} if shards > 1 else {"device_map": {"": device.kind}}
     config = load_config(base)
     options = base.loading_options() | placement
-    if stored := quantization_settings(config.to_dict()):  # each format takes the setting that it knows
+    if stored := quantization_settings(config.to_dict()):  # each quantization format reads only the key that it knows
         config.quantization_config = stored | {"dequantize": True, "bnb_4bit_compute_dtype": device.dtype}
         options["config"] = config
     elif device.quantization(base.quantization) == "nf4":
@@ -84,7 +84,7 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
         )
     except OSError as error:
         if not base.is_local and "does not appear to have a file named" not in str(error):
-            raise  # the network, which may come back
+            raise  # probably a transient network error
         raise InputError(f"model: {base.id} has no weights in safetensors format: {brief(error)}") from error
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):
@@ -95,7 +95,7 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
 
 
 def _make_repeatable(model: torch.nn.Module) -> None:
-    """Have the frozen model give the same numbers in training as in scoring."""
+    """Disable dropout and weight repacking, so that the frozen model gives the same numbers in training and scoring."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -1,4 +1,15 @@
-"""Estimates from a model's configuration how much work fits in memory at once."""
+"""Estimates from a model's configuration how much work fits in memory at once.
+
+The model is built on the meta device, which allocates no weights, and its dimensions are counted (`Size`). Memory is
+then modelled as `fixed + tokens * per_token` (`Budget`). The fixed part is the weights, the gradients and optimizer
+state of what is trained, and a workspace for the kernels. The part per token is the activations and the logits, and for
+scoring the KV cache, with 25% added for the allocator. Training first tries to keep all activations, and uses
+activation checkpointing only if the longest example does not fit otherwise. If it still does not fit, the error lists
+the settings that would help.
+
+Nothing is measured, so a model that is too large is refused before its weights are downloaded. The price is precision:
+the constants are approximations, and there is no term for attention scores that grow quadratically.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,11 +27,11 @@ from tunegate.wording import gibibytes
 
 _NF4_BYTES = 0.52  # half a byte a weight, and the doubly quantized scales
 _TRAINED_BYTES = 16  # weight, gradient and two Adam moments, all in fp32
-_EXPERT_BYTES = 12  # in the layer at work: the updated weight and its gradient, and the update itself
+_EXPERT_BYTES = 12  # per weight of the current layer: the updated weight, its gradient and the update
 _ALLOCATOR_SLACK = 1.25
-_FUSED_SHARE = 0.75  # of the linear layers' inputs and outputs, what the fused path keeps for its backward pass
-_RECURRENT_FLOATS = 24  # what a recurrence keeps of a token for its backward pass, for each feature of its output
-# A row that outgrows its longest example by more than this takes more memory, and its products run no faster.
+_FUSED_SHARE = 0.75  # the share of the linear layers' inputs and outputs that the fused path saves
+_RECURRENT_FLOATS = 24  # the floats that a recurrent layer saves, per token and output feature
+# How much longer than the longest example a row may be. Beyond that, matrix multiplications get no faster.
 _EXTRA_ROW_TOKENS = {"cpu": 512, "cuda": 4096}
 _CACHED_TOKENS = {"cpu": 8192, "cuda": 65536}
 
@@ -52,7 +63,8 @@ class Size:
                 model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise InputError(f"model: {config.name_or_path} is not a causal language model: {brief(error)}") from error
-        head, text = model.get_output_embeddings(), config.get_text_config()
+        head = model.get_output_embeddings()
+        text = config.get_text_config()
         linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
         others = (m for m in model.modules() if not isinstance(m, torch.nn.Conv1d))
         experts = [weight for m in others for weight in m.parameters(recurse=False) if weight.ndim == 3]
@@ -100,7 +112,6 @@ class Plan:
     """The most tokens to put through the model in one pass."""
     recompute: bool
     """Whether to recompute activations in the backward pass instead of keeping them."""
-    needed_bytes: int
     cached_tokens: int = 0
     """The most generated tokens whose keys and values may be kept at once."""
 
@@ -121,10 +132,14 @@ class Budget:
     examples_at_once: int = 1
 
     def for_training(self, settings: Train, *, has_reference: bool = False) -> "Budget":
-        """A plain budget is for scoring."""
-        if settings.lora:
-            return replace(self, rank=settings.lora.rank)
-        copies = 2 + 4 * has_reference + 4 * bool(settings.early_stopping)  # the first is autocast's
+        """This budget with the costs of training added. By default, a budget is for scoring."""
+        if settings.adapter:
+            return replace(self, rank=settings.adapter.rank)
+        copies = 2  # autocast's half-precision copy
+        if has_reference:
+            copies += 4  # the reference model
+        if settings.early_stopping:
+            copies += 4  # the best step's weights
         return replace(self, weight_bytes=4 + optimizer_bytes(settings) + copies, nf4=False, may_quantize=False)
 
     @property
@@ -136,7 +151,10 @@ class Budget:
         if found := self._fitting(fused):
             return found
         *_, (_, fixed, per_token) = self._costs(fused)
-        needed, size = fixed + self.longest * self.examples_at_once * per_token, self.size
+        needed = fixed + self.longest * self.examples_at_once * per_token
+        size = self.size
+        has_unquantized_experts = self.nf4 and size.expert_parameters
+        experts_note = "nf4 does not quantize the experts of a mixture. " if has_unquantized_experts else ""
         remedies = ["Choose a smaller model"]
         if fixed < self.free:
             remedies += ["lower data.max_length" if self._trains else "shorten the rows that the gate scores"]
@@ -150,21 +168,22 @@ class Budget:
             f"The model does not fit{'' if self._trains else ' for scoring'}: it needs about {gibibytes(needed)} "
             f"and {gibibytes(self.free)} is free on the {self.device.kind.upper()} "
             f"({size.parameters / 1e6:,.0f}M parameters, longest example {self.longest:,} tokens).\n"
-            + "nf4 does not quantize the experts of a mixture. " * bool(self.nf4 and size.expert_parameters)
+            + experts_note
             + f"{', or '.join(remedies)}."
         )
 
     def _fitting(self, fused: bool) -> Plan | None:
-        least, kind = self.longest * self.examples_at_once, self.device.kind
+        least = self.longest * self.examples_at_once
+        kind = self.device.kind
         for recompute, fixed, per_token in self._costs(fused):
             if (room := int((self.free - fixed) / per_token)) >= least:
                 room = room if self._trains else max(least, room // 2)  # the rest is for the answers that are generated
                 tokens = min(room, self.longest + _EXTRA_ROW_TOKENS[kind])
                 needed = int(fixed + max(tokens, least) * per_token)
-                # Generation makes logits for the last tokens alone, so what the others' would take is free for it.
+                # Generation computes logits only for the last position, so their memory is free for the KV cache.
                 spare = self.free - needed + tokens * self._logit_bytes(fused) * _ALLOCATOR_SLACK
                 cached = int(spare / (self.cache_bytes() * _ALLOCATOR_SLACK))
-                return Plan(tokens, recompute, needed, min(cached, _CACHED_TOKENS[kind]))
+                return Plan(tokens, recompute, min(cached, _CACHED_TOKENS[kind]))
         return None
 
     def _costs(self, fused: bool) -> Iterator[tuple[bool, float, float]]:
@@ -175,7 +194,7 @@ class Budget:
         # The fused path recomputes its recurrences, one at a time.
         kept = size.linear_features * item * _FUSED_SHARE + max(recurrences, default=0) if fused else stock
         # peft adds the update to a copy of a layer's experts, which the backward pass needs again.
-        copies = size.expert_parameters * item * size.adapts_experts
+        copies = size.expert_parameters * item if size.adapts_experts else 0
         if self._trains:
             choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]
         else:
@@ -184,11 +203,11 @@ class Budget:
             yield recompute, self._fixed_bytes() + fixed, (each + self._logit_bytes(fused)) * _ALLOCATOR_SLACK
 
     def _logit_bytes(self, fused: bool) -> int:
-        """A token's logits, their logarithms and their gradient, as if every token were trained."""
+        """The bytes of one token's logits, log-probabilities and their gradient. The fused path keeps none."""
         return 0 if fused else self.size.vocabulary * 4 * 3
 
     def cache_bytes(self) -> int:
-        """One token's keys and values."""
+        """The bytes of one token in the KV cache."""
         return 2 * self.size.layers * self.size.key_width * self.device.dtype.itemsize
 
     def _fixed_bytes(self) -> float:
@@ -196,8 +215,8 @@ class Budget:
         if self.weight_bytes:
             return size.parameters * self.weight_bytes + WORKSPACE_BYTES
         weights = size.parameters * item - (size.linear_parameters * (item - _NF4_BYTES) if self.nf4 else 0)
-        if self.shards > 1:  # and those that are gathered: the embedding, the head, a layer and the next
+        if self.shards > 1:  # FSDP also all-gathers the embedding, the head and two layers at a time
             gathered = size.parameters - (size.linear_parameters + size.expert_parameters) * (1 - 2 / size.layers)
             weights = weights / self.shards + gathered * item
-        updated_experts = size.expert_parameters / size.layers * _EXPERT_BYTES * size.adapts_experts
+        updated_experts = size.expert_parameters / size.layers * _EXPERT_BYTES if size.adapts_experts else 0.0
         return weights + updated_experts + size.adapter_parameters * (self.rank or 0) * _TRAINED_BYTES + WORKSPACE_BYTES

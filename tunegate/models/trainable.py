@@ -49,8 +49,9 @@ def experts_note(description: Path, trust_remote_code: bool) -> list[str]:
 
 
 def _not_causal(config: dict[str, Any], *, trusts_code: bool) -> str | None:
-    """Why the model cannot learn to predict the next token. An encoder would load, and read the answers."""
-    kind, classes = str(config.get("model_type")), config.get("architectures") or []
+    """Why the model is no causal language model, or None. An encoder would load, but attend to the target tokens."""
+    kind = str(config.get("model_type"))
+    classes = config.get("architectures") or []
     is_encoder = f"is an encoder ({kind}), which sees the tokens that it should predict.\n{_CAUSAL}"
     if config.get("is_encoder_decoder"):
         return f"is an encoder-decoder model ({kind}), which tunegate cannot train.\n{_CAUSAL}"
@@ -58,7 +59,7 @@ def _not_causal(config: dict[str, Any], *, trusts_code: bool) -> str | None:
         return is_encoder
     if classes and all(map(_OTHER_HEAD.fullmatch, classes)):
         return f"is a {classes[0]}, an encoder or a classifier, which writes no text.\n{_CAUSAL}"
-    if kind in _COMMON:  # which spares a skipped run the seconds that the import takes
+    if kind in _COMMON:  # so that a skipped run avoids the slow import of transformers
         return None
     from transformers import CONFIG_MAPPING
     from transformers.models.auto import modeling_auto
@@ -113,8 +114,8 @@ def _require_trainable_format(pipeline: Pipeline, config: dict[str, Any]) -> Non
         raise InputError(f"{stored}, and cannot be quantized again.\nRemove model.quantization: nf4.")
     if kind in DEQUANTIZED:
         return
-    if pipeline.is_full_model or pipeline.train.fsdp:
-        use = "sharded by train.fsdp" if pipeline.train.fsdp else "trained themselves"
+    if pipeline.is_full_model or pipeline.train.is_sharded:
+        use = "sharded by train.fsdp" if pipeline.train.is_sharded else "trained themselves"
         raise InputError(f"{stored}, and such weights cannot be {use}.\nName the model that it was made from.")
     if kind != "bitsandbytes" and (problem := _obstacle(settings)):
         raise InputError(f"{stored}, which cannot be trained on here: {problem}\n{_ADVICE}")

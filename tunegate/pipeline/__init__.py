@@ -1,1 +1,1 @@
-"""What the steps of a run do: fingerprint, skip, prepare, train, decide and clean up."""
+"""What the steps of a run do: erase, fingerprint, skip, prepare, screen, train, decide and clean up."""

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel
 
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
+from tunegate.config.schema import Pipeline
+from tunegate.registry.registry import Registry
+from tunegate.registry.snapshot import Snapshot
 from tunegate.store.files import remove, size_of
 from tunegate.store.home import Home
 
@@ -21,39 +21,41 @@ class Freed(BaseModel):
     bytes: int
 
 
-def clean_up(
-    mirror: Mirror,
-    *,
-    keep: int | None,
-    rollbacks: int | Literal["all"] | None = None,
-    whole_cache: bool = False,
-    dry_run: bool = False,
-) -> Freed:
-    with mirror.home.sole_run(), Promoter.open(mirror) as promoter:
-        mirror.champion(repair=True)  # the pointer must have left a version before that is removed
-        needed = _needed(promoter, rollbacks if isinstance(rollbacks, int) else None) | mirror.registry.started_from()
-        unneeded = [version for number, version in reversed(promoter.versions.items()) if number not in needed]
+def clean_up(pipeline: Pipeline, *, keep: int | None, whole_cache: bool = False, dry_run: bool = False) -> Freed:
+    """Delete the files of unneeded versions, and stale caches.
+
+    `keep` is how many unneeded versions keep their files.
+    """
+    registry = Registry.of(pipeline)
+    rollbacks = pipeline.gc.rollbacks
+    with registry.home.sole_run(), registry.writing() as writer:
+        registry.champion(repair=True)  # the pointer must have left a version before that is removed
+        needed = _needed(writer.now, None if rollbacks == "all" else rollbacks, are_full_models=pipeline.is_full_model)
+        needed |= registry.started_from()
+        unneeded = [version for number, version in reversed(writer.now.versions.items()) if number not in needed]
         removable = [] if keep is None else [version for version in unneeded if not version.is_removed][keep:]
         gone = removable + [version for version in unneeded if version.is_removed]
-        paths = [*map(mirror.path, gone), *_stale(mirror.home, whole_cache)]
-        size = sum(map(size_of, paths)) + sum(map(mirror.registry.size, removable))
+        paths = [*map(registry.path, gone), *_stale(registry.home, whole_cache)]
+        size = sum(map(size_of, paths)) + sum(map(registry.size, removable))
         if not dry_run:
             for path in paths:
                 remove(path)
             for version in removable:
-                mirror.registry.remove_files(version)
+                writer.remove_files(version)
     return Freed(versions=sorted(version.number for version in removable), bytes=size)
 
 
-def _needed(promoter: Promoter, rollbacks: int | None) -> set[int]:
-    """The latest version and the undecided ones are needed to judge them again. Any alias protects its version.
+def _needed(now: Snapshot, rollbacks: int | None, *, are_full_models: bool) -> set[int]:
+    """The numbers of the versions whose files must stay.
+
+    The latest version and the undecided ones are needed to judge them again. Any alias protects its version.
 
     `rollbacks` bounds the champions that rollbacks restore, and likewise those that were rolled back and still stay.
     """
-    versions, history = promoter.versions, promoter.history
-    needed = {*promoter.aliases.values(), *promoter.undecided, *promoter.rollback_targets()[:rollbacks]}
+    versions, history = now.versions, now.history
+    needed = {*now.aliases.values(), *now.undecided, *now.rollback_targets()[:rollbacks]}
     needed.add(max(versions, default=0))
-    lineage = needed | (history.rolled_back if promoter.pipeline.is_full_model else set())
+    lineage = needed | (history.rolled_back if are_full_models else set())
     for version in reversed(versions.values()):
         if version.number in lineage and version.continues and version.parent:
             lineage.add(version.parent)
@@ -61,7 +63,10 @@ def _needed(promoter: Promoter, rollbacks: int | None) -> set[int]:
 
 
 def _stale(home: Home, whole_cache: bool) -> Iterator[Path]:
-    """Checkpoints are not cache: an interrupted run resumes from them, so they go only when they are old."""
+    """Yield the cache entries, checkpoints and partial files that can be deleted.
+
+    Checkpoints are not cache: an interrupted run resumes from them, so they go only when they are old.
+    """
     cache = {
         home.tables: 1,
         home.renderings: _UNUSED_DAYS,

@@ -1,4 +1,14 @@
-"""Removes the rows in `data.exclude` from all that tunegate has stored, and marks the versions trained on them."""
+"""Removes the rows in `data.exclude` from all that tunegate has stored, and marks the versions trained on them.
+
+Versions are checked when the list has changed, or when they have not been checked against it yet. The sources are
+ingested again without sampling, to find the records that the list matches. From the hashes in its ledger, each version
+is marked as trained on them (yes, no or maybe), and the mark passes to the versions that continue its weights. Then
+text that quotes an erased row is removed from MLflow's runs, Prefect, the teacher's and judge's cached replies, reports
+and logs. Next, each version's held-out rows and stored answers are rewritten without those rows. Last, the cache and
+the checkpoints are deleted, and the list's digest is saved.
+
+The endpoint's traffic log is searched on every run. No weights are changed: marked versions are not continued.
+"""
 
 import html
 import logging
@@ -9,23 +19,21 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import answer_of
 from tunegate.data.exclusion import Exclusion, require_narrow, words_of
 from tunegate.data.ingest import ingest
-from tunegate.data.inventory import prompt_keys
-from tunegate.data.records import RECORDS, Record, gist, key, normalise, opening, records_of, serialize, strings
+from tunegate.data.ledger import prompt_keys
 from tunegate.errors import InputError, TunegateError, brief, may_pass
+from tunegate.records import RECORDS, Record, answer_of, gist, key, normalise, opening, records_of, serialize, strings
 from tunegate.registry.connection import compact_embedded
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
-from tunegate.registry.version import ATTACHMENTS, HELD_OUT, LABELS, Labels, Version, VersionFolder
+from tunegate.registry.version import ATTACHMENTS, HELD_OUT, Version, VersionFolder
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
 from tunegate.store.files import atomic, remove, scratch
@@ -46,16 +54,22 @@ _QUOTED_CHARACTERS = 40  # every report shows at least this much of a prompt
 
 
 def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) -> None:
-    """Each step can be repeated, and the work counts as done only after the last."""
-    mirror, exclusion = Mirror(pipeline), Exclusion.of(pipeline)
+    """Apply `data.exclude` to all stored copies. `withdraw_elsewhere` does so for Prefect's store.
+
+    Each step is idempotent, and the list is recorded as applied only after the last, so a crash is safe.
+    """
+    registry, exclusion = Registry.of(pipeline), Exclusion.of(pipeline)
     if not exclusion.digest:
         return
-    home = mirror.home
+    home = registry.home
     requests = _erased_requests(pipeline, exclusion)  # on every run, since the same person may have written again
-    unchecked = [version for version in mirror.registry.versions() if not version.erasure.is_done(exclusion.digest)]
-    if is_new := bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest:
+    unchecked = [
+        version for version in registry.snapshot().versions.values() if not version.erasure.is_done(exclusion.digest)
+    ]
+    is_new = bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest
+    if is_new:
         remove(home.cache)  # or the rows would not be read again
-        _erase_from_versions(mirror, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
+        _erase_from_versions(registry, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
     if requests:
         Traffic.of(pipeline).erase([each.id for each in requests])
         corrected = sum(each.correction is not None for each in requests)
@@ -79,7 +93,9 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     One person may well have sent most of a few requests, or most of all under their own `user` or address.
     """
     personal = {place for text, place in exclusion.entries if _SURELY_AN_ID.search(text)}
-    found, total, doubtful = [], 0, Counter[str]()
+    found = []
+    total = 0
+    doubtful = Counter[str]()
     for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
         total += 1
         if entry := exclusion.find(each.texts()):
@@ -92,11 +108,15 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
 
 
 def _erase_from_versions(
-    mirror: Mirror, versions: list[Version], rows: "_ErasedRows", withdraw_elsewhere: Callable[[IsErased], None]
+    registry: Registry, versions: list[Version], rows: "_ErasedRows", withdraw_elsewhere: Callable[[IsErased], None]
 ) -> None:
-    """The held-out rows go last, since the reports that quote them are found by them."""
-    home, folders = mirror.home, dict(_readable(mirror, versions))
-    _mark_trained(mirror, [each for each in versions if each.erasure.checked != rows.exclusion.digest], folders, rows)
+    """Mark the versions that were trained on erased rows, and purge their files and all that quotes the rows.
+
+    The held-out rows go last, since the reports that quote them are found by them.
+    """
+    home = registry.home
+    folders = dict(_readable(registry, versions))
+    _mark_trained(registry, [each for each in versions if each.erasure.checked != rows.exclusion.digest], folders, rows)
     held_out = {number: rows.held_out_in(folder) for number, folder in folders.items()}
     quoted = rows.records + [record for own in held_out.values() for record in own.values()]
     is_erased = _finder_of_quotes(rows, quoted, _QUOTED_CHARACTERS)
@@ -106,15 +126,21 @@ def _erase_from_versions(
     withdraw_elsewhere(is_erased)
     Replies(home.replies).erase(_finder_of_quotes(rows, quoted, sys.maxsize))  # which have whole prompts
     _erase_from_files(home, is_erased)
-    for version in (mirror.registry.version(each.number) for each in versions):
-        if version.number in folders:
-            version = _purge(mirror, version, rows, held_out[version.number])
-        mirror.registry.note_erasure(version, checked=rows.exclusion.digest, is_thorough=True)
-    mirror.renew_purged()
+    with registry.writing() as writer:
+        for version in (writer.now.versions[each.number] for each in versions):
+            if version.number in folders:
+                with scratch(home.tables) as work:
+                    if files := _purged_files(folders[version.number], rows, held_out[version.number], work):
+                        writer.replace_rows(version, files)
+            writer.note_erasure(version.number, checked=rows.exclusion.digest, is_thorough=True)
+    registry.renew_purged()
 
 
 def _erase_from_files(home: Home, is_erased: IsErased) -> None:
-    """A service has its log open, so that is rewritten in place."""
+    """Delete the reports and row listings that quote an erased row, and drop such lines from the services' logs.
+
+    A log is rewritten in place, since its service has it open.
+    """
     for path in (home.report, home.overview, *home.dropped.parent.glob(f"{home.name}.*.jsonl")):
         if path.exists() and is_erased(path.read_text("utf-8")):
             remove(path)
@@ -127,10 +153,10 @@ def _erase_from_files(home: Home, is_erased: IsErased) -> None:
                 log.truncate()
 
 
-def _readable(mirror: Mirror, versions: list[Version]) -> Iterator[tuple[int, VersionFolder]]:
+def _readable(registry: Registry, versions: list[Version]) -> Iterator[tuple[int, VersionFolder]]:
     for version in (each for each in versions if not each.is_removed):
         try:
-            yield version.number, mirror.folder(version, repair=True)
+            yield version.number, registry.folder(version, repair=True)
         except TunegateError as error:
             if may_pass(error):
                 raise
@@ -161,7 +187,7 @@ class _ErasedRows:
         return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept), answers)
 
     def own_answers(self, records: Iterable[Record]) -> set[str]:
-        """The answers of these erased records that no row has that stays."""
+        """The answers that only these erased records have, and no remaining row."""
         answers = list({answer_of(record).strip() for record in records} - {""})
         return set(compress(answers, ~np.isin(list(map(key, answers)), self.kept_answers)))
 
@@ -172,11 +198,13 @@ class _ErasedRows:
         """
         had = folder.inventory()
         held_out = np.isin(had.ids, tables.keys(tables.read(folder.held_out), "id"))
-        gone = np.isin(had.ids, folder.ledger().trained) & ~held_out & ~np.isin(had.ids, self.kept_ids)
+        gone = np.isin(had.ids, folder.ledger().trained.ids) & ~held_out & ~np.isin(had.ids, self.kept_ids)
         own_prompts = np.setdiff1d(self.prompts, self.kept_prompts)
-        had_prompts = had.groups if had.prompts is None else had.prompts
+        had_prompts = had.prompts if len(had.prompts) else had.groups
         is_theirs = np.isin(had.ids, self.ids) | np.isin(had_prompts, own_prompts)
-        return "yes" if (gone & is_theirs).any() else "maybe" if gone.any() else "no"
+        if (gone & is_theirs).any():
+            return "yes"
+        return "maybe" if gone.any() else "no"
 
     def held_out_in(self, folder: VersionFolder) -> dict[int, Record]:
         """The erased among a version's held-out rows. An earlier form of a row is known by its prompt."""
@@ -188,62 +216,63 @@ class _ErasedRows:
 
 
 def _mark_trained(
-    mirror: Mirror, versions: list[Version], folders: dict[int, VersionFolder], rows: _ErasedRows
+    registry: Registry, versions: list[Version], folders: dict[int, VersionFolder], rows: _ErasedRows
 ) -> None:
-    stored = {version.number for version in mirror.registry.versions() if not version.is_removed}
-    for version in (each for each in versions if not each.is_removed):
-        found = rows.were_trained_in(folders[version.number]) if version.number in folders else "maybe"
-        if found == "no" and version.continues and version.parent not in stored:  # whose rows are no longer known
-            found = "maybe"
-        if found != "no" and version.erasure.was_trained != "yes":
-            mirror.registry.note_erasure(version, was_trained=found)
-    mark_descendants(mirror)
-    if marked := [version.number for version in mirror.registry.versions() if version.knows_erased_rows]:
+    with registry.writing() as writer:
+        stored = {number for number, version in writer.now.versions.items() if not version.is_removed}
+        for version in (each for each in versions if not each.is_removed):
+            found = rows.were_trained_in(folders[version.number]) if version.number in folders else "maybe"
+            if found == "no" and version.continues and version.parent not in stored:  # whose rows are no longer known
+                found = "maybe"
+            if found != "no" and version.erasure.was_trained != "yes":
+                writer.note_erasure(version.number, was_trained=found)
+    mark_descendants(registry)
+    if marked := [version.number for version in registry.snapshot().versions.values() if version.knows_erased_rows]:
         logger.warning("Trained on erased rows, and not continued: %s.", versions_listed(marked))
 
 
-def mark_descendants(mirror: Mirror) -> None:
+def mark_descendants(registry: Registry) -> None:
     """Mark the versions that continue marked weights, also those of another pipeline."""
 
     @cache
     def in_origin(uri: str) -> str:
         _, name, number = uri.rsplit("/", 2)
         try:
-            return Registry(Home(mirror.home.root, name)).version(int(number)).erasure.was_trained
+            return Registry(Home(registry.home.root, name)).version(int(number)).erasure.was_trained
         except InputError:  # it was deleted
             return "no"
 
     found: dict[int | None, str] = {}
-    for version in mirror.registry.versions():
-        own = version.erasure.was_trained
-        inherited = [in_origin(version.origin)] if version.origin else []
-        inherited += [found.get(version.parent, "no")] * version.continues
-        found[version.number] = max([own, *inherited], key=("no", "maybe", "yes").index)
-        if found[version.number] != own:
-            mirror.registry.note_erasure(version, was_trained=found[version.number])
-    with Promoter.open(mirror) as promoter:
-        promoter.close_erased()
+    with registry.writing() as writer:
+        for number, version in list(writer.now.versions.items()):
+            marks = [version.erasure.was_trained, in_origin(version.origin) if version.origin else "no"]
+            if version.continues:
+                marks.append(found.get(version.parent, "no"))
+            found[number] = max(marks, key=("no", "maybe", "yes").index)
+            if found[number] != version.erasure.was_trained:
+                writer.note_erasure(number, was_trained=found[number])
+        writer.close_erased()
 
 
-def _purge(mirror: Mirror, version: Version, rows: _ErasedRows, held_out: dict[int, Record]) -> Version:
-    """Remove the erased from a version's labels and from its held-out rows."""
-    folder, work = mirror.folder(version), mirror.home.tables
-    with scratch(work) as fewer_labels:
-        files = {}
-        if (folder.path / LABELS).exists():
-            labels, theirs = Labels.read(folder.path / LABELS), rows.own_answers([*rows.records, *held_out.values()])
-            kept = [each for each in labels.answers if each not in theirs and not rows.exclusion.find(each)]
-            if kept != labels.answers:
-                labels.model_copy(update={"answers": kept}).write(fewer_labels)
-                files[LABELS] = fewer_labels
-        if held_out:
-            table = tables.read(folder.held_out)
-            keep = ~np.isin(tables.keys(table, "id"), list(held_out))
-            if folder.attachments:  # first, since a repeated purge finds its work by the rows
-                keys = [record["attachment"] for record in records_of(table, keep) if "attachment" in record]
-                files[ATTACHMENTS] = Attachments(folder.attachments).store(work, keys)
-            files[HELD_OUT] = tables.store(work, RECORDS, tables.select(table, keep))
-        return mirror.replace_rows(version, files) if files else version
+def _purged_files(folder: VersionFolder, rows: _ErasedRows, held_out: dict[int, Record], work: Path) -> dict[str, Path]:
+    """The version's files that have erased text, written into `work` without it: its answers and held-out rows."""
+    files = {}
+    answers = folder.answers()
+    theirs = rows.own_answers([*rows.records, *held_out.values()])
+    if answers.file and (folder.path / answers.file).exists():
+        stored = answers.read(folder.path / answers.file)
+        kept = stored.without(lambda text: text in theirs or bool(rows.exclusion.find(text)))
+        if kept != stored:
+            files[answers.file] = work / answers.file
+            kept.write(work / answers.file)
+    if held_out:
+        table = tables.read(folder.held_out)
+        keep = ~np.isin(tables.keys(table, "id"), list(held_out))
+        if folder.attachments:  # first, since a repeated purge finds its work by the rows
+            keys = [record["attachment"] for record in records_of(table, keep) if "attachment" in record]
+            files[ATTACHMENTS] = Attachments(folder.attachments).store(work, keys)
+        files[HELD_OUT] = tables.store(work, RECORDS, tables.select(table, keep))
+    return files
 
 
 def _finder_of_quotes(rows: _ErasedRows, records: list[Record], characters: int) -> IsErased:

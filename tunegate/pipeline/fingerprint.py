@@ -7,7 +7,7 @@ from tunegate.data.ingest import Records
 from tunegate.errors import InputError, TunegateError
 from tunegate.evaluation.plan import EvalPlan, StartingPoint, digest_of_metric
 from tunegate.methods import method
-from tunegate.registry.mirror import Mirror, folder_of
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Origin, VersionFolder
 from tunegate.store.files import digest
 
@@ -25,9 +25,12 @@ class RunPlan(StartingPoint):
 
     @classmethod
     def of(cls, pipeline: Pipeline, records: Records) -> Self:
-        eval_plan, chosen, origin = EvalPlan.of(pipeline, records), method(pipeline.method), current_origin(pipeline)
-        if foundation := foundation_of(pipeline, origin):
-            pipeline = pipeline.with_base_model(folder_of(pipeline, foundation).path)
+        eval_plan = EvalPlan.of(pipeline, records)
+        chosen = method(pipeline.method)
+        origin = current_origin(pipeline.upstream)
+        registry = Registry.of(pipeline)
+        if foundation := _foundation_of(registry, origin):
+            pipeline = pipeline.with_base_model(registry.folder_of(foundation).path)
         elif maker := pipeline.base_model_pipeline():
             raise InputError(
                 f"start_from: {maker.name} trains all weights now, and its champion is still an adapter.\n"
@@ -42,10 +45,12 @@ class RunPlan(StartingPoint):
             "base": [base.revision, base.quantization],  # the revision covers the tokenizer and its template
             "rendering": rendering.model_dump(include={"template", "system_prompt", "max_length", "own"}),
             "held_out": None if pipeline.data.validation_source else pipeline.split.model_dump(exclude={"group_by"}),
-            "train": pipeline.training_settings(),
+            "train": pipeline.train.fingerprinted(),
         }
-        if pipeline.train.reward:
-            training["reward"] = digest_of_metric(pipeline, pipeline.train.reward)
+        if pipeline.data.answers != "auto":
+            training["answers"] = pipeline.data.answers
+        if pipeline.train.reward_metric:
+            training["reward"] = digest_of_metric(pipeline, pipeline.train.reward_metric)
         return cls(
             base=base,
             rendering=rendering,
@@ -57,11 +62,12 @@ class RunPlan(StartingPoint):
         )
 
 
-def current_origin(pipeline: Pipeline) -> Origin | None:
+def current_origin(upstream: Pipeline | None) -> Origin | None:
     """The version that a run would start from now."""
-    if pipeline.upstream is None:
+    if upstream is None:
         return None
-    name, champion = pipeline.upstream.name, Mirror(pipeline.upstream).champion(repair=True)
+    name = upstream.name
+    champion = Registry.of(upstream).champion(repair=True)
     if champion is None:
         raise TunegateError(f"start_from: {name} has no champion to start from. See why with: tunegate history {name}")
     if champion.knows_erased_rows:
@@ -72,19 +78,21 @@ def current_origin(pipeline: Pipeline) -> Origin | None:
     return Origin(pipeline=name, version=champion.number, files=champion.files)
 
 
-def foundation_of(pipeline: Pipeline, origin: Origin | None) -> Origin | None:
+def _foundation_of(registry: Registry, origin: Origin | None) -> Origin | None:
     """The version that is the base model of a run from this origin, if a pipeline made that base model."""
     if origin is None:
         return None
-    report = folder_of(pipeline, origin).report()
+    report = registry.folder_of(origin).report()
     return origin if report.is_full_model else report.foundation
 
 
-def staleness(pipeline: Pipeline, champion: VersionFolder) -> str | None:
+def staleness(upstream: Pipeline | None, champion: VersionFolder) -> str | None:
     """How the champion lags behind the pipeline that it starts from, if it does."""
-    if pipeline.upstream is None:
+    if upstream is None:
         return None
-    name, now, origin = pipeline.upstream.name, Mirror(pipeline.upstream).registry.champion(), champion.report().origin
+    name = upstream.name
+    now = Registry.of(upstream).serving(with_canary=False)[0]
+    origin = champion.report().origin
     if now is None or (origin and origin.files == now.files):
         return None
     return f"it was trained from {origin or 'another model'}, and the champion of {name} is now version {now.number}"

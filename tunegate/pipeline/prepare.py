@@ -1,25 +1,27 @@
 """The data steps between ingest and training. The flow, `check`, `probe` and `evaluate` all run these."""
 
+import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.examples import Rendering
 from tunegate.data.ingest import Records, ingest
-from tunegate.data.inventory import Inventory
-from tunegate.data.ledger import Ledger
+from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.render import Examples, render
 from tunegate.data.split import Splits, split
 from tunegate.data.summary import Summary, summarise
 from tunegate.data.teacher import Unanswered
-from tunegate.errors import InputError
+from tunegate.errors import InputError, brief
 from tunegate.methods import method
 from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
 from tunegate.registry.pointer import mirrored_champion, mirrored_latest
 from tunegate.registry.version import VersionFolder
 from tunegate.store.home import Home
+
+logger = logging.getLogger(__name__)
 
 
 def render_records(pipeline: Pipeline, records: Records, rendering: Rendering) -> Examples:
@@ -33,7 +35,9 @@ def split_examples(
     origin: VersionFolder | None,
     latest: VersionFolder | None,
 ) -> Splits:
-    """Each group stays in the split where the champion, or the version that training starts from, had it.
+    """Split the examples into training and held-out rows, consistently with earlier versions.
+
+    Each group stays in the split where the champion, or the version that training starts from, had it.
 
     A newer group stays where the latest version had it, unless the settings of the split have changed since.
     """
@@ -47,17 +51,17 @@ def _split_settings(settings: dict[str, Any]) -> tuple[Any, bool]:
     return settings["split"], bool(settings["data"].get("validation_source"))
 
 
-def summarise_data(pipeline: Pipeline, rendering: Rendering, examples: Examples, splits: Splits, show: int) -> Summary:
-    return summarise(examples, splits, method(pipeline.method).renderer(rendering), show=show)
+def summarise_data(method_name: str, rendering: Rendering, examples: Examples, splits: Splits, show: int) -> Summary:
+    return summarise(examples, splits, method(method_name).renderer(rendering), show=show)
 
 
-def shrinkage(pipeline: Pipeline, rows: Rows, inventory: Path, champion: VersionFolder | None) -> str | None:
+def shrinkage(data: Data, rows: Rows, inventory: Inventory, champion: VersionFolder | None) -> str | None:
     """An error message if the data has lost many of the champion's rows, as from an export that was cut short."""
     if champion is None:
         return None
     before = champion.report().rows.offered
-    is_mostly_new = Inventory.read(inventory).absent_from(champion.inventory()).mean() > 0.5
-    if is_mostly_new or rows.offered >= before * (1 - pipeline.data.max_shrink):
+    is_mostly_new = inventory.absent_from(champion.inventory()).mean() > 0.5
+    if is_mostly_new or rows.offered >= before * (1 - data.max_shrink):
         return None
     return (
         f"The data has shrunk from the champion's {before:,} rows to {rows.offered:,}, as if an export was cut short.\n"
@@ -74,7 +78,7 @@ class Prepared:
     champion: VersionFolder | None
 
     def summary(self, show: int) -> Summary:
-        return summarise_data(self.pipeline, self.rendering, self.examples, self.splits, show)
+        return summarise_data(self.pipeline.method, self.rendering, self.examples, self.splits, show)
 
     def replay(self) -> ReplayPlan | NoReplay | None:
         return plan_replay(self.pipeline, self.rendering, self.splits, self.champion)
@@ -111,3 +115,12 @@ def with_its_model(pipeline: Pipeline) -> Pipeline:
     raise InputError(
         f"The model is the champion of {maker.name}, and no full model of it is here. Try: tunegate run {maker.name}"
     )
+
+
+def todays_records(pipeline: Pipeline, otherwise: str) -> Records | None:
+    """Today's records, or None with a warning if they cannot be read. `otherwise` opens that warning."""
+    try:
+        return ingest(pipeline)
+    except InputError as error:
+        logger.warning("%s, since today's data cannot be read: %s", otherwise, brief(error))
+        return None

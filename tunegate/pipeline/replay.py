@@ -1,4 +1,13 @@
-"""Chooses the rows for continuing a champion: those that it has not learnt, and a sample of the others."""
+"""Experience replay: continues the champion on the rows that it has not learnt, plus a sample of the old rows.
+
+The champion's ledger tells which of today's training rows it has learnt. The rest are new, as are corrections that it
+has not had. `train.replay` old rows are sampled for each new row, stratified by label, to limit forgetting. With two
+epochs or more, the sample is split into halves that alternate by epoch. The learning rate is scaled down.
+
+Training falls back to all rows if there is no champion to continue, if that had another method or rendering or did not
+finish an epoch, if no row is new, if a label is new, or if the rows that were added since the last full training exceed
+a quarter of the training rows.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import closed_labels, label_of
 from tunegate.data.examples import Rendering
-from tunegate.data.records import key, records_of
 from tunegate.data.render import RENDERED
 from tunegate.data.split import Splits
+from tunegate.records import key, records_of
 from tunegate.registry.version import Replay, Report, VersionFolder
 from tunegate.store import tables
 from tunegate.store.tables import Keys, Mask
@@ -52,19 +60,24 @@ class NoReplay:
 def plan_replay(
     pipeline: Pipeline, rendering: Rendering, splits: Splits, champion: VersionFolder | None
 ) -> ReplayPlan | NoReplay | None:
-    """None unless the settings ask for a replay. `champion` is the version that training continues."""
+    """Choose the rows of a replay, or return a `NoReplay` with the reason for training on all rows.
+
+    None unless the settings ask for a replay. `champion` is the version that training continues.
+    """
     settings = pipeline.train
-    if settings.replay is None or pipeline.start_from != "champion":
+    if settings.replay_ratio is None or pipeline.start_from != "champion":
         return None
     if champion is None:
         return NoReplay("there is no champion that can be continued")
-    report, examples = champion.report(), tables.read(splits.train)
-    if reason := _why_old_rows_are_unlearnt(pipeline, rendering, report):
+    report = champion.report()
+    examples = tables.read(splits.train)
+    if reason := _why_old_rows_are_unlearnt(pipeline.method, rendering, report):
         return NoReplay(reason)
     ids = tables.keys(examples, "id")
-    learnt, corrected = champion.trained_rows()
+    had = champion.inventory()
     # A correction may repeat a row that the champion has had, and still gets wrong.
-    is_old = np.isin(ids, np.setdiff1d(learnt, np.setdiff1d(splits.records.correction_ids(), corrected)))
+    new_corrections = np.setdiff1d(splits.records.correction_ids(), had.corrections)
+    is_old = np.isin(ids, np.setdiff1d(had.learnt, new_corrections))
     new_rows = int((~is_old).sum())
     since_full = new_rows + (report.replay.since_full if report.replay else 0)
     if not new_rows:
@@ -75,7 +88,7 @@ def plan_replay(
     if unknown:  # a rate that would teach it in a few steps would spoil the other labels
         return NoReplay(f"the label {quoted(min(unknown), 60)} is new to the champion")
     draw = np.random.default_rng([settings.seed, int(np.bitwise_xor.reduce(ids[~is_old]))])
-    sample = np.sort(ids[is_old])[stratified_sample(old_labels, math.ceil(settings.replay * new_rows), draw)]
+    sample = np.sort(ids[is_old])[stratified_sample(old_labels, math.ceil(settings.replay_ratio * new_rows), draw)]
 
     def stored(rows: Mask) -> Path:
         return tables.store(splits.train.parent, RENDERED, tables.select(examples, rows))
@@ -87,7 +100,7 @@ def plan_replay(
 
 
 def stratified_sample(labels: Keys, size: int, draw: np.random.Generator) -> Mask:
-    """A row of each label, even if that is more than `size`, and then each label in proportion to its rows."""
+    """A mask of `size` rows, with each label in proportion. Every label gets a row, even if that exceeds `size`."""
     _, strata, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     order = np.lexsort((draw.random(len(labels)), strata))
     rank = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[strata[order]]
@@ -95,24 +108,15 @@ def stratified_sample(labels: Keys, size: int, draw: np.random.Generator) -> Mas
     return np.isin(np.arange(len(labels)), order[priority.argsort(kind="stable")[: max(size, len(sizes))]])
 
 
-def _why_old_rows_are_unlearnt(pipeline: Pipeline, rendering: Rendering, champion: Report) -> str | None:
-    if champion.method != pipeline.method:
+def _why_old_rows_are_unlearnt(method: str, rendering: Rendering, champion: Report) -> str | None:
+    """The reason why the champion cannot be assumed to know its own training rows, if there is one."""
+    if champion.method != method:
         return f"the champion was trained by {champion.method}"
-    if not _renders_alike(pipeline, rendering, champion):
-        return "the system prompt, the template or data.max_length is not the champion's"
+    if champion.rendering != rendering.digest():
+        return "the system prompt, the template or data.max_length may not be the champion's"
     if (champion.training.best_step or champion.training.steps) < champion.training.epoch_steps:
         return "the champion's training ended within its first epoch"
     return None
-
-
-def _renders_alike(pipeline: Pipeline, rendering: Rendering, champion: Report) -> bool:
-    if champion.rendering:
-        return champion.rendering == rendering.digest()
-    ours, theirs = (
-        (each["model"]["chat_template"], each["data"]["max_length"])
-        for each in (pipeline.settings(), champion.settings)
-    )
-    return ours == theirs and champion.system_prompt == rendering.system_prompt
 
 
 def _labels(splits: Splits, old_ids: Keys, new_ids: Keys) -> tuple[Keys, set[str]]:
@@ -120,12 +124,12 @@ def _labels(splits: Splits, old_ids: Keys, new_ids: Keys) -> tuple[Keys, set[str
 
     The hashes are in the order of the ids, so that the order of a file's rows has no effect on a sample.
     """
-    if not splits.records.has_labels:
+    answers = splits.records.answers
+    if not answers.has_classes:
         return np.zeros_like(old_ids), set()
     records = tables.read(splits.records.table)
     ids = tables.keys(records, "id")
     is_old, is_new = np.isin(ids, old_ids), np.isin(ids, new_ids)
-    old = [label_of(record) for record in records_of(records, is_old)]
-    unknown = set(map(label_of, records_of(records, is_new))) - {"", *old}
-    is_closed = unknown and closed_labels(records_of(records, is_old | is_new))
-    return np.fromiter(map(key, old), np.int64)[ids[is_old].argsort()], unknown if is_closed else set()
+    old = list(map(answers.stratum, records_of(records, is_old)))
+    unknown = answers.classes(records_of(records, is_old | is_new)).difference(old)
+    return np.fromiter(map(key, old), np.int64)[ids[is_old].argsort()], unknown

@@ -3,10 +3,10 @@
 import logging
 import math
 
-from tunegate.config.methods import JUDGE
+from tunegate.chat_server import ChatServer
+from tunegate.config.metrics import JUDGE
 from tunegate.config.schema import Pipeline
-from tunegate.config.training import Train
-from tunegate.data.chat_server import ChatServer
+from tunegate.config.training import GrpoTrain
 from tunegate.data.ingest import ingest_check_data
 from tunegate.data.split import Splits
 from tunegate.data.summary import Summary
@@ -30,12 +30,12 @@ def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: boo
         if check.metric == JUDGE and check.data:
             rows += len(tables.read(ingest_check_data(pipeline, check.data, check.columns, []).table))
     comparisons = rows * (2 if has_champion else 1)
-    if train.reward == JUDGE:
+    if isinstance(train, GrpoTrain) and train.reward == JUDGE:
         comparisons += sum(_rewarded(train.with_changes(changes), splits) for changes in train.candidates or [{}])
     return 2 * comparisons
 
 
-def _rewarded(train: Train, splits: Splits) -> int:
+def _rewarded(train: GrpoTrain, splits: Splits) -> int:
     """The answers that one training has rewarded: its rollouts, and its answers to the watched rows."""
     epoch_steps = math.ceil(splits.train_rows / train.batch_size)
     steps = planned_steps(train, epoch_steps)
@@ -44,7 +44,7 @@ def _rewarded(train: Train, splits: Splits) -> int:
 
 
 def _uses_judge(pipeline: Pipeline) -> bool:
-    return JUDGE in (pipeline.train.reward, *pipeline.gate.all_metrics())
+    return JUDGE in (pipeline.train.reward_metric, *pipeline.gate.all_metrics())
 
 
 def require_judge(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> None:
@@ -62,7 +62,7 @@ def add_requests(summary: Summary, prepared: Prepared) -> None:
     if pipeline.data.teacher:
         summary.teacher_requests = requests
         note = f"A run would make {counted(requests, 'request')} of the teacher."
-        summary.notes.append(note + " Until then, those rows are shown without an answer." * bool(requests))
+        summary.notes.append(f"{note} Until then, those rows are shown without an answer." if requests else note)
     if pipeline.gate.judge and not _uses_judge(pipeline):
         summary.notes.append(_UNUSED)
     elif pipeline.gate.judge:

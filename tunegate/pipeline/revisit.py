@@ -1,4 +1,13 @@
-"""Judges the undecided versions again, with the rows that have arrived since each was trained."""
+"""Judges the undecided versions again, with the rows that have arrived since each was trained.
+
+A version is undecided if there were too few held-out rows to prove its gain. When a run's own candidate does not pass,
+up to `gate.wait` such versions get another look in their sequential test, newest first. Each is compared with the
+champion on its unchanged held-out rows plus the rows that were added later, leaving out all that either model has
+trained on. The gate accounts for the repeated looks by alpha spending.
+
+Before a pass is accepted, the later rows are screened for broken answers. The first version that passes ends the
+search. Nothing is recorded here: `promote.py` acts on the judgements.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -17,8 +26,7 @@ from tunegate.gate.verdict import Verdict, decide
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.prepare import render_records
 from tunegate.pipeline.screen import find_broken_rows
-from tunegate.registry.mirror import Mirror
-from tunegate.registry.promotion import Promoter
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
 from tunegate.store.tables import Mask
 from tunegate.worker.parent import Worker
@@ -41,17 +49,22 @@ def revisit_undecided(pipeline: Pipeline, plan: RunPlan, candidate: Judgement) -
 
     A version that cannot be scored stays undecided, so that it never holds up the candidate.
     """
-    mirror, champion = Mirror(pipeline), candidate.comparison.champion
-    with Promoter.open(mirror) as promoter:
-        numbers = [number for number in reversed(promoter.undecided) if number != candidate.version.number]
-    if not (champion and (numbers := numbers[: pipeline.gate.wait])):
+    registry = Registry.of(pipeline)
+    champion = candidate.comparison.champion
+    now = registry.snapshot()
+    numbers = [number for number in reversed(now.undecided) if number != candidate.version.number]
+    numbers = numbers[: pipeline.gate.wait]
+    if not (champion and numbers):
         return []
-    examples, judgements = render_records(pipeline, plan.eval_plan.records, plan.rendering), []
+    examples = render_records(pipeline, plan.eval_plan.records, plan.rendering)
+    judgements = []
     with scoring_worker(pipeline) as worker:
-        evidence = _LaterEvidence(mirror, plan, examples, UsableRows.of(examples, pipeline), champion, worker)
+        evidence = _LaterEvidence(
+            pipeline, registry, plan, examples, UsableRows.of(examples, pipeline), champion, worker
+        )
         for number in numbers:
             try:
-                judgement = evidence.judge(promoter.versions[number])
+                judgement = evidence.judge(now.versions[number])
             except Exception as error:
                 logger.warning(
                     "Version %d could not be judged again, and stays undecided. %s", number, explained(error)
@@ -68,7 +81,8 @@ def revisit_undecided(pipeline: Pipeline, plan: RunPlan, candidate: Judgement) -
 class _LaterEvidence:
     """Today's rows, as evidence about earlier versions."""
 
-    mirror: Mirror
+    pipeline: Pipeline
+    registry: Registry
     plan: RunPlan
     examples: Examples
     rows: UsableRows
@@ -76,13 +90,18 @@ class _LaterEvidence:
     worker: Worker
 
     def judge(self, version: Version) -> Judgement | None:
-        """None if no sound row has arrived since the last look."""
-        pipeline, folder = self.mirror.pipeline, self.mirror.folder(version, repair=True)
-        champion = self.mirror.folder(self.champion)
+        """Run the gate on an undecided version with the later rows.
+
+        Returns None if there is no new evidence, if the method or the champion has changed, or if the version would
+        pass on rows that look broken.
+        """
+        pipeline = self.pipeline
+        folder = self.registry.folder(version, repair=True)
+        champion = self.registry.folder(self.champion)
         held_out, later = self._unseen(folder, champion)
         if not later.any() or folder.report().method != pipeline.method:
             return None
-        table = store_for_scoring(self.examples, self.rows.ids[held_out | later])
+        table = store_for_scoring(self.examples, self.rows.keys.ids[held_out | later])
         compare = partial(
             compare_models, pipeline, self.plan.eval_plan, self.plan, version, self.worker, later_rows=table
         )
@@ -92,7 +111,7 @@ class _LaterEvidence:
         if is_same_look or verdict.baseline != self.champion.number:
             return None
         if verdict.passed:
-            if broken := find_broken_rows(pipeline, self.examples, self.rows.ids[later], champion, self.worker):
+            if broken := find_broken_rows(pipeline, self.examples, self.rows.keys.ids[later], champion, self.worker):
                 logger.warning("Version %d stays undecided. %s", version.number, broken.summary)
                 return None
             comparison = compare(with_highlights=True)
@@ -106,5 +125,5 @@ class _LaterEvidence:
         rows, had = self.rows, folder.inventory()
         unseen = rows.unseen_by([folder.ledger(), champion.ledger()])
         later = unseen & rows.inventory.added_since(had)
-        sampled = np.unique(rows.clusters[later])[: self.mirror.pipeline.split.max_groups or _MOST_LATER_GROUPS]
-        return unseen & ~rows.inventory.absent_from(had), later & np.isin(rows.clusters, sampled)
+        sampled = np.unique(rows.keys.clusters[later])[: self.pipeline.split.max_groups or _MOST_LATER_GROUPS]
+        return unseen & ~rows.inventory.absent_from(had), later & np.isin(rows.keys.clusters, sampled)

@@ -5,28 +5,28 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tunegate.answers.base import Answers
+from tunegate.answers.screening import FEWEST_ROWS, AnsweredRows, TextRows, diagnose_preferences
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import place
-from tunegate.data.answers import answer_of, as_label, has_expected_answer, prompt_of
-from tunegate.data.inventory import Inventory
-from tunegate.data.ledger import Ledger
-from tunegate.data.records import records_of, sample_of
+from tunegate.data.ledger import Inventory
 from tunegate.data.render import Examples
 from tunegate.data.split import store_for_scoring
 from tunegate.errors import InputError
-from tunegate.evaluation.evaluator import EvalSet, Evaluator, Row, StoredScores, record_of, scoring_worker
+from tunegate.evaluation.eval_set import EvalSet
+from tunegate.evaluation.evaluator import Evaluator, StoredScores, scoring_worker
 from tunegate.gate.findings import shown
-from tunegate.gate.new_rows import FEWEST_ROWS, AnsweredRows, Rows, diagnose
 from tunegate.gate.scores import ACCURACY, BASE, CHAMPION, LOSS, PREFERENCE_ACCURACY
+from tunegate.records import Row, answer_of, has_expected_answer, prompt_of, record_of, records_of, sample_of
 from tunegate.registry.history import GATE
-from tunegate.registry.mirror import Mirror, model_spec, starting_model
-from tunegate.registry.promotion import Promoter
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
 from tunegate.store import tables
 from tunegate.store.files import atomic, remove
@@ -48,14 +48,16 @@ class BrokenRows:
 
 
 def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -> None:
-    """Rows are new until a version has been trained on them, so a change that is meant is confirmed only once."""
-    mirror = Mirror(pipeline)
-    with Promoter.open(mirror) as promoter:
-        if not (pipeline.gate.check_new_rows or promoter.undecided):
-            return
-    folder = mirror.folder(champion, repair=True)
+    """Raise if the new rows look broken. With `gate.check_new_rows` off, warn and close the undecided versions.
+
+    Rows are new until a version has been trained on them, so a change that is meant is confirmed only once.
+    """
+    registry = Registry.of(pipeline)
+    if not (pipeline.gate.check_new_rows or registry.snapshot().undecided):
+        return
+    folder = registry.folder(champion, repair=True)
     today = Inventory.of(examples.records, examples.usable_records())
-    had = (mirror.latest() or folder).inventory()
+    had = (registry.latest() or folder).inventory()
     new = today.ids[today.added_since(had) & today.added_since(folder.inventory())]
     new = np.setdiff1d(new, examples.records.correction_ids())  # which are meant to disagree with the champion
     if len(new) < FEWEST_ROWS or not _can_screen(pipeline, folder, examples):
@@ -63,19 +65,17 @@ def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -
     with scoring_worker(pipeline) as worker:
         broken = find_broken_rows(pipeline, examples, new, folder, worker)
     if broken is None:
-        remove(mirror.home.refused)
+        remove(registry.home.refused)
     elif pipeline.gate.check_new_rows:
-        _list_refused(mirror.home, examples, broken.ids)
-        advice = f"Mend them: all are listed in {mirror.home.refused}\n"
+        _list_refused(registry.home, examples, broken.ids)
+        advice = f"Mend them: all are listed in {registry.home.refused}\n"
         advice += "If the change is meant, run once with --set gate.check_new_rows=false"
         raise InputError("\n".join([broken.summary, *(f"  {line}" for line in broken.examples), advice]))
     else:
         logger.warning("%s The run goes on, since gate.check_new_rows is off.", broken.summary)
-        with Promoter.open(mirror) as promoter:
-            for number in promoter.undecided:
-                promoter.close(
-                    number, "the new rows disagree with the old ones, so they are no evidence about it", GATE
-                )
+        with registry.writing() as writer:
+            for number in writer.now.undecided:
+                writer.close(number, "the new rows disagree with the old ones, so they are no evidence about it", GATE)
 
 
 def find_broken_rows(
@@ -84,35 +84,50 @@ def find_broken_rows(
     """The first batch of the new rows that looks broken: those refused before, those of one file, or all."""
     if not _can_screen(pipeline, champion, examples):
         return None
-    home, records = Home.of(pipeline), tables.read(examples.records.table)
-    ids, has_labels = tables.keys(records, "id"), examples.records.has_labels
+    home = Home.of(pipeline)
+    records = tables.read(examples.records.table)
+    registry = Registry.of(pipeline)
+    answers = examples.records.answers
+    ids = tables.keys(records, "id")
     batches = list(_batches(records, np.isin(ids, new), _refused_before(home)))
     samples = [store_for_scoring(examples, ids[sample_of(ids, batch, _SCORED_ROWS)]) for batch in batches]
-    specs, wanted = {CHAMPION: model_spec(pipeline, champion)}, {CHAMPION: [ACCURACY] * has_labels}
+    specs, wanted = {CHAMPION: registry.spec(champion)}, {CHAMPION: list(answers.screening_metrics)}
     if pipeline.traits.has_relative_scores:
-        specs[BASE], wanted[BASE] = starting_model(pipeline, champion), []
+        specs[BASE], wanted[BASE] = registry.starting_spec(champion), []
     eval_sets = [_with_answers(table, wanted) for table in (champion.held_out, *samples)]
     evaluator = Evaluator(pipeline, specs, [], worker)
-    (_, held_out), *scored = map(_answered, evaluator.score_sets(eval_sets))
-    is_old = np.isin(ids, champion.ledger().trained)
-    trained = _rows(list(records_of(records, sample_of(ids, is_old, _OLD_ROWS))))
-    old = Rows(np.append(trained.prompts, held_out.prompts), np.append(trained.expected, held_out.expected))
+    (_, held_out), *scored = map(partial(_answered, answers), evaluator.score_sets(eval_sets))
+    is_old = np.isin(ids, champion.ledger().trained.ids)
+    trained = _rows(answers, list(records_of(records, sample_of(ids, is_old, _OLD_ROWS))))
+    old = TextRows(np.append(trained.prompts, held_out.prompts), np.append(trained.expected, held_out.expected))
     for batch, (rows, answered) in zip(batches, scored, strict=True):
-        if problem := diagnose(old, held_out, answered):
+        if problem := _diagnose(answers, old, held_out, answered):
             files = excerpt(", ".join(dict.fromkeys(row["source"] for row in rows)), 120)
             summary = f"{batch.sum():,} new rows in {files} look broken: {problem}. {_figures(held_out, answered)}"
             return BrokenRows(ids[batch], summary, list(_examples(rows, answered)))
     return None
 
 
+def _diagnose(answers: Answers, old: TextRows, held_out: AnsweredRows, new: AnsweredRows) -> str | None:
+    if len(new.prompts) < FEWEST_ROWS or not len(held_out.prompts):
+        return None
+    return answers.diagnose(old, held_out, new) if new.prefers_chosen is None else diagnose_preferences(held_out, new)
+
+
 def _can_screen(pipeline: Pipeline, champion: VersionFolder, examples: Examples) -> bool:
-    """A model that learns from a reward may word a right answer in its own way, so its loss on one says nothing."""
-    is_imitating = pipeline.traits.reads != "prompts" or examples.records.has_labels
+    """Whether the champion's scores can tell anything about these rows.
+
+    A model that learns from a reward may word a right answer in its own way, so its loss on one says nothing.
+    """
+    is_imitating = pipeline.traits.reads != "prompts" or examples.records.answers.has_classes
     return pipeline.traits.is_chat and is_imitating and champion.report().method == pipeline.method
 
 
 def _batches(records: pa.Table, new: Mask, refused: list[int]) -> Iterator[Mask]:
-    """Good rows beside the broken ones would hide them, so the narrower sets come first."""
+    """Yield the subsets of the new rows to test: those refused before, those of each large file, and then all.
+
+    The narrower ones come first, since good rows would dilute the broken ones.
+    """
     sources = records["source"].to_numpy()
     in_files = [new & (sources == source) for source, _ in Counter(sources[new]).most_common(_FILES)]
     narrower = (new & np.isin(tables.keys(records, "id"), refused), *in_files)
@@ -122,26 +137,28 @@ def _batches(records: pa.Table, new: Mask, refused: list[int]) -> Iterator[Mask]
 
 def _with_answers(table: Path, wanted: dict[str, list[str]]) -> EvalSet:
     """A sample of the table's conversations that end in a written answer, for the champion to score."""
-    found = EvalSet.of("rows", table, wanted, unseen_by=[Ledger()])
+    found = EvalSet.of("rows", table, wanted)
     answered = (row for row in found.rows if answer_of(record := record_of(row)) and has_expected_answer(record))
     rows = sorted(answered, key=lambda row: row["id"])
     return found.model_copy(update={"rows": rows[:_SCORED_ROWS]})
 
 
-def _rows(records: list[Any]) -> Rows:
+def _rows(answers: Answers, records: list[Any]) -> TextRows:
     answered = [record for record in records if answer_of(record)]
-    labels = [as_label(answer_of(record)) for record in answered]
-    return Rows(np.array(list(map(prompt_of, answered)), object), np.array(labels, object))
+    labels = [answers.normalise(answer_of(record)) for record in answered]
+    return TextRows(np.array(list(map(prompt_of, answered)), object), np.array(labels, object))
 
 
-def _answered(stored: StoredScores) -> tuple[list[Row], AnsweredRows]:
-    rows, scored = list(tables.rows(tables.read(stored.rows))), stored.scored()
-    texts, (totals, tokens) = _rows(list(map(record_of, rows))), scored.row_scores[LOSS, CHAMPION]
-    answers = scored.predictions.answers[CHAMPION] if scored.predictions else None
+def _answered(answers: Answers, stored: StoredScores) -> tuple[list[Row], AnsweredRows]:
+    rows = list(tables.rows(tables.read(stored.rows)))
+    scored = stored.scored()
+    texts = _rows(answers, list(map(record_of, rows)))
+    (totals, tokens) = scored.row_scores[LOSS, CHAMPION]
+    given = scored.predictions.answers[CHAMPION] if scored.predictions else None
     preferences = scored.row_scores.get((PREFERENCE_ACCURACY, CHAMPION))
     prefers_chosen = None if preferences is None else preferences.totals > 0.5 * preferences.weights
     are_marked = any("is_good" in record_of(row) for row in rows)
-    return rows, AnsweredRows(texts.prompts, texts.expected, totals / tokens, answers, prefers_chosen, are_marked)
+    return rows, AnsweredRows(texts.prompts, texts.expected, totals / tokens, given, prefers_chosen, are_marked)
 
 
 def _figures(held_out: AnsweredRows, new: AnsweredRows) -> str:

@@ -17,14 +17,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tunegate.config.schema import Pipeline
+from tunegate.config.training import Train
 from tunegate.errors import InputError, TunegateError, may_pass
-from tunegate.pipeline.trainer import OnStep, Trainer
 from tunegate.registry.version import Search, Trial
 from tunegate.store.files import Stored, remove
 from tunegate.store.home import Home
 from tunegate.training.job import CURVES, Curves, Training, TrainJob
 from tunegate.wording import unquoted
 from tunegate.worker.parent import are_devices_free, devices_of, holding_devices
+from tunegate.worker.trainer import OnStep, Trainer
 
 logger = logging.getLogger(__name__)
 _ROUND = "round.json"
@@ -64,14 +65,16 @@ def survivors(losses: dict[int, float], share: float) -> list[int]:
     ranked = sorted((number for number in losses if math.isfinite(losses[number])), key=losses.__getitem__)
     count = max(math.ceil(0.5 / share), len(losses) // 4)
     is_close = len(ranked) > 1 and losses[ranked[1]] - losses[ranked[0]] <= _CLOSE * abs(losses[ranked[0]])
-    return ranked[: 2 if count == 1 and share < 1 and is_close else count]
+    keeps_runner_up = count == 1 and share < 1 and is_close
+    return ranked[:2] if keeps_runner_up else ranked[:count]
 
 
 def search(
     trainer: Trainer, job: TrainJob, folder: Path, on_step: OnStep, call_helpers: Callable[[int], None]
 ) -> tuple[TrainJob, Training, Search]:
     """The winner's finished job. `call_helpers` asks for that many other processes."""
-    pipeline, candidates = trainer.pipeline, enumerate(job.settings.candidates or [], 1)
+    pipeline = trainer.pipeline
+    candidates = enumerate(job.settings.candidates or [], 1)
     jobs = {number: _job_of(candidate, job, folder / str(number)) for number, candidate in candidates}
     results, alive = dict[int, _Result](), list(jobs)
     for share in pauses(len(jobs)):
@@ -88,7 +91,7 @@ def search(
             if error := results[number].error:
                 logger.warning("Candidate %d has failed. %s", number, error)
         alive = ranked
-    trials = [_trial(pipeline, number, result) for number, result in results.items()]
+    trials = [_trial(pipeline.train, number, result) for number, result in results.items()]
     training = results[alive[0]].training
     assert training
     return jobs[alive[0]], training, Search(chosen=alive[0], trials=trials)
@@ -106,7 +109,7 @@ def help_with_search(pipeline: Pipeline) -> int:
 
 
 def _job_of(candidate: dict[str, Any], job: TrainJob, folder: Path) -> TrainJob:
-    own = {"settings": job.settings.with_changes(candidate), "watched_beta": job.settings.beta}
+    own = {"settings": job.settings.with_changes(candidate), "watched_beta": job.settings.kl_weight}
     return job.model_copy(update=own | {"checkpoints": folder / "checkpoints", "output": folder / "model"})
 
 
@@ -138,7 +141,9 @@ def _train_unclaimed(
 
     A helper leaves a job that fails to the others, since the fault may be its machine's.
     """
-    home, gpus, count = Home.of(trainer.pipeline), devices_of(trainer.pipeline.train), 0
+    home = Home.of(trainer.pipeline)
+    gpus = devices_of(trainer.pipeline.train)
+    count = 0
     for job in (job for job in jobs if not _result_path(job).exists()):
         # The devices are held for all of a claim, even while a worker restarts, or two processes could deadlock.
         with holding_devices(home, gpus), suppress(Timeout), FileLock(job.output.with_name("lock"), blocking=wait):
@@ -152,7 +157,7 @@ def _train_unclaimed(
 
 
 def _attempt(trainer: Trainer, job: TrainJob, on_step: OnStep) -> _Result:
-    """A candidate that diverges, or does not fit, is only out of the search."""
+    """Train one candidate. A permanent failure, such as divergence, is returned as its result and not raised."""
     remove(job.output)
     try:
         return _Result(training=trainer.train(job, on_step), curves=Curves.read(job.output / CURVES))
@@ -162,12 +167,12 @@ def _attempt(trainer: Trainer, job: TrainJob, on_step: OnStep) -> _Result:
         return _Result(error=str(error), is_bad_input=isinstance(error, InputError))
 
 
-def _trial(pipeline: Pipeline, number: int, result: _Result) -> Trial:
-    assert pipeline.train.candidates
+def _trial(settings: Train, number: int, result: _Result) -> Trial:
+    assert settings.candidates
     done = result.training
     return Trial(
         number=number,
-        settings=pipeline.train.candidates[number - 1],
+        settings=settings.candidates[number - 1],
         steps=done.steps if done else 0,
         seconds=done.seconds if done else 0,
         is_finished=bool(done and not done.is_paused),

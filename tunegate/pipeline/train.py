@@ -7,18 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+from tunegate.answers import AnyAnswers
+from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
 from tunegate.data.examples import Rendering
-from tunegate.data.ingest import INSPECTED_ROWS
 from tunegate.data.profile import Profile
-from tunegate.data.records import records_of, sample_of
 from tunegate.data.split import Splits
 from tunegate.errors import InputError
 from tunegate.evaluation.comparison import scoring_dry_run
 from tunegate.export.portable import make_portable
 from tunegate.libraries import library_versions
 from tunegate.methods import method
+from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base, context_length
 from tunegate.pipeline.calibrate import calibrate
 from tunegate.pipeline.fingerprint import RunPlan
@@ -26,16 +27,14 @@ from tunegate.pipeline.recall import require_scorable
 from tunegate.pipeline.replay import plan_replay
 from tunegate.pipeline.requests import require_judge
 from tunegate.pipeline.search import search
-from tunegate.pipeline.trainer import OnStep, Trainer
-from tunegate.registry.mirror import Mirror, folder_of
+from tunegate.records import records_of
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import (
     ATTACHMENTS,
     HELD_OUT,
-    INVENTORY,
     LEDGER,
     REPORT,
     SEARCH,
-    TRAINED,
     Report,
     TeacherRows,
     Version,
@@ -45,6 +44,7 @@ from tunegate.store import tables
 from tunegate.store.files import atomic, digest, remove
 from tunegate.store.home import Home
 from tunegate.training.job import TrainJob
+from tunegate.worker.trainer import OnStep, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -58,16 +58,17 @@ def train_candidate(
     on_step: OnStep,
     call_helpers: Callable[[int], None] = lambda count: None,
 ) -> VersionFolder:
-    home = Home.of(pipeline)
+    home, registry = Home.of(pipeline), Registry.of(pipeline)
     require_judge(pipeline, splits, has_champion=parent is not None)
-    origin, champion = plan.origin, Mirror(pipeline).folder(parent, repair=True) if parent else None
-    if origin:  # an origin that is the base model has nothing more to continue
-        earlier = None if origin == plan.foundation else folder_of(pipeline, origin)
+    origin = plan.origin
+    champion = registry.folder(parent, repair=True) if parent else None
+    if origin:  # an upstream full model is the base, so it has no adapter to load
+        earlier = None if origin == plan.foundation else registry.folder_of(origin)
     else:
         earlier = None if parent and parent.knows_erased_rows else champion
     start = weights_to_continue(pipeline, plan.base, earlier)
     if replay := plan_replay(pipeline, plan.rendering, splits, earlier):
-        logger.warning("%s", replay)
+        logger.info("%s", replay)
     # A checkpoint is never resumed on other rows.
     work = home.work / digest([plan.training_fingerprint, splits.sides, parent and parent.number])
     for stale in {*home.work.glob("*"), *work.glob(".partial-*")} - {work}:
@@ -75,10 +76,14 @@ def train_candidate(
     folder = work / "candidate"
     if folder.exists():
         return VersionFolder(folder)
+    answers, profile = _learnt(splits, plan.rendering.system_prompt)
     with atomic(folder) as partial:
         partial.mkdir()
-        row_tables = {LEDGER: splits.ledger, HELD_OUT: splits.validation, INVENTORY: splits.inventory}
-        for name, table in (row_tables | {TRAINED: splits.trained, ATTACHMENTS: splits.attachments}).items():
+        for name, table in {
+            LEDGER: splits.ledger,
+            HELD_OUT: splits.validation,
+            ATTACHMENTS: splits.attachments,
+        }.items():
             if table:
                 shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
         job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
@@ -92,7 +97,8 @@ def train_candidate(
                 trials.write(partial / SEARCH)
             else:
                 training = trainer.train(job, on_step)
-            calibrate(pipeline, plan, partial, splits, trainer.worker())
+            candidate = ModelSpec(base=plan.base, rendering=plan.rendering, weights=partial, answers=answers)
+            calibrate(pipeline, candidate, splits, trainer.worker())
         make_portable(partial)
         context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
         Report(
@@ -106,7 +112,7 @@ def train_candidate(
             base=plan.base,
             context_length=context,
             system_prompt=plan.rendering.system_prompt,
-            profile=_profile(splits, plan.rendering.system_prompt),
+            profile=profile,
             rendering=plan.rendering.digest(),
             own=plan.rendering.own,
             fingerprint=plan.training_fingerprint,
@@ -115,7 +121,7 @@ def train_candidate(
             rows=rows,
             split=splits.counts(),
             replay=replay.counts if replay else None,
-            teacher=_teacher_rows(pipeline, splits),
+            teacher=_teacher_rows(pipeline.data, splits),
             settings=pipeline.model_copy(update={"train": job.settings}).settings(),
             training=training,
             libraries=library_versions(),
@@ -123,37 +129,46 @@ def train_candidate(
     return VersionFolder(folder)
 
 
-def _profile(splits: Splits, system_prompt: str | None) -> Profile:
-    """Corrections count only if there are no other rows, since an application's own system prompt may be in them."""
+def _learnt(splits: Splits, system_prompt: str | None) -> tuple[AnyAnswers, Profile]:
+    """What the version has to remember of its rows: their answers, and their system prompts.
+
+    An application's own system prompt may be in corrections, so theirs count only if there are no other rows.
+    """
     records = tables.read(splits.records.table)
+    inventory = splits.inventory()
     ids = tables.keys(records, "id")
-    rows = np.isin(ids, tables.keys(tables.read(splits.trained), "id"))
-    from_files = rows & ~np.isin(ids, splits.records.correction_ids())
-    rows = from_files if from_files.any() else rows
-    sample = list(records_of(records, sample_of(ids, rows, INSPECTED_ROWS)))
-    return Profile.of(records_of(records, rows), sample, system_prompt)
+    trained = np.isin(ids, inventory.learnt)
+    from_files = ~np.isin(ids, inventory.corrections)
+    answers = splits.records.answers.learnt(
+        records_of(records, np.isin(ids, inventory.ids)), records_of(records, trained)
+    )
+    profiled = trained & from_files if (trained & from_files).any() else trained
+    return answers, Profile.of(records_of(records, profiled), answers, system_prompt)
 
 
-def _teacher_rows(pipeline: Pipeline, splits: Splits) -> TeacherRows | None:
-    if not (pipeline.data.teacher and splits.records.model_labelled):
+def _teacher_rows(data: Data, splits: Splits) -> TeacherRows | None:
+    if not (data.teacher and splits.records.model_labelled):
         return None
     trained, held_out = splits.model_labelled()
-    return TeacherRows(model=pipeline.data.teacher.model, trained=trained, held_out=held_out)
+    return TeacherRows(model=data.teacher.model, trained=trained, held_out=held_out)
 
 
 def require_can_follow(pipeline: Pipeline, rendering: Rendering, champion: VersionFolder) -> None:
     """Refuse, as a run would, a base model under which the champion cannot be scored or continued."""
     base = method(pipeline.method).pin(pipeline, rendering)
-    require_scorable(pipeline, base, champion)
+    require_scorable(Registry.of(pipeline), base, champion)
     if not pipeline.upstream:  # whose champion a run may replace first
         weights_to_continue(pipeline, base, champion)
 
 
 def weights_to_continue(pipeline: Pipeline, base: Base, champion: VersionFolder | None) -> Path | None:
-    """The version to continue, if any. `champion` is that of the pipeline in `start_from`, or else its own."""
+    """The folder of the weights to continue, or None to start from the base. Raises if they are incompatible.
+
+    `champion` is that of the pipeline in `start_from`, or else this pipeline's own.
+    """
     if pipeline.start_from == "base" or champion is None:
         return None
-    report, lora = champion.report(), pipeline.train.lora
+    report, lora = champion.report(), pipeline.train.adapter
     earlier = report.settings["train"].get("lora")
     if report.base.revision != base.revision:
         problem = f"was trained on another base model ({report.base.id} at {report.base.revision[:12]})"

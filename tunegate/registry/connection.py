@@ -123,7 +123,8 @@ def embedded_artifacts(home: Home) -> str:
 
 
 def open_embedded(home: Home) -> MlflowClient:
-    marker, now = home.mlflow / "setup.json", _Setup(artifacts=embedded_artifacts(home), mlflow=mlflow.__version__)
+    marker = home.mlflow / "setup.json"
+    now = _Setup(artifacts=embedded_artifacts(home), mlflow=mlflow.__version__)
     with home.lock("mlflow"):  # two first starts would both create the tables
         home.mlflow.mkdir(exist_ok=True)
         before = _Setup.read(marker) if marker.exists() else None
@@ -177,7 +178,10 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _follow_move(database: Path, before: str, now: str) -> None:
-    """MLflow stores absolute paths. After the folder is moved or copied, they would still lead to the old one."""
+    """Rewrite the artifact paths in the database.
+
+    MLflow stores absolute paths. After the folder is moved or copied, they would still lead to the old one.
+    """
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         for table, column in _STORED_PATHS:
             connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (before, now))

@@ -13,6 +13,14 @@ from tunegate.config.unattended import News
 from tunegate.store.files import Stored
 
 Action = Literal["promoted", "rejected", "passed", "restored", "withdrawn"]
+Status = Literal["pending", "undecided", "passed", "promoted", "rejected", "declined", "superseded", "rolled_back"]
+"""Where a version stands. It follows from the history, and the version's tag `verdict` only shows it.
+
+`pending` is not judged yet, `undecided` awaits later rows, and `passed` awaits approval. `promoted` is or was the
+champion. `rejected` is the gate's word, and `declined` that of a person or the canary's test. `superseded` was still
+waiting when another version passed.
+"""
+_WAITING = ("undecided", "passed")
 GATE, CANARY, MLFLOW = "the gate", "the canary's test", "someone in MLflow"
 
 
@@ -38,6 +46,17 @@ class Decision(Stored):
     @property
     def sets_champion(self) -> bool:
         return self.action in ("promoted", "restored")
+
+    @property
+    def status(self) -> Status:
+        """The status that it gives its version."""
+        if self.action == "rejected":
+            if self.undecided:
+                return "undecided"
+            return "rejected" if self.who == GATE else "declined"
+        if self.sets_champion:
+            return "promoted"
+        return "passed" if self.action == "passed" else "rolled_back"
 
     @property
     def news(self) -> News:
@@ -69,13 +88,17 @@ class History:
         self.champion: int | None = None
         self.rolled_back: set[int] = set()
         """Champions that a person has gone back from, and not returned to."""
-        self.undecided: list[int] = []
-        """The versions that go on collecting evidence, oldest first."""
-        self._closed: set[int] = set()
+        self.statuses: dict[int, Status] = {}
+        """Of each version that there is a decision about."""
         for decision in self.decisions:
             rolled_back = self.rolled_back
-            self._follow(decision)
-            self._follow_undecided(decision, is_rollback=bool(self.rolled_back - rolled_back))
+            self._follow_champions(decision)
+            self._follow_statuses(decision, self.rolled_back - rolled_back)
+
+    @property
+    def undecided(self) -> list[int]:
+        """The versions that go on collecting evidence, oldest first."""
+        return sorted(number for number, status in self.statuses.items() if status == "undecided")
 
     @property
     def next_sequence(self) -> int:
@@ -86,30 +109,27 @@ class History:
         found = (decision for decision in reversed(self.decisions) if decision.version in self.rolled_back)
         return next((decision for decision in found if decision.fingerprint == fingerprint), None)
 
-    def is_closed(self, number: int) -> bool:
-        """Whether a person has ended this version's wait, by closing it or by a rollback."""
-        return number in self._closed
-
     def beyond(self, wait: int) -> list[int]:
         """The undecided versions that have to give way to `wait` newer ones."""
         return self.undecided[: max(0, len(self.undecided) - wait)]
 
-    def _follow_undecided(self, decision: Decision, *, is_rollback: bool) -> None:
-        """A version that passes ends the wait of older ones. A rollback ends all: they may have the same fault."""
-        self._closed.discard(decision.version)
-        if decision.action == "rejected" and decision.who != GATE:
-            self._closed.add(decision.version)
-        if is_rollback:
-            self._closed.update(set(self.undecided) - {decision.version})
-            self.undecided = []
-        elif decision.undecided:
-            self.undecided = sorted({*self.undecided, decision.version})
-        elif decision.action == "rejected":
-            self.undecided = [number for number in self.undecided if number != decision.version]
-        else:
-            self.undecided = [number for number in self.undecided if number > decision.version]
+    def _follow_statuses(self, decision: Decision, rolled_back: set[int]) -> None:
+        """Update the statuses for one decision. `rolled_back` has the versions that it rolled back.
 
-    def _follow(self, decision: Decision) -> None:
+        A version that passes supersedes the older ones that wait. A rollback declines all undecided versions, since
+        they may have the same fault.
+        """
+        for number, status in self.statuses.items():
+            is_overtaken = number < decision.version and decision.status in ("passed", "promoted")
+            if number in rolled_back:
+                self.statuses[number] = "rolled_back"
+            elif status == "undecided" and rolled_back:
+                self.statuses[number] = "declined"
+            elif status in _WAITING and (is_overtaken or status == decision.action == "passed"):
+                self.statuses[number] = "superseded"
+        self.statuses[decision.version] = decision.status
+
+    def _follow_champions(self, decision: Decision) -> None:
         version = decision.version
         self.champion = version if decision.sets_champion else self.champion
         if decision.action == "withdrawn":

@@ -63,7 +63,9 @@ class Journal:
 
     def append(self, decision: Decision) -> bool:
         """Write the decision. Returns False if another decision has taken its place in the sequence."""
-        run_id, key, text = self._writable(), f"{decision.sequence:06}", decision.model_dump_json()
+        run_id = self._writable()
+        key = f"{decision.sequence:06}"
+        text = decision.model_dump_json()
         if len(text) > MAX_PARAM_VAL_LENGTH:  # MLflow would cut it short
             text = decision.model_copy(update={"metrics": None, "reason": decision.reason[:800]}).model_dump_json()
         try:
@@ -87,7 +89,10 @@ class Journal:
             self.client.delete_tag(self._writable(), _MOVE + move.id)
 
     def require_writable(self) -> None:
-        """MLflow cannot be asked what a user may do, so this makes a write that changes nothing."""
+        """Refuse a user who may not write the history or the registered model.
+
+        MLflow cannot be asked what a user may do, so this makes a write that changes nothing.
+        """
         run = self.client.get_run(run_id := self._writable())
         experiment = self.client.get_experiment(run.info.experiment_id).name
         with needing("EDIT", f'the experiment "{experiment}"'):

@@ -22,7 +22,7 @@ class Pointer(Stored):
     validation_loss: float | None
     activated_at: int
     files: str | None = None
-    """The digest of the folder, by which it can be verified without MLflow. Release 0.1.0 wrote none."""
+    """The digest of the folder, by which it can be verified without MLflow."""
 
 
 def pointer_path(home: Home) -> Path:

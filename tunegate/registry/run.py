@@ -35,7 +35,10 @@ Log = Callable[[int, Mapping[str, float]], None]
 
 
 class Owner(BaseModel):
-    """The process counts, since Retry in Prefect's UI runs again under the same id, perhaps on other data."""
+    """The flow run and the process that an MLflow run belongs to.
+
+    The process counts, since Retry in Prefect's UI runs again under the same id, perhaps on other data.
+    """
 
     flow_run_id: str
     process: Process
@@ -43,11 +46,13 @@ class Owner(BaseModel):
 
 class Run:
     def __init__(self, home: Home, run_id: str) -> None:
-        self._home, self._client, self.id = home, connect(home), run_id
+        self._home = home
+        self._client = connect(home)
+        self.id = run_id
 
     @classmethod
     def open(cls, home: Home, owner: Owner, *, name: str, flow_run_url: str | None) -> Self:
-        """An owner has one MLflow run, however often this is called."""
+        """Create the owner's MLflow run, or return its unfinished one, so that a retry creates no second run."""
         if found := [run for run, other in cls.unfinished(home) if other == owner]:
             return found[0]
         client = connect(home)
@@ -158,7 +163,8 @@ class Run:
         experiment = self._client.get_run(self.id).info.experiment_id
         children = self._client.search_runs([experiment], f"tags.{MLFLOW_PARENT_RUN_ID} = '{self.id}'")
         for trial in search.trials:
-            name, outcome = f"candidate {trial.number}", search.outcome_of(trial)
+            name = f"candidate {trial.number}"
+            outcome = search.outcome_of(trial)
             found = next((run for run in children if run.info.run_name == name), None)
             found = found or self._client.create_run(experiment, tags={MLFLOW_PARENT_RUN_ID: self.id}, run_name=name)
             child = Run(self._home, found.info.run_id)

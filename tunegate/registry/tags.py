@@ -2,12 +2,11 @@
 
 import re
 from datetime import UTC, datetime
-from typing import get_args
 
 from mlflow.entities.model_registry import ModelVersion
 
 from tunegate.errors import TunegateError
-from tunegate.registry.version import Erasure, GateResult, Report, Version, VersionStatus
+from tunegate.registry.version import Erasure, GateResult, Report, Version
 from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
 
@@ -33,6 +32,7 @@ class _Facts(Stored):
 def version_tags(report: Report, digest: str, flow_run_url: str | None) -> dict[str, str]:
     facts = _Facts(fingerprint=report.fingerprint, files=digest, parent=report.parent, continues=report.continues)
     origin = {"origin": report.origin.uri} if report.origin else {}
+    upstream_or_base = report.origin.pipeline if report.origin else "base"
     erasure = erasure_tags(Erasure(checked=report.excluded, is_thorough=True)) if report.excluded else {}
     return {
         **ROWS_APART,
@@ -42,7 +42,7 @@ def version_tags(report: Report, digest: str, flow_run_url: str | None) -> dict[
         "method": report.method,
         "verdict": "pending",
         "parent": str(report.parent or "none"),
-        "start_from": "champion" if report.continues else report.origin.pipeline if report.origin else "base",
+        "start_from": "champion" if report.continues else upstream_or_base,
         "base_model": report.base.id,
         "data_fingerprint": report.data_fingerprint,
         "fingerprint": report.fingerprint,
@@ -67,7 +67,8 @@ def metric_key(name: str) -> str:
 
 def description(report: Report, report_url: str | None, flow_run_url: str | None) -> str:
     links = [f"[The report]({report_url})" if report_url else "The source run has the report, as report.html."]
-    links += [f"[The run in Prefect]({flow_run_url})"] * bool(flow_run_url)
+    if flow_run_url:
+        links.append(f"[The run in Prefect]({flow_run_url})")
     training, base = report.training, escaped(report.base.id)
     start = escaped(report.start or "") or base
     if not report.is_full_model and (report.continues or report.origin != report.foundation):
@@ -83,7 +84,7 @@ def description(report: Report, report_url: str | None, flow_run_url: str | None
 
 
 def with_headline(old: str, headline: str) -> str:
-    """Only the first paragraph is replaced, so what people have added below it stays."""
+    """The description with its first paragraph replaced. What people have added below that stays."""
     below = old[len(old.partition("\n\n")[0]) :]
     return headline[: max(0, _DESCRIPTION_CHARACTERS - len(below))] + below
 
@@ -97,7 +98,8 @@ def is_removed(found: ModelVersion) -> bool:
 
 
 def parse_version(found: ModelVersion) -> Version:
-    own, name = found.tags, f"Version {found.version} of the registered model {found.name}"
+    own = found.tags
+    name = f"Version {found.version} of the registered model {found.name}"
     if not is_ours(found):
         raise TunegateError(f"{name} was made by something other than tunegate.")
     return Version(
@@ -106,7 +108,6 @@ def parse_version(found: ModelVersion) -> Version:
         description=found.description or "",
         is_removed=is_removed(found),
         has_rows_apart=ROWS_APART.items() <= own.items(),
-        verdict=own["verdict"] if own.get("verdict") in get_args(VersionStatus) else "pending",
         gate_result=GateResult.parse(own[_GATE_RESULT], name) if _GATE_RESULT in own else None,
         origin=own.get("origin"),
         created=datetime.fromtimestamp(found.creation_timestamp / 1000, UTC),

@@ -1,39 +1,29 @@
 """A version: its entry in the registry, and the files in its folder."""
 
-import re
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
+from tunegate.answers import KINDS, AnyAnswers
+from tunegate.answers.base import FreeText
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
-from tunegate.data.answers import as_label, label_of, without_case_and_spaces
 from tunegate.data.examples import Rendering
-from tunegate.data.inventory import Inventory
-from tunegate.data.ledger import Ledger
+from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.profile import Profile
-from tunegate.data.records import records_of
-from tunegate.gate.calibration import Calibration
 from tunegate.gate.sequential import Looks
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
-from tunegate.store import tables
+from tunegate.registry import migration
 from tunegate.store.files import Stored
-from tunegate.store.tables import Keys
 from tunegate.training.job import CURVES, Curves, Training
 from tunegate.wording import counted, flattened
 
-REPORT, LEDGER, HELD_OUT, INVENTORY = "training_report.json", "ledger.arrow", "held_out.arrow", "inventory.arrow"
-ATTACHMENTS, LABELS, TRAINED, SEARCH = "held_out_attachments.arrow", "labels.json", "trained.arrow", "search.json"
-KNOWN_SCORES = "known_scores.json"
-_PROFILED_ROWS = 2000
-_PERSONAL = re.compile(r"[\s@]|\d{4}")
-VersionStatus = Literal["pending", "promoted", "rejected", "undecided", "passed", "rolled_back"]
+REPORT, LEDGER, SEARCH = "training_report.json", "row_hashes.arrow", "search.json"
+HELD_OUT, ATTACHMENTS, KNOWN_SCORES = "held_out.arrow", "held_out_attachments.arrow", "known_scores.json"
 
 
 class Gain(BaseModel):
@@ -56,9 +46,11 @@ class GateResult(Stored):
     looks: Looks | None = None
     baseline: int | None = None
     gains: dict[str, Gain] = Field(default_factory=dict)
-    """In the gate's metric, and then in accuracy if that was measured. Release 0.1.0 stored none, and no baseline."""
+    """In the gate's metric, and then in accuracy if that was measured."""
     rows_needed: int | None = None
     """About how many rows would prove the gain of an undecided version."""
+
+    _migrated = model_validator(mode="before")(migration.gate_result)
 
 
 class Erasure(Stored):
@@ -71,7 +63,7 @@ class Erasure(Stored):
     purged: list[str] = Field(default_factory=list)
     """The digest of its folder after each removal of held-out rows or labels."""
     is_thorough: bool = False
-    """Whether labels and Prefect's store were purged too, which release 0.2.0 did not do."""
+    """Whether labels and Prefect's store were purged too. If not, the list is applied again."""
 
     def is_done(self, listed: str) -> bool:
         return self.checked == listed and self.is_thorough
@@ -89,7 +81,6 @@ class Version(BaseModel):
     """Whether the model that MLflow serves is known to hold no text of rows."""
     parent: int | None
     continues: bool
-    verdict: VersionStatus
     gate_result: GateResult | None
     origin: str | None = None
     """The URI of another pipeline's version that it started from."""
@@ -174,10 +165,12 @@ class Search(Stored):
     def outcome_of(self, trial: Trial) -> str:
         if trial.number == self.chosen:
             return "chosen"
-        return "failed" if trial.error else "finished" if trial.is_finished else "stopped"
+        if trial.error:
+            return "failed"
+        return "finished" if trial.is_finished else "stopped"
 
 
-class Report(Stored, serialize_by_alias=True):
+class Report(Stored):
     pipeline: str
     method: str
     parent: int | None
@@ -187,17 +180,14 @@ class Report(Stored, serialize_by_alias=True):
     origin: Origin | None = None
     foundation: Origin | None = None
     """The version of another pipeline that is its base model."""
-    is_full_model: bool = Field(
-        validation_alias=AliasChoices("is_whole", "is_full_model"), serialization_alias="is_whole"
-    )
-    """Stored under the key that release 0.1.0 gave it."""
+    is_full_model: bool
     base: Base
     context_length: int | None
     system_prompt: str | None
     profile: Profile | None = None
-    """Read it through `VersionFolder.profile`, since releases up to 0.2.0 stored none."""
+    """Read it through `VersionFolder.profile`, which makes one for a version that has none."""
     rendering: str | None = None
-    """The digest of how its records became tokens. Release 0.1.0 stored none."""
+    """The digest of how its records became tokens."""
     own: dict[str, Any]
     """The method's own settings, from `Rendering.own`."""
     fingerprint: str
@@ -212,6 +202,8 @@ class Report(Stored, serialize_by_alias=True):
     training: Training
     libraries: dict[str, str]
 
+    _migrated = model_validator(mode="before")(migration.report)
+
     @property
     def is_chat(self) -> bool:
         return METHODS[self.method].is_chat
@@ -220,6 +212,11 @@ class Report(Stored, serialize_by_alias=True):
     def base_as_trained(self) -> Base:
         """`base` has the quantization that was asked for, which may be `auto`. This has the one that was used."""
         return self.base.model_copy(update={"quantization": self.training.quantization})
+
+    @property
+    def adapted_base(self) -> Base | None:
+        """The base that has to be loaded under the version. None for a full model, which needs none."""
+        return None if self.is_full_model else self.base_as_trained
 
     @property
     def base_name(self) -> str:
@@ -233,22 +230,9 @@ class Report(Stored, serialize_by_alias=True):
     @property
     def start(self) -> str | None:
         """The version that training began with, if it was not the base."""
-        return f"version {self.parent}" if self.continues else str(self.origin) if self.origin else None
-
-
-class Labels(Stored):
-    """The answers that a version was trained to choose among, and how sure its choice is."""
-
-    answers: list[str]
-    calibration: Calibration
-    are_repeated: bool = False
-    """Whether several prompts had each answer. Release 0.2.0 listed one-off replies too."""
-
-    def respelled(self, correction: str) -> str | None:
-        """The one label that differs from the correction only in case or spacing, if there is one."""
-        typed = without_case_and_spaces(correction)
-        alike = [answer for answer in self.answers if without_case_and_spaces(answer) == typed]
-        return alike[0] if len(alike) == 1 and alike != [correction] else None
+        if self.continues:
+            return f"version {self.parent}"
+        return str(self.origin) if self.origin else None
 
 
 class KnownScores(Stored):
@@ -275,37 +259,20 @@ class VersionFolder:
         return Report.read(self.path / REPORT)
 
     def ledger(self) -> Ledger:
-        return Ledger.read(self.path / LEDGER)
+        return Ledger.read(self.path / LEDGER) if (self.path / LEDGER).exists() else migration.ledger(self.path)
 
     def inventory(self) -> Inventory:
-        return Inventory.read(self.path / INVENTORY)
+        return self.ledger().inventory
 
-    def trained_rows(self) -> tuple[Keys, Keys]:
-        """The ids of its training split, and of the corrections among those."""
-        if not (self.path / TRAINED).exists():  # release 0.1.0, whose ledger also has the rows of earlier champions
-            return np.intersect1d(self.ledger().trained, self.inventory().ids), np.empty(0, np.int64)
-        table = tables.read(self.path / TRAINED)
-        ids = tables.keys(table, "id")
-        return ids, ids[table["is_correction"].to_numpy()]
-
-    def labels(self) -> Labels | None:
-        if not (self.path / LABELS).exists():
-            return None
-        labels = Labels.read(self.path / LABELS)
-        if not labels.are_repeated:  # only an answer that a held-out row has too, or a bare name, is no one-off reply
-            held_out = set(map(label_of, records_of(tables.read(self.held_out))))
-            labels.answers = [
-                each for each in labels.answers if as_label(each) in held_out or not _PERSONAL.search(each)
-            ]
-        return labels if labels.answers else None
+    def answers(self) -> AnyAnswers:
+        """The version's kind of answer, with what it has learnt of them."""
+        kinds = (kind.read(path) for kind in KINDS.values() if kind.file and (path := self.path / kind.file).exists())
+        stored = next(kinds, FreeText())
+        return stored if self.report().profile else migration.answers(stored, self.held_out)
 
     def profile(self) -> Profile:
-        """If the version has none stored, its held-out rows stand in for its training rows."""
         report = self.report()
-        if report.profile:
-            return report.profile
-        records = list(islice(records_of(tables.read(self.held_out)), _PROFILED_ROWS))
-        return Profile.of(records, records, report.system_prompt)
+        return report.profile or migration.profile(self.held_out, report.system_prompt)
 
     def known_scores(self) -> KnownScores | None:
         return KnownScores.read(self.path / KNOWN_SCORES) if (self.path / KNOWN_SCORES).exists() else None
@@ -329,4 +296,4 @@ class VersionFolder:
     def spec(self, base_id: str) -> ModelSpec:
         """The model as it is served. `base_id` is where its base is now."""
         base = self.report().base_as_trained.model_copy(update={"id": base_id})
-        return ModelSpec(base=base, rendering=self.rendering(), weights=self.path)
+        return ModelSpec(base=base, rendering=self.rendering(), weights=self.path, answers=self.answers())

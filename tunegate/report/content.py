@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from tunegate.config.methods import JUDGE
+from tunegate.answers.base import Answers
+from tunegate.answers.calibration import Calibration, Coverage
+from tunegate.config.methods import METHODS
+from tunegate.config.metrics import JUDGE
 from tunegate.config.schema import Pipeline
-from tunegate.data.answers import as_label
 from tunegate.evaluation.highlights import Case, Highlights
-from tunegate.gate.calibration import Calibration, Coverage
 from tunegate.gate.findings import PERCENTAGES, Finding, shown, spoken
 from tunegate.gate.judge import JudgeSummary
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
 from tunegate.gate.verdict import Verdict
+from tunegate.inspection.changes import Changes
 from tunegate.outcome import Outcome
-from tunegate.pipeline.changes import Changes
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.revisit import Judgement
-from tunegate.registry.mirror import Mirror
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Report, Search
 from tunegate.report.mistakes import Mistakes
 from tunegate.training.job import Curves
@@ -50,6 +51,8 @@ class OtherVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class ReportContent:
+    names: dict[str, str]
+    """The name of the candidate, of the champion if there was one, and of the base."""
     outcome: Outcome
     verdict: Verdict
     confidence: float | None
@@ -60,6 +63,7 @@ class ReportContent:
     highlights: Highlights | None
     forgotten: Highlights | None
     rows_title: str
+    answers: Answers
     mistakes: Mistakes | None
     calibration: Calibration | None
     others: list[OtherVersion]
@@ -69,12 +73,18 @@ class ReportContent:
     @classmethod
     def of(cls, pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outcome: Outcome) -> Self:
         """The report is about the outcome's version, and lists the other versions that the run has judged."""
-        mirror, records = Mirror(pipeline), plan.eval_plan.records
+        registry = Registry.of(pipeline)
+        records = plan.eval_plan.records
         [chosen] = (each for each in judgements if each.version.number == outcome.version)
         comparison, verdict = chosen.comparison, chosen.verdict
-        candidate = mirror.folder(comparison.candidate)
-        champion = mirror.folder(comparison.champion) if comparison.champion else None
+        candidate = registry.folder(comparison.candidate)
+        champion = registry.folder(comparison.champion) if comparison.champion else None
+        names = {CANDIDATE: f"Version {outcome.version}"}
+        if verdict.baseline:
+            names[CHAMPION] = f"Version {verdict.baseline}"
+        names[BASE] = capitalised(candidate.report().base_name.removeprefix("the "))
         return cls(
+            names=names,
             outcome=outcome,
             verdict=verdict,
             confidence=pipeline.gate.confidence,
@@ -85,8 +95,9 @@ class ReportContent:
             highlights=comparison.highlights,
             forgotten=comparison.forgotten,
             rows_title=comparison.today.title,
-            mistakes=Mistakes.of(comparison.today, records),
-            calibration=labels.calibration if (labels := candidate.labels()) else None,
+            answers=records.answers,
+            mistakes=Mistakes.of(comparison.today, records.answers, names),
+            calibration=candidate.answers().calibration,
             judge=comparison.today.judge,
             search=candidate.search(),
             others=[
@@ -95,12 +106,6 @@ class ReportContent:
                 if each is not chosen
             ],
         )
-
-    @property
-    def names(self) -> dict[str, str]:
-        champion = {CHAMPION: f"Version {self.verdict.baseline}"} if self.verdict.baseline else {}
-        base = capitalised(self.report.base_name.removeprefix("the "))
-        return {CANDIDATE: f"Version {self.outcome.version}"} | champion | {BASE: base}
 
     @property
     def baseline(self) -> str:
@@ -112,7 +117,8 @@ class ReportContent:
         return {
             spoken(metric): [figure(own[metric], metric) if metric in own else "not measured" for own in models]
             for metric, mean in models[0].items()
-            if mean is not None or self.report.method != "grpo"  # whose rows may have no answer to take a loss on
+            if mean is not None
+            or METHODS[self.report.method].reads != "prompts"  # which may have no answer, so no loss
         }
 
     def galleries(self) -> list[Gallery]:
@@ -142,8 +148,11 @@ class ReportContent:
         )
 
     def is_wrong(self, case: Case, answer: str) -> bool:
-        """Free text may differ from the expected answer and be right, so it is never marked."""
-        return self.mistakes is not None and as_label(answer) != as_label(case.expected)
+        """Whether to mark an answer as wrong.
+
+        Free text may differ from the expected answer and be right, so it is never marked.
+        """
+        return self.mistakes is not None and self.answers.normalise(answer) != self.answers.normalise(case.expected)
 
     def training(self) -> str:
         report, done = self.report, self.report.training
@@ -171,7 +180,8 @@ class ReportContent:
     def about_judge(self) -> list[str]:
         if not (judge := self.judge):
             return []
-        unequal, (ours, theirs) = judge.pairs - judge.identical, judge.mean_characters
+        unequal = judge.pairs - judge.identical
+        (ours, theirs) = judge.mean_characters
         length = (
             f"The longer answer won {judge.longer_won:,} of the {judge.decided:,} decided pairs of unequal length. "
         )
@@ -185,7 +195,7 @@ class ReportContent:
             f"On {counted(judge.identical, 'row')}, the answers were the same.",
             f"The order of the answers changed the judge's mind on {judge.changed_by_order:,} of those pairs. "
             f"Of its {counted(judge.votes, 'verdict')}, {judge.missing_votes:,} failed or could not be read.",
-            "The judge may merely prefer length, so read its reasons. " * judge.may_prefer_length + length,
+            f"The judge may merely prefer length, so read its reasons. {length}" if judge.may_prefer_length else length,
         ]
 
     def trials(self) -> list[list[str]]:

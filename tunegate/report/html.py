@@ -10,8 +10,9 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tunegate.gate.findings import Finding, spoken
-from tunegate.gate.scores import ACCURACY, Values
+from tunegate.gate.scores import ACCURACY
 from tunegate.report.content import ROLLOUT_MEASURES, ReportContent, figure, interval
+from tunegate.store.tables import Values
 from tunegate.training.job import Curves
 from tunegate.wording import capitalised, excerpt, printable
 
@@ -39,8 +40,9 @@ def templates() -> Environment:
 
 
 def _charts(content: ReportContent) -> dict[str, "Chart"]:
-    """By their titles. The loss of a policy says nothing, so its rollouts are drawn instead."""
-    own, champion = content.curves, content.champion_curves or Curves()
+    """The training charts by title: the loss, or for GRPO, whose loss is uninformative, the rollouts' statistics."""
+    own = content.curves
+    champion = content.champion_curves or Curves()
     watched = [(float(step), loss) for step, loss in own.watched.items()]
     if "reward" not in own.measures:
         lines = {"champion": _thinned(champion.losses), "candidate": _thinned(own.losses), "watched": watched}
@@ -99,7 +101,9 @@ class Chart:
 
         xs, ys = zip(*((x, scaled(y)) for each in series.values() for x, y in each), strict=True)
         margin = 0.05 if is_logarithmic else 0.05 * ((max(ys) - min(ys)) or abs(ys[0]) or 1)
-        last, bottom, top = max(*xs, 1), min(ys) - margin, max(ys) + margin
+        last = max(*xs, 1)
+        bottom = min(ys) - margin
+        top = max(ys) + margin
 
         def across(step: float) -> float:
             return round(100 * step / float(last), 2)
@@ -122,13 +126,20 @@ def even_ticks(low: float, high: float, most: int) -> list[float]:
 
 
 def _logarithmic_ticks(bottom: float, top: float) -> list[float]:
-    within = (1,) if top - bottom > 3 else (1, 2, 5) if top - bottom > 1 else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
+    decades = top - bottom
+    within: tuple[float, ...]
+    if decades > 3:
+        within = (1,)
+    elif decades > 1:
+        within = (1, 2, 5)
+    else:
+        within = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
     ticks = (n * 10.0**power for power in range(math.floor(bottom), math.ceil(top)) for n in within)
     return [tick for tick in ticks if max(bottom, math.log10(_SMALLEST_LOSS)) <= math.log10(tick) <= top]
 
 
 def _thinned(losses: list[float]) -> Points:
-    """A long run is drawn by the means of runs of steps."""
+    """A curve's points, downsampled to at most `_MOST_POINTS` by averaging consecutive steps."""
     runs = np.array_split(np.arange(len(losses)), min(len(losses), _MOST_POINTS)) if losses else []
     values = np.array(losses)
     return [(float(run.mean()) + 1, float(values[run].mean())) for run in runs]

@@ -5,16 +5,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from tunegate.answers.base import Answers, Breakdown
 from tunegate.data.accounting import place
-from tunegate.data.ingest import Records
-from tunegate.data.records import gist
-from tunegate.evaluation.evaluator import StoredScores, record_of
-from tunegate.gate.classification import Confusion, LabelScore
+from tunegate.evaluation.evaluator import StoredScores
 from tunegate.gate.scores import CANDIDATE, CHAMPION
+from tunegate.records import gist, record_of
 from tunegate.store import tables
 from tunegate.wording import excerpt
 
-_LISTED_ROWS, _LISTED_CONFUSIONS = 200, 10
+_LISTED_ROWS = 200
 
 
 class WrongRow(NamedTuple):
@@ -25,29 +24,22 @@ class WrongRow(NamedTuple):
     champion_answer: str | None
 
 
-class FieldScore(NamedTuple):
-    name: str
-    rows: int
-    right: float
-    champion_right: float | None
-
-
 @dataclass(frozen=True)
 class Mistakes:
     rows: int
     wrong: int
     wrong_rows: list[WrongRow]
     """The first of them. Those that the champion gets right come first."""
-    labels: list[LabelScore]
-    confusions: list[Confusion]
-    fields: list[FieldScore]
+    breakdowns: list[Breakdown]
 
     @classmethod
-    def of(cls, stored: StoredScores, records: Records) -> Self | None:
+    def of(cls, stored: StoredScores, answers: Answers, names: dict[str, str]) -> Self | None:
+        """`names` has each model's name in the report."""
         found = stored.scored().predictions
-        if found is None or not (records.has_labels or records.has_json):
+        if found is None or not answers.is_structured:
             return None
-        rows, champion = list(tables.rows(tables.read(stored.rows))), found.answers.get(CHAMPION)
+        rows = list(tables.rows(tables.read(stored.rows)))
+        champion = found.answers.get(CHAMPION)
         wrong = np.flatnonzero(found.answers[CANDIDATE] != found.expected).tolist()
         wrong.sort(key=lambda at: champion is not None and champion[at] != found.expected[at])
 
@@ -57,13 +49,10 @@ class Mistakes:
             theirs = None if champion is None else excerpt(champion[at], 600)
             return WrongRow(place(rows[at]["source"], rows[at]["line"]), prompt, expected, answer, theirs)
 
-        before = {} if champion is None else {name: right for name, (_, right) in found.by_field(CHAMPION).items()}
-        fields = [FieldScore(name, *score, before.get(name)) for name, score in found.by_field(CANDIDATE).items()]
+        given = {names[model]: found.answers[model] for model in (CANDIDATE, CHAMPION) if model in found.answers}
         return cls(
             rows=len(rows),
             wrong=len(wrong),
             wrong_rows=list(map(wrong_row, wrong[:_LISTED_ROWS])),
-            labels=[] if records.has_json else found.by_label(CANDIDATE),
-            confusions=[] if records.has_json else found.confusions(CANDIDATE)[:_LISTED_CONFUSIONS],
-            fields=sorted(fields, key=lambda field: field.right),
+            breakdowns=[each for each in answers.breakdowns(found.expected, given) if each.rows],
         )

@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tunegate.answers.base import FreeText
 from tunegate.data.sources.feedback import reads_feedback
 from tunegate.errors import InputError, TransientError
 from tunegate.serving.access import API_KEY, is_loopback
-from tunegate.serving.completions import Reply
-from tunegate.serving.corrections import Correction
+from tunegate.serving.completions import ChatResponse
 from tunegate.serving.follower import Follower
 from tunegate.serving.intake import Intake
 from tunegate.serving.metrics import Metrics
@@ -30,10 +30,12 @@ _MODEL = re.compile(r"([^@]+)(?:@([0-9]{1,9}))?")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
-class Endpoint:
+class EndpointApp:
     def __init__(self, followers: list[Follower], api_key: str | None) -> None:
         self._followers = {each.pipeline.name: each for each in followers}
-        self._api_key, self._metrics, self._started = api_key, Metrics(), int(time.time())
+        self._api_key = api_key
+        self._metrics = Metrics()
+        self._started = int(time.time())
         self._intake = Intake()
 
     def app(self) -> Starlette:
@@ -66,10 +68,10 @@ class Endpoint:
 
         return guarded
 
-    async def _chat(self, request: Request) -> Reply:
+    async def _chat(self, request: Request) -> ChatResponse:
         body = await self._intake.body(request)
         asked = await self._intake.prepare(len(body), lambda: parse(ChatRequest, body))
-        return Reply(asked, partial(self._intake.prepare, len(body)), *self._find(asked.model), self._metrics)
+        return ChatResponse(asked, partial(self._intake.prepare, len(body)), *self._find(asked.model), self._metrics)
 
     async def _feedback(self, request: Request) -> Response:
         body = await self._intake.body(request)
@@ -89,8 +91,9 @@ class Endpoint:
         return JSONResponse(reply | ({"warning": warning} if warning else {}))
 
     async def _follower_with(self, id_: str) -> Follower:
-        """The follower whose log has this request. That none has it is sure only if every log can be read."""
-        logged, failure = [each for each in self._followers.values() if each.pipeline.endpoint.log], None
+        """The follower whose log has this request. If none has it and a log is unreadable, that error is raised."""
+        logged = [each for each in self._followers.values() if each.pipeline.endpoint.log]
+        failure = None
         if not logged:
             raise ApiError(400, "Feedback needs a log of the requests. Set endpoint.log: true in pipelines.yaml.")
         for follower in logged:
@@ -140,17 +143,18 @@ def _not_logged(id_: str) -> ApiError:
 
 def _checked(follower: Follower, answer: Any) -> tuple[str, str]:
     """What to record for a correction, and what to warn of."""
-    version, warnings = follower.champion.version if follower.champion else None, []
+    version = follower.champion.version if follower.champion else None
+    warnings = []
     try:
-        correction = Correction.of(answer, version.profile, version.labels) if version else Correction.of(answer)
+        correction = (version.answers if version else FreeText()).correction(answer)
     except InputError as error:
         raise ApiError(400, f"answer: {error}", param="answer") from None
     if version:
         version.refuse_control_tokens(correction.text, "answer")
         if correction.is_respelled:
             warnings.append(f'It was recorded as "{correction.text}", which is how {version.name} spells that label.')
-        if correction.is_new_label and version.labels:
-            hint = did_you_mean(excerpt(correction.text), version.labels.answers)
+        if correction.is_new_label:
+            hint = did_you_mean(excerpt(correction.text), version.answers.choices)
             warnings.append(f"{version.name} has no such label. Once several messages have it, it is a new one.{hint}")
         if correction.new_keys:
             warnings.append(f"The answers of {version.name} do not have {first_few(correction.new_keys, 10)} yet.")

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tunegate.serving.follower import Follower
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Json, as_api_error, as_event
-from tunegate.serving.version import Answer
+from tunegate.serving.version import Generation
 from tunegate.store.traffic import Exchange
 
 _SENDING_SECONDS = 20
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Prepare = Callable[[Callable[[], Answer]], Awaitable[Answer]]
+Prepare = Callable[[Callable[[], Generation]], Awaitable[Generation]]
 
 
 class _NotReadError(Exception):
@@ -38,7 +38,7 @@ async def _send_in_time(send: Send, message: Message) -> None:
         raise _NotReadError from None
 
 
-class Reply:
+class ChatResponse:
     """An ASGI response. Nothing is sent before the first token, so that a failure until then has its own status."""
 
     def __init__(
@@ -46,8 +46,9 @@ class Reply:
     ) -> None:
         self._asked, self._prepare, self._metrics = asked, prepare, metrics
         self._follower, self._number = follower, number
-        self._id, self._at = f"chatcmpl-{uuid.uuid4().hex}", time.time()
-        self._answer: Answer | None = None
+        self._id = f"chatcmpl-{uuid.uuid4().hex}"
+        self._at = time.time()
+        self._answer: Generation | None = None
         self._has_begun, self._status = False, _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -113,7 +114,7 @@ class Reply:
             whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | confidence
             await JSONResponse(whole)(scope, receive, send)
 
-    async def _deltas(self, answer: Answer) -> AsyncGenerator[Json]:
+    async def _deltas(self, answer: Generation) -> AsyncGenerator[Json]:
         opening: Json = {"role": "assistant", "content": ""}
         async with aclosing(answer.stream()) as steps:
             async for parts, tokens in steps:
@@ -131,7 +132,7 @@ class Reply:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": b"".join(map(as_event, events)), "more_body": True})
 
-    async def _log(self, answer: Answer, draw: Json) -> None:
+    async def _log(self, answer: Generation, draw: Json) -> None:
         """Record the request in the traffic log. If that fails, the client still gets its answer."""
         if not self._follower.pipeline.endpoint.log:
             return
@@ -142,7 +143,7 @@ class Reply:
             user=self._asked.user,
             chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
             answer=answer.message(),
-            confidence=answer.confidence if answer.version.labels else answer.mean_probability(),
+            confidence=answer.confidence if answer.version.answers.choices else answer.mean_probability(),
             **draw,
         )
         if not await self._follower.log.record(exchange):

@@ -13,17 +13,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from tunegate.config.loading import Config
-from tunegate.data.records import key
 from tunegate.errors import InputError, TunegateError, explained
 from tunegate.export.publish import publish_champion
 from tunegate.gate.canary import judge_canary
-from tunegate.pipeline.canary import settle_canary
-from tunegate.registry.history import History
-from tunegate.registry.lookup import current_champion
-from tunegate.registry.mirror import Mirror
+from tunegate.pipeline.promote import settle_canary
+from tunegate.records import key
 from tunegate.registry.pointer import read_pointer
 from tunegate.registry.registry import Registry
-from tunegate.registry.version import Version, VersionFolder
+from tunegate.registry.version import VersionFolder
 from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
 from tunegate.serving.protocol import ApiError
 from tunegate.serving.request_log import RequestLog
@@ -39,7 +36,10 @@ _RETRY_SECONDS, _UPKEEP_SECONDS, _ASKING_SECONDS = 10, 600, 2
 
 class Follower:
     def __init__(self, config: Config, name: str, url: str, say: Callable[[str], None]) -> None:
-        self.pipeline, self._config, self._url, self._say = config.for_use(name), config.path, url, say
+        self.pipeline = config.for_use(name)
+        self._config = config.path
+        self._url = url
+        self._say = say
         self.champion: Loaded | None = None
         self.canary: Loaded | None = None
         self.has_started, self.requests = asyncio.Event(), 0
@@ -50,7 +50,8 @@ class Follower:
         self._problems: dict[str, str] = {}
         self._failures: dict[object, tuple[float, str]] = {}
         self._posted: EndpointStatus | None = None
-        self.log, self.unseen_prompts = RequestLog(self.pipeline), Counter[UnseenPrompt]()
+        self.log = RequestLog(self.pipeline)
+        self.unseen_prompts = Counter[UnseenPrompt]()
 
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
@@ -120,7 +121,10 @@ class Follower:
         return loaded
 
     async def _knows_erased_rows(self, number: int) -> bool:
-        """Each request asks the registry, so that an erasure counts at once. In an outage, its last word stands."""
+        """Whether the version was trained on erased rows.
+
+        Each request asks the registry, so that an erasure applies at once. In an outage, the last known answer is used.
+        """
         if number not in self._trained_on_erased and "registry" not in self._problems:
             with suppress(Exception):  # the registry's loop tells of an outage, and loading of an unknown version
                 version = await asyncio.wait_for(in_thread(lambda: self._registry.version(number)), _ASKING_SECONDS)
@@ -129,10 +133,10 @@ class Follower:
         return number in self._trained_on_erased
 
     def _fetch(self, number: int) -> VersionFolder:
-        mirror = Mirror(self.pipeline)
-        if (version := mirror.registry.version(number)).knows_erased_rows:
+        registry = Registry.of(self.pipeline)
+        if (version := registry.version(number)).knows_erased_rows:
             raise _erased_error(number)
-        return mirror.folder(version, repair=True)
+        return registry.folder(version, repair=True)
 
     async def _repeat(self, subject: str, step: Callable[[], Awaitable[None]], pause: float) -> None:
         while True:
@@ -149,7 +153,8 @@ class Follower:
         is_known = self._has_tried_registry  # until then, a missing pointer does not mean that there is no champion
         try:
             if pointer := read_pointer(self._home):
-                is_known, folder = True, VersionFolder(self._home.models / pointer.adapter_path)
+                is_known = True
+                folder = VersionFolder(self._home.models / pointer.adapter_path)
                 load = partial(self._versions.get, pointer.version, lambda: folder, pointer.files)
                 stays = f", so version {self.champion.version.number} stays" if self.champion else ""
                 failure = f"Version {pointer.version} does not load{stays}."
@@ -165,7 +170,9 @@ class Follower:
     async def _follow_registry(self) -> None:
         try:
             try:
-                champion, self._undecided = await in_thread(self._read_registry)
+                champion, self._undecided = await in_thread(
+                    partial(self._registry.serving, with_canary=bool(self.pipeline.endpoint.canary))
+                )
             except Exception as error:
                 raise TunegateError(
                     f"MLflow cannot be read, so a new champion may be missed. {explained(error)}"
@@ -176,8 +183,8 @@ class Follower:
                 wanted == (served and (served.version.number, served.files)) and "champion" not in self._problems
             )
             if not (is_served and self._has_tried_registry):
-                mirror = partial(in_thread, lambda: current_champion(Mirror(self.pipeline), repair=True))
-                await self._attempt(("alias", alias), mirror, f"The champion, version {alias}, cannot be fetched.")
+                fetch = partial(in_thread, lambda: Registry.of(self.pipeline).current_champion(repair=True))
+                await self._attempt(("alias", alias), fetch, f"The champion, version {alias}, cannot be fetched.")
         finally:
             self._has_tried_registry = True
 
@@ -185,16 +192,13 @@ class Follower:
     def _registry(self) -> Registry:
         return Registry(self._home)
 
-    def _read_registry(self) -> tuple[Version | None, int | None]:
-        """The champion, and the newest undecided version if that is wanted as a canary."""
-        undecided = History(self._registry.journal.read().decisions).undecided if self.pipeline.endpoint.canary else []
-        return self._registry.champion(), max(undecided, default=None)
-
     async def _try_canary(self) -> None:
         if not (self.champion and (number := self._undecided)):
             self.canary = None
             return
-        champion, confidence, started = self.champion.version.number, self.pipeline.gate.confidence, time.monotonic()
+        champion = self.champion.version.number
+        confidence = self.pipeline.gate.confidence
+        started = time.monotonic()
         result = await in_thread(
             lambda: judge_canary(self.log.traffic.canary_scores(champion, number), confidence or 0.95)
         )
@@ -222,9 +226,9 @@ class Follower:
         await in_thread(expire_requests, self.pipeline)
 
     def _follow_erasures(self) -> None:
-        mirror = Mirror(self.pipeline)
-        self._trained_on_erased |= {each.number for each in mirror.registry.versions() if each.knows_erased_rows}
-        mirror.renew_purged()
+        registry = Registry.of(self.pipeline)
+        self._trained_on_erased |= {each.number for each in registry.peek().versions.values() if each.knows_erased_rows}
+        registry.renew_purged()
 
     async def _attempt(self, subject: object, work: Callable[[], Awaitable[Any]], failure: str) -> Any:
         """The result of `work`. After a failure, the same subject fails at once for the next `_RETRY_SECONDS`."""
@@ -239,7 +243,8 @@ class Follower:
     def _post(self) -> None:
         """Write the file that `status` reads, and say so if other versions are served than before."""
         version, canary = (each and each.version.number for each in (self.champion, self.canary))
-        process, before = self._posted.process if self._posted else Process.this(), self._posted
+        process = self._posted.process if self._posted else Process.this()
+        before = self._posted
         status = EndpointStatus(
             url=self._url,
             process=process,

@@ -1,4 +1,4 @@
-"""Takes requests in such that no client's large or slow one holds up the others."""
+"""Reads and parses request bodies under limits, so that a large or slow one does not delay the others."""
 
 import asyncio
 import time
@@ -23,11 +23,16 @@ class Intake:
         self._large_turn, self._rested_at = asyncio.Lock(), 0.0
 
     async def body(self, request: Request) -> bytes:
-        """A large body for which there is no room is read to its end and dropped, so that its client hears why."""
+        """Read the request's body, within the limits on size and time.
+
+        A large body for which there is no room is read to its end and dropped, so that its client hears why.
+        """
         too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit.")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
-        body, size, has_room = bytearray(), 0, True
+        body = bytearray()
+        size = 0
+        has_room = True
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for chunk in request.stream():
@@ -46,9 +51,10 @@ class Intake:
         return bytes(body)
 
     async def prepare(self, size: int, work: Callable[[], T]) -> T:
-        """The result of work on a body of this size. Large ones take turns in a thread, and rest as long as they work.
+        """Run `work` for a body of `size` bytes: inline if that is small, and otherwise in a thread.
 
-        Python code in another thread slows each of the model's operations, which has to wait for the interpreter.
+        Large bodies go one at a time, each followed by a pause as long as its work, since a thread that holds the GIL
+        slows every operation of the model.
         """
         if size <= _LARGE_BYTES:
             return work()

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tunegate.answers.base import Correction, FreeText
 from tunegate.config.data import Columns
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
-from tunegate.data.row_files import read_rows
 from tunegate.data.shapes.columns import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.registry.pointer import mirrored_champion
-from tunegate.serving.corrections import Correction
+from tunegate.serving.row_files import read_rows
 from tunegate.store.home import Home
 from tunegate.store.spreadsheet import Cell, as_typed, require_new_spreadsheet, write_spreadsheet
 from tunegate.store.traffic import Exchange, Traffic
@@ -35,7 +35,10 @@ class ReadBack(BaseModel):
 
 
 def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
-    """Returns the number of rows. A conversation that came several times, or has a correction, takes no more rows."""
+    """Write up to `most` of the least confident requests to a spreadsheet, and return their number.
+
+    A repeated conversation is listed once, and one that has a correction is left out.
+    """
     require_new_spreadsheet(target)
     traffic = _traffic(pipeline)
     seen = {each.conversation for each in traffic.corrected()}
@@ -54,15 +57,18 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
 def _row(exchange: Exchange) -> list[Cell]:
     turns = [turn for turn in exchange.chat["messages"] if turn["role"] != "system"]
     said = turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
-    shown = "…" * (len(said) > _CHARACTERS) + said[-_CHARACTERS:]
+    shown = said if len(said) <= _CHARACTERS else f"…{said[-_CHARACTERS:]}"
     return [shown, exchange.answer["content"], "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
 
 
 def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
     """Record all the corrections in the file, or none if a row cannot be read."""
-    home, corrections, typed, places = Home.of(pipeline), dict[str, Correction](), {}, {}
+    home = Home.of(pipeline)
+    corrections = dict[str, Correction]()
+    typed = {}
+    places = {}
     champion = mirrored_champion(home)
-    profile, labels = (champion.profile(), champion.labels()) if champion else (None, None)
+    answers = champion.answers() if champion else FreeText()
     layout = {"columns": Columns(prompt="id", completion="correction"), "encoding": None}
     for place, cells in read_rows(source, pipeline.data.model_copy(update=layout), home.tables):
         try:
@@ -81,7 +87,7 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
         )
     for request, text in typed.items():
         try:
-            corrections[request] = Correction.of(text, profile, labels)
+            corrections[request] = answers.correction(text)
         except InputError as error:
             raise InputError(f"{places[request]}: {error} Nothing was recorded.") from None
     unknown = _traffic(pipeline).add_feedback({id_: (each.text, None) for id_, each in corrections.items()})

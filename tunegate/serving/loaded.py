@@ -42,7 +42,8 @@ class Loaded:
         try:
             yield self.version
         finally:
-            self.requests, self.last_used = self.requests - 1, time.monotonic()
+            self.requests = self.requests - 1
+            self.last_used = time.monotonic()
 
 
 class LoadedVersions:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from tunegate.serving.follower import Follower
-from tunegate.serving.version import Answer
+from tunegate.serving.version import Generation
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _CONFIDENCES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -38,7 +38,7 @@ class Metrics:
         self._champion = gauge("champion_version", "The version that is served, or 0.")
         self._canary = gauge("canary_version", "The version that is the canary, or 0.")
 
-    def count(self, pipeline: str, status: int, seconds: float, answer: Answer | None) -> None:
+    def count(self, pipeline: str, status: int, seconds: float, answer: Generation | None) -> None:
         self._requests.labels(pipeline, answer.version.number if answer else "", status).inc()
         if answer and answer.unseen_prompt:
             self._unseen.labels(pipeline, answer.unseen_prompt).inc()

@@ -1,4 +1,4 @@
-"""Takes an answer apart while it is written: into its text, its reasoning and its tool calls."""
+"""Incrementally parses a streamed answer into its text, its reasoning and its tool calls."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from transformers.utils.chat_parsing.response_parser import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 from tunegate.data.templates.chat import ChatFormat
-from tunegate.gate.tool_calls import calls_in
+from tunegate.gate.metrics import calls_in
 from tunegate.serving.protocol import Json
 
 _THINK = r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel>thought"
@@ -69,7 +69,9 @@ class ResponseFormat:
 
 class AnswerParser:
     def __init__(self, form: ResponseFormat, prompt: str, tools: list[Json], stops: Sequence[str]) -> None:
-        self._chat, self._content, self._reasoning = form.chat, _Text(stops), _Text(())
+        self._chat = form.chat
+        self._content = _Text(stops)
+        self._reasoning = _Text(())
         prefix = prompt if form.is_known else "".join(_STILL_THINKING.findall(prompt[-100:]))
         self._parser: ResponseParser | None = ResponseParser(form.template, prefix=prefix, tools=[*tools])
         self._names = [] if form.is_known else [each["function"].get("name") for each in tools]
@@ -86,7 +88,8 @@ class AnswerParser:
                 return self._parts_of(self._parser.feed(text))
             except (ValueError, TypeError):  # a malformed call, which the client gets as text
                 self._parser = None
-        text, self._unparsed = self._unparsed + text, ""
+        text = self._unparsed + text
+        self._unparsed = ""
         return self._as_content(text)
 
     def finish(self) -> Parts:
@@ -136,10 +139,16 @@ def _call(name: str, arguments: Any) -> Json:
 
 
 class _Text:
-    """Passes text on without the spaces at its ends, as the gate reads it, and only up to a stop string."""
+    """Streams text up to the first stop string, stripped of surrounding whitespace as the gate reads it.
+
+    Text that may turn out to be trailing whitespace or the start of a stop string is held back.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self._has_begun, self.is_stopped = stops, "", False, False
+        self._stops = stops
+        self._held = ""
+        self._has_begun = False
+        self.is_stopped = False
 
     def add(self, text: str) -> str:
         text = self._held + text if self._has_begun else text.lstrip()

@@ -12,25 +12,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel
 
+from tunegate.config.data import Data
 from tunegate.config.paths import require_free_path
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError, malformed
 from tunegate.data.questions import NoPromptError, QuestionReader
-from tunegate.data.records import Chat
-from tunegate.data.row_files import Cells, as_written, read_rows, require_writable_format, write_rows
 from tunegate.errors import InputError
-from tunegate.registry.lookup import find_version
-from tunegate.registry.mirror import Mirror
+from tunegate.records import Chat
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
-from tunegate.store.files import digest, digest_file, remove
+from tunegate.serving.row_files import Cells, as_written, read_rows, require_writable_format, write_rows
+from tunegate.store.cache import cache_key
+from tunegate.store.files import digest_file, remove
 from tunegate.store.home import Home
 from tunegate.wording import counted
 
 logger = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 64
+_CUT_SHORT = "The answer is cut short, by endpoint.max_tokens or the context."
 _OPTIONAL_COLUMNS = ("reasoning", "tool_calls", "error")
 """Columns that the output has only if some row needs them."""
 
@@ -53,23 +54,21 @@ class _Predictor:
 
     @classmethod
     def of(cls, pipeline: Pipeline, number: int | None) -> Self:
-        version = find_version(mirror := Mirror(pipeline), number)
-        return cls(pipeline, version, mirror.folder(version))
+        registry = Registry.of(pipeline)
+        version = registry.find(number)
+        return cls(pipeline, version, registry.folder(version))
 
     def columns(self, found: Iterable[str]) -> list[str]:
         """The columns to add, given the keys of all the results."""
-        usual = ["answer", "confidence"] if self.folder.labels() else ["answer"]
+        usual = ["answer", "confidence"] if self.folder.answers().choices else ["answer"]
         return usual + [name for name in _OPTIONAL_COLUMNS if name in found]
 
     def results(self, chats: Iterable[Chat | RowError]) -> Generator[Cells]:
-        """Each chat's added cells, in order.
-
-        The event loop has a thread of its own, since the caller may have one running, as Jupyter does.
-        """
+        """Each chat's added cells, in order."""
         from tunegate.serving.protocol import ApiError, Sampling
-        from tunegate.serving.version import ServedVersion  # slow to import
+        from tunegate.serving.version import serving_here  # slow to import
 
-        served, unseen = ServedVersion(self.pipeline, self.version.number, self.folder), Counter[str | None]()
+        unseen = Counter[str | None]()
 
         async def result(chat: Chat | RowError) -> Cells:
             if isinstance(chat, RowError):
@@ -80,15 +79,14 @@ class _Predictor:
                 unseen[answer.unseen_prompt] += 1
             except ApiError as error:
                 return {"error": str(error)}
-            cut = "The answer is cut short, by endpoint.max_tokens or the context." * (answer.finish_reason == "length")
+            cut = _CUT_SHORT if answer.finish_reason == "length" else None
             optional = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
             usual = {"answer": answer.parts.content, "confidence": answer.confidence}
             return usual | {name: value for name, value in optional.items() if value}
 
-        with start_blocking_portal() as portal:
+        with serving_here(self.pipeline, self.version.number, self.folder) as (served, portal):
             waiting = deque[Future[Cells]]()
             try:
-                portal.call(served.try_out)
                 for chat in chats:
                     waiting.append(portal.start_task_soon(result, chat))
                     if len(waiting) >= _ROWS_AT_ONCE:
@@ -98,7 +96,6 @@ class _Predictor:
             finally:
                 for future in waiting:
                     future.cancel()
-                portal.call(served.engine.unload)
         for what, outcome in (("set_aside", "It was set aside"), ("used", "The gate has not judged such answers")):
             if unseen[what]:
                 rows = counted(unseen[what], "row")
@@ -114,10 +111,13 @@ def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:
     def plain(cell: Any) -> Any:
         if isinstance(cell, dict):
             return {name: plain(each) for name, each in cell.items()}
-        return list(map(plain, cell)) if pd.api.types.is_list_like(cell) else None if pd.isna(cell) else cell
+        if pd.api.types.is_list_like(cell):
+            return list(map(plain, cell))
+        return None if pd.isna(cell) else cell
 
     rows = ({str(name): plain(cell) for name, cell in row.items()} for row in frame.to_dict("records"))
-    chats, predictor = list(_chats(pipeline, "the frame", rows)), _Predictor.of(pipeline, number)
+    chats = list(_chats(pipeline.data, "the frame", rows))
+    predictor = _Predictor.of(pipeline, number)
     results = list(predictor.results(chats)) if chats else []
     added = predictor.columns({name for each in results for name in each})
     if failed := sum("error" in each for each in results):
@@ -129,7 +129,10 @@ def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:
 def predict_file(
     pipeline: Pipeline, source: Path, target: Path, number: int | None, on_progress: Callable[[int, int], None]
 ) -> Predicted:
-    """The answers are kept as they come, so a second call goes on where the first one stopped."""
+    """Answer each row of `source`, and write the rows with their answers to `target`.
+
+    The answers are kept as they come, so a second call goes on where the first one stopped.
+    """
     require_writable_format(target)
     require_free_path(pipeline, target)
     home = Home.of(pipeline)
@@ -139,12 +142,13 @@ def predict_file(
             yield malformed(f"{place} {cells}") if isinstance(cells, RowError) else cells
 
     columns, count = _survey(pipeline, source, rows())
-    predictor, content = _Predictor.of(pipeline, number), digest_file(source)
+    predictor = _Predictor.of(pipeline, number)
+    content = digest_file(source)
     settings = [
         pipeline.data.model_dump(include={"columns", "encoding", "ignore"}),
         pipeline.endpoint.model_dump(mode="json"),
     ]
-    key = digest([content, source.suffixes, predictor.version.files, settings])
+    key = cache_key(content, source.suffixes, predictor.version.digests[-1], settings)
     kept = home.predictions / f"{key}.jsonl"
 
     def results() -> Iterator[Cells]:
@@ -155,7 +159,7 @@ def predict_file(
         resumed = _complete_lines(kept)
         if resumed < count:
             on_progress(resumed, count)
-            chats = islice(_chats(pipeline, str(source), rows()), resumed, None)
+            chats = islice(_chats(pipeline.data, str(source), rows()), resumed, None)
             with kept.open("a", buffering=1) as file, closing(predictor.results(chats)) as fresh:
                 for done, result in enumerate(fresh, resumed + 1):
                     print(json.dumps(result), file=file)
@@ -164,7 +168,8 @@ def predict_file(
             remove(kept)
             raise InputError(f"{source} has changed while it was being answered. Start again.")
         added = predictor.columns({name for each in results() for name in each})
-        renamed, failed = _renamed_clashes(columns, added), sum("error" in each for each in results())
+        renamed = _renamed_clashes(columns, added)
+        failed = sum("error" in each for each in results())
 
         def answered() -> Iterator[Cells]:
             for cells, result in zip(rows(), results(), strict=True):
@@ -186,20 +191,23 @@ def _survey(pipeline: Pipeline, source: Path, rows: Iterable[Cells | RowError]) 
             columns.update(dict.fromkeys(() if isinstance(cells, RowError) else cells))
             yield cells
 
-    if not (count := sum(1 for _ in _chats(pipeline, str(source), noted()))):
+    if not (count := sum(1 for _ in _chats(pipeline.data, str(source), noted()))):
         raise InputError(f"{source} has no rows.")
     return list(columns), count
 
 
-def _chats(pipeline: Pipeline, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
+def _chats(data: Data, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
     """Each row's conversation, or what is wrong with it. Raises at the end if no row had a column for its prompt."""
-    read, problem, has_prompts = QuestionReader(pipeline.data), None, False
+    read = QuestionReader(data)
+    problem = None
+    has_prompts = False
     for cells in rows:
         try:
             chat = cells if isinstance(cells, RowError) else read(cells)
             has_prompts |= not isinstance(cells, RowError)
         except NoPromptError as error:
-            problem, chat = error, RowError("malformed", str(error).partition(".\n")[0])
+            problem = error
+            chat = RowError("malformed", str(error).partition(".\n")[0])
         except RowError as error:
             chat, has_prompts = error, True
         yield chat

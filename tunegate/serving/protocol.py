@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, Va
 from tunegate.config.values import listed
 from tunegate.data.accounting import RowError
 from tunegate.data.questions import question
-from tunegate.data.records import Chat
 from tunegate.errors import InputError, TransientError, explained
+from tunegate.records import Chat
 from tunegate.wording import excerpt, unquoted
 
 logger = logging.getLogger(__name__)
@@ -130,7 +130,8 @@ def parse(kind: type[_Body], body: bytes) -> _Body:
         return kind.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
-        param, problem = excerpt(".".join(map(str, first["loc"]))), first["msg"].removeprefix("Value error, ")
+        param = excerpt(".".join(map(str, first["loc"])))
+        problem = first["msg"].removeprefix("Value error, ")
         if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
             problem = f"no such key. The keys are {', '.join(kind.model_fields)}"
         raise ApiError(400, f"{param or 'The body'}: {problem}.", param=param or None) from None

@@ -1,10 +1,8 @@
 """The endpoint's side of the traffic log. A request that the log cannot take waits in memory until it can."""
 
 import asyncio
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -12,18 +10,20 @@ from cachetools import FIFOCache
 
 from tunegate.config.schema import Pipeline
 from tunegate.errors import TransientError, explained
+from tunegate.store.files import is_disk_full
 from tunegate.store.tables import chunks
 from tunegate.store.traffic import Exchange, Traffic
 
 T = TypeVar("T")
-_WAITING_BYTES, _REMEMBERED_IDS, _LEAST_FREE_BYTES = 2**25, 200_000, 2**20
+_WAITING_BYTES, _REMEMBERED_IDS = 2**25, 200_000
 _LOGGING_SECONDS, _FEEDBACK_SECONDS = 2, 5
 _LOCKED = "The log is locked, or does not answer."
 
 
 class RequestLog:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._writer = pipeline, ThreadPoolExecutor(1)
+        self._pipeline = pipeline
+        self._writer = ThreadPoolExecutor(1)
         self._waiting = FIFOCache[str, Exchange](_WAITING_BYTES, lambda each: len(each.model_dump_json()))
         self._unwritten = FIFOCache[str, None](_REMEMBERED_IDS)
         """The ids of those that wait, and of those for which there was no more room to."""
@@ -93,8 +93,6 @@ class RequestLog:
             raise TransientError(self._explained(error)) from error
 
     def _explained(self, error: Exception) -> str:
-        """On a full disk, SQLite may speak of an I/O error, or of a file that it cannot open."""
-        with suppress(OSError):
-            if shutil.disk_usage(self._pipeline.home).free < _LEAST_FREE_BYTES:
-                return "The disk is full. Free some of it."
+        if is_disk_full(self._pipeline.home):
+            return "The disk is full. Free some of it."
         return _LOCKED if isinstance(error, TimeoutError) else explained(error)

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from tunegate.config import deployed
 from tunegate.config.loading import Config
 from tunegate.serving.access import api_key, served_names
-from tunegate.serving.app import Endpoint
+from tunegate.serving.app import EndpointApp
 from tunegate.serving.follower import Follower
 from tunegate.store.process import url_of
 from tunegate.worker.processes import serve
@@ -25,7 +25,7 @@ def make_app(config: Config, names: list[str], url: str, say: Callable[[str], No
     for name, value in _IMPATIENT.items():
         os.environ.setdefault(name, value)
     gc.freeze()  # a collection holds up all requests, and need not walk through the libraries
-    return Endpoint([Follower(config, name, url, say) for name in names], api_key()).app()
+    return EndpointApp([Follower(config, name, url, say) for name in names], api_key()).app()
 
 
 def run(config: Config, names: list[str], listener: socket.socket, say: Callable[[str], None]) -> None:
@@ -35,6 +35,7 @@ def run(config: Config, names: list[str], listener: socket.socket, say: Callable
 
 
 if __name__ == "__main__":
-    file, lines = Config(os.environ[deployed.FILE]), os.fdopen(os.dup(1), "w", buffering=1)
+    file = Config(os.environ[deployed.FILE])
+    lines = os.fdopen(os.dup(1), "w", buffering=1)
     address = os.environ["TUNEGATE_ENDPOINT_URL"]
     serve(lambda: make_app(file, served_names(file, []), address, lambda line: print(line, file=lines)), _DRAIN_SECONDS)

@@ -1,24 +1,24 @@
-"""One version, ready to answer: its prompts, its labels, and an engine that has its weights."""
+"""One version, ready to answer: its prompts, its kind of answer, and an engine that has its weights."""
 
 import json
 import math
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from threading import Lock
 from typing import Literal
 
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
 from tunegate.config.schema import Pipeline
-from tunegate.data.completion import Request, Token
-from tunegate.data.examples import shared_length
 from tunegate.data.profile import system_prompt_of, without_system_prompt
-from tunegate.data.records import Chat, Message, strings, with_system_prompt
-from tunegate.data.templates.dialect import stand_in
 from tunegate.data.templates.template import RejectedError
+from tunegate.engine.completion import Request, Token
 from tunegate.errors import InputError
 from tunegate.methods.chat.examples import AnswerRenderer
-from tunegate.registry.mirror import model_spec
+from tunegate.records import Chat, Message, shared_length, strings, with_system_prompt
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import VersionFolder
 from tunegate.serving.engines import load_engine
 from tunegate.serving.parsing import AnswerParser, Parts, ResponseFormat
@@ -32,20 +32,24 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 
 class ServedVersion:
     def __init__(self, pipeline: Pipeline, number: int, folder: VersionFolder) -> None:
-        self.number, self.name = number, f"{pipeline.name}@{number}"
+        self.number = number
+        self.name = f"{pipeline.name}@{number}"
         if not folder.report().is_chat:
-            raise InputError(f"Version {number} of {pipeline.name} was not trained to answer messages.")
-        spec, self.labels = model_spec(pipeline, folder), folder.labels()
-        self.profile = folder.profile()
+            raise InputError(
+                f"Version {number} of {pipeline.name} was not trained to answer messages.\n"
+                f"Try it with: tunegate sample {pipeline.name} PROMPT"
+            )
+        spec = Registry.of(pipeline).spec(folder)
+        self.answers, self.profile = spec.answers, folder.profile()
         is_from_settings = self.profile.system_prompt == folder.report().system_prompt
         self._prompt_in_rows = None if is_from_settings else self.profile.system_prompt
-        self._sets_aside = self.profile.sets_aside(pipeline.endpoint.system_prompt)
+        self._sets_aside = spec.sets_aside_system_prompt
         self._opening = lru_cache(maxsize=64)(self._find_opening)
         with _LOADING:
             renderer = AnswerRenderer(spec.rendering)
-            self.chat, self.form = renderer.chat, ResponseFormat.of(renderer.chat)
-            self._choices = renderer.choices(self.labels.answers) if self.labels else None
-            self._stops = [*self.chat.stop_ids, *_endings_of_calls(renderer)]
+            self.chat = renderer.chat
+            self.form = ResponseFormat.of(renderer.chat)
+            self._decoding = renderer.decoding(self.answers)
             self.engine = load_engine(pipeline, self.name, spec, folder.known_scores())
         self._max_length, self._max_tokens = spec.rendering.max_length, pipeline.endpoint.max_tokens
 
@@ -54,13 +58,14 @@ class ServedVersion:
         return int(min(self._max_length, self.engine.context))
 
     async def try_out(self) -> None:
-        """Answer with one token, which shows that the engine works and puts the system prompt in its cache."""
+        """Warm up by generating one token, which checks the engine and puts the system prompt in its KV cache."""
         answer = self.answer({"messages": [Message(role="user", content="a")]}, Sampling(max_tokens=1, logprobs=True))
         await answer.complete()
 
-    def answer(self, chat: Chat, options: Sampling, *, ranked: bool = False) -> "Answer":
+    def answer(self, chat: Chat, options: Sampling, *, ranked: bool = False) -> "Generation":
         """An answer that is not begun yet. With `ranked`, free text gets a confidence too."""
-        own_prompt, is_seen = system_prompt_of(chat["messages"]), self.profile.has_seen(chat)
+        own_prompt = system_prompt_of(chat["messages"])
+        is_seen = self.profile.has_seen(chat)
         chat = without_system_prompt(chat) if self._sets_aside else chat
         # A correction is trained as it is logged, so it needs the system prompt that the training rows have.
         chat = {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
@@ -72,26 +77,30 @@ class ServedVersion:
             raise ApiError(400, f"The model cannot read this conversation: {problem}.", param="messages") from None
         prompt = self._encoded(text)
         system = [message for message in chat["messages"][:1] if message["role"] == "system"]
-        request = Request(
-            prompt,
-            min(options.max_completion_tokens or options.max_tokens or self._max_tokens, self._context - len(prompt)),
-            self._stops,
+        request = replace(
+            self._decoding,
+            prompt=prompt,
+            limit=min(
+                options.max_completion_tokens or options.max_tokens or self._max_tokens, self._context - len(prompt)
+            ),
             shared=shared_length(prompt[:-1], self._opening(json.dumps({**chat, "messages": system}))),
             temperature=options.temperature,
             top_p=options.top_p,
             seed=options.seed,
-            choices=self._choices,
         )
-        if options.logprobs or (ranked and not self.labels):
+        if options.logprobs or (ranked and not request.choices):
             request = replace(request, alternatives=options.top_logprobs)
-        answer = Answer(self, chat, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
+        answer = Generation(self, chat, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
         if not is_seen:
             answer.unseen_prompt = "set_aside" if self._sets_aside else "used"
             answer.set_aside = own_prompt if self._sets_aside else ""
         return answer
 
     def _encoded(self, text: str) -> list[int]:
-        """A text that is far too long is refused by its start, so the context bounds the cost."""
+        """Tokenize a prompt, or raise if it exceeds the context.
+
+        Prefixes of doubling length are tokenized, so that a huge text is refused cheaply.
+        """
         size = _CHARACTERS_A_TOKEN * self._context
         while True:
             [tokens] = self.chat.template.encode([text[:size]])
@@ -116,14 +125,7 @@ class ServedVersion:
         return one[: shared_length(one, other)]
 
 
-def _endings_of_calls(renderer: AnswerRenderer) -> list[int]:
-    """A tool call may end with a token of its own."""
-    called = stand_in((True, (("assistant", False, False, 1, False),)))
-    endings = (tokens[-1] for tokens in renderer.answer_tokens(called["messages"], called["tools"]))
-    return [token for token in endings if renderer.chat.control_token.fullmatch(renderer.decode([token]))]
-
-
-class Answer:
+class Generation:
     def __init__(self, version: ServedVersion, chat: Chat, request: Request, parser: AnswerParser) -> None:
         self.chat = chat
         """The conversation that the model is given."""
@@ -131,7 +133,9 @@ class Answer:
         """What became of the request's system prompt, if the version was not trained on it."""
         self.set_aside = ""
         """Its text, if the model is not given it."""
-        self.version, self.parts, self.tokens = version, Parts(), list[Token]()
+        self.version = version
+        self.parts = Parts()
+        self.tokens = list[Token]()
         self._request, self._parser, self._decode = request, parser, version.chat.template.decode
         self._window = self._decoded = 0
 
@@ -164,10 +168,9 @@ class Answer:
     @property
     def confidence(self) -> float | None:
         """The chance that the label is right. None for free text, and for a label that the request has cut short."""
-        labels, choices = self.version.labels, self._request.choices
-        if not (labels and choices and self.parts.content in labels.answers):
+        if not (choices := self._request.choices):
             return None
-        return labels.calibration.confidence(choices.log_probability(self.tokens))
+        return self.version.answers.confidence(self.parts.content, choices.log_probability(self.tokens))
 
     def mean_probability(self) -> float | None:
         known = [token.logprob for token in self.tokens if token.logprob is not None]
@@ -196,10 +199,27 @@ class Answer:
         return {"content": content, "refusal": None}
 
     def _new_text(self, *, is_last: bool = False) -> str:
-        """A token's text depends on the one before it, and may be part of a character, so a few are decoded at once."""
+        """Detokenize incrementally: return the text that the latest tokens have added.
+
+        A token's text depends on the one before it, and may be part of a character, so a few are decoded at once.
+        """
         ids = [token.id for token in self.tokens[self._window :]]
         before, now = self._decode(ids[: self._decoded - self._window]), self._decode(ids)
         if len(now) <= len(before) or (now.endswith("\ufffd") and not is_last):
             return ""
         self._window, self._decoded = self._decoded, len(self.tokens)
         return now[len(before) :]
+
+
+@contextmanager
+def serving_here(
+    pipeline: Pipeline, number: int, folder: VersionFolder
+) -> Iterator[tuple[ServedVersion, BlockingPortal]]:
+    """A version for synchronous code. Its event loop has a thread of its own, since the caller may have one running."""
+    served = ServedVersion(pipeline, number, folder)
+    with start_blocking_portal() as portal:
+        try:
+            portal.call(served.try_out)
+            yield served, portal
+        finally:
+            portal.call(served.engine.unload)

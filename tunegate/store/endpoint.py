@@ -29,7 +29,10 @@ class EndpointStatus(Posted):
 
     @classmethod
     def has_died(cls, home: Home) -> bool:
-        """An endpoint that is stopped removes the file, and one that is killed leaves it."""
+        """Whether the endpoint's process has ended without a clean shutdown.
+
+        An endpoint that is stopped removes the file, and one that is killed leaves it.
+        """
         return cls.of(home) is None and home.endpoint.exists()
 
     def about_system_prompts(self) -> Iterator[str]:
@@ -41,7 +44,7 @@ class EndpointStatus(Posted):
 
     def standing(self) -> str:
         serving = f"serves version {self.version}" if self.version else "serves no version"
-        return serving + f", and version {self.canary} as a canary" * bool(self.canary)
+        return f"{serving}, and version {self.canary} as a canary" if self.canary else serving
 
 
 class _LogSettings(Posted):

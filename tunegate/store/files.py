@@ -19,6 +19,7 @@ from tunegate.wording import excerpt
 
 DIGEST_LENGTH = 32
 _CHUNK = 2**20
+_FULL_BELOW_BYTES = 2**23  # a write that fails frees what it had written
 _POSTED_BYTES, _CHECKED_BYTES = 8192, 2**28
 _sound: set[Path] = set()
 
@@ -44,7 +45,7 @@ def digest_files(folder: Path, patterns: Iterable[str] = ("**/*",)) -> str:
 
 
 def flush(path: Path) -> None:
-    """Have a file, or a folder and all in it, reach the disk."""
+    """Call fsync on a file, or on a folder and everything in it."""
     for each in [*path.rglob("*"), path]:
         descriptor = os.open(each, os.O_RDONLY)
         try:
@@ -83,6 +84,14 @@ def require_sound_sqlite(database: Path, remedy: str) -> None:
     if problem != "ok":
         raise TunegateError(f"{database} is damaged: {excerpt(problem)}\n{remedy}")
     _sound.add(database)
+
+
+def is_disk_full(folder: Path) -> bool:
+    """On a full disk, SQLite may report an I/O error, and a server that uses it only an internal error."""
+    try:
+        return shutil.disk_usage(folder).free < _FULL_BELOW_BYTES
+    except OSError:
+        return False
 
 
 def size_of(path: Path) -> int:
@@ -165,7 +174,7 @@ class Posted(Stored):
     remedy: ClassVar[str] = "Delete that file. Nothing is lost, and it is written again."
 
     def write(self, path: Path) -> None:
-        """The file is padded, so that it can be overwritten in place if there is no room for a new one."""
+        """Write atomically, or in place if the disk is full. The file is padded, so that it needs no new space then."""
         content = self.model_dump_json(indent=2).encode().ljust(_POSTED_BYTES)
         try:
             with atomic(path) as partial:

@@ -101,7 +101,7 @@ class Home:
         try:
             held = self.lock(purpose).acquire(blocking=False)
         except Timeout:
-            logger.warning("%s", waiting)
+            logger.info("%s", waiting)
             held = self.lock(purpose).acquire(poll_interval=0.5)
         with held:
             yield

@@ -26,7 +26,8 @@ def listen(port: int = 0, flag: str = "", host: str = LOOPBACK) -> socket.socket
     except OSError as error:
         problem = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used on {host}: {error.strerror}"
         raise InputError(f"Port {port} {problem}. Choose another with {flag}.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms behind its head
+    # Without this, Nagle's algorithm delays each reply's body by 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads would keep its connection for ever
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
     return listener
@@ -69,7 +70,7 @@ def _started(process: psutil.Process) -> float:
 
 @cache
 def _machine() -> str:
-    """Containers may share a host name, and each has process ids of its own."""
+    """An id for this machine and PID namespace, since containers may share a host name but not their process ids."""
     marks = []
     with suppress(OSError):
         marks.append(os.readlink("/proc/self/ns/pid"))
@@ -101,7 +102,7 @@ class Addresses(Posted):
     def are_up(self, home: Home) -> bool:
         """Whether `tunegate up` serves this folder.
 
-        The lock tells the folder from a copy made while the servers ran.
+        The lock is checked too, because a copy of the folder would name the same running process.
         """
         return bool(self.process and self.process.is_here and not self.process.has_ended()) and home.is_locked("up")
 

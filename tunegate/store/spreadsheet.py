@@ -20,7 +20,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 1_048_576, 32_767  # Excel's
 
 def require_new_spreadsheet(path: Path) -> None:
     if path.suffix.lower() not in SPREADSHEETS:
-        raise InputError(f"{path}: the name of a spreadsheet ends in .xlsx or .csv.")
+        raise InputError(f"{path}: the name of a spreadsheet ends in .xlsx, .csv or .tsv.")
     if path.exists():
         raise InputError(f"{path} already exists, and may hold your corrections. Remove it, or choose another name.")
 
@@ -39,7 +39,7 @@ def write_spreadsheet(path: Path, rows: Iterable[Sequence[Cell]]) -> None:
 
 
 def as_typed(text: str) -> str:
-    """A cell of a CSV file that was written here, without the apostrophe that it was given."""
+    """Remove the apostrophe that `_write_csv` adds against formula injection."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
 
 
@@ -60,8 +60,11 @@ def _write_workbook(path: Path, rows: Iterable[Sequence[Cell]]) -> None:
     from openpyxl.styles import Alignment
     from openpyxl.utils import get_column_letter
 
-    book, rows, wrapped = Workbook(write_only=True), iter(rows), Alignment(vertical="top", wrap_text=True)
-    sheet, head = book.create_sheet(), list(islice(rows, 200))
+    book = Workbook(write_only=True)
+    rows = iter(rows)
+    wrapped = Alignment(vertical="top", wrap_text=True)
+    sheet = book.create_sheet()
+    head = list(islice(rows, 200))
     sheet.freeze_panes = "A2"
     for place, column in enumerate(zip(*head, strict=True), 1):
         longest = max(len(value) for value in ("", *column) if isinstance(value, str))

@@ -19,6 +19,8 @@ from tunegate.store.files import digest_file, flush, remove, scratch
 T = TypeVar("T")
 Keys = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Values = NDArray[np.float64]
+Texts = NDArray[np.object_]
 
 _FORMAT = {b"tunegate.format": b"1"}
 _BATCH_ROWS, _RESIDENT_BATCHES = 1024, 64
@@ -89,7 +91,10 @@ def parts(folder: Path) -> list[Path]:
 
 @lru_cache(maxsize=4096)
 def _has_its_digest(path: Path, size: int, modified: int) -> bool:
-    """A stream that is cut between two batches reads without an error. The size and the time only key the cache."""
+    """Whether the file's content matches the digest in its name.
+
+    A stream that is cut between two batches reads without an error. The size and the time only key the cache.
+    """
     return digest_file(path) == path.stem
 
 
@@ -102,7 +107,10 @@ def read(*paths: Path) -> pa.Table:
 
 
 def _mapped(path: Path) -> pa.Table:
-    """Only a large table gets a mapping that can be paged out, since each such mapping holds a file descriptor."""
+    """Read a table through a memory map.
+
+    Only a large table gets a mapping that can be paged out, since each such mapping holds a file descriptor.
+    """
     if path.stat().st_size < _PAGED_FROM_BYTES:
         return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
     with path.open("rb") as file:

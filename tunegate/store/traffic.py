@@ -96,7 +96,9 @@ class Traffic:
     """One pipeline's part of the log. A write is on the disk when its call returns."""
 
     def __init__(self, engine: sa.Engine, home: Home) -> None:
-        self._engine, self._home, self._own = engine, home, _COLUMN.pipeline == home.name
+        self._engine = engine
+        self._home = home
+        self._own = _COLUMN.pipeline == home.name
         self._file = Path(str(engine.url.database)) if engine.name == "sqlite" else None
         self._create()
         self._begun = self._when_begun()
@@ -108,7 +110,8 @@ class Traffic:
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
-        home, variable = Home.of(pipeline), (log_settings(pipeline) or Log()).url_env
+        home = Home.of(pipeline)
+        variable = (log_settings(pipeline) or Log()).url_env
         if not (url := os.environ.get(variable)) and variable != TRAFFIC_URL:
             problem = f"endpoint.log: set the environment variable {variable} to the database's URL."
             if not pipeline.endpoint.log:
@@ -132,7 +135,10 @@ class Traffic:
         return bool(log_settings(pipeline) or os.environ.get(TRAFFIC_URL) or Home.of(pipeline).traffic.exists())
 
     def record(self, *exchanges: Exchange) -> None:
-        """Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated."""
+        """Insert the exchanges that are not in the log yet.
+
+        Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated.
+        """
         # Through JSON, which has no Infinity: PostgreSQL would refuse that, and with it the whole batch.
         rows = {each.id: json.loads(each.model_dump_json()) | {"pipeline": self._home.name} for each in exchanges}
         with self._transaction() as connection:
@@ -210,7 +216,8 @@ class Traffic:
         So do a canary's scores, without their text: a test that forgot its past would start afresh again and again.
         """
         old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
-        old += [_COLUMN.scored_at.is_(None)] * keeps_scored
+        if keeps_scored:
+            old.append(_COLUMN.scored_at.is_(None))
         is_evidence = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
         with self._transaction() as connection:
             connection.execute(_REQUESTS.update().where(*old, is_evidence).values(user=None, chat=None, answer=None))

@@ -52,7 +52,7 @@ def writing(folder: Path, state: TrainerState, kept: int) -> Iterator[Path]:
 
 
 def _discard(checkpoint: Path) -> None:
-    """The state goes first, so that what a crash leaves of the rest does not pass for complete."""
+    """Delete a checkpoint, its state file first, so that a crash cannot leave a partial one that looks complete."""
     remove(checkpoint / _STATE)
     remove(checkpoint)
 

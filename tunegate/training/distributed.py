@@ -57,7 +57,10 @@ class ProcessGroup:
         return values
 
     def reshard(self, model: torch.nn.Module) -> None:
-        """Free FSDP's gathered weights. Saving frees them on the main worker, and all must gather alike afterwards."""
+        """Free FSDP's all-gathered weights on every worker.
+
+        Saving frees them on the main worker only, and the workers' next collective calls have to match.
+        """
         if self.sharded:
             for module in model.modules():
                 if isinstance(module, FSDPModule):
@@ -77,7 +80,7 @@ class ProcessGroup:
         return cast(T, results[0])
 
     def free_bytes(self, device: Device) -> int:
-        """The least memory that any worker has to itself, so that all cut a step into the same passes."""
+        """The least free memory per worker, so that all workers split a step into the same micro-batches."""
         neighbours = self.gather(socket.gethostname()).count(socket.gethostname()) if device.kind == "cpu" else 1
         return min(self.gather(device.free_bytes() // neighbours))
 
@@ -86,7 +89,7 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 def buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of weights that are small enough to copy at once."""
+    """Group consecutive weights into buckets, so that each all-reduce copies a bounded amount."""
     ends = accumulate(weight.numel() for weight in weights)
     for _, bucket in groupby(zip(weights, ends, strict=True), lambda pair: pair[1] // _BUCKET_ELEMENTS):
         yield [weight for weight, _ in bucket]

@@ -15,7 +15,7 @@ class EarlyStopper:
     every_steps: int
     patience: int | None
     losses: dict[int, float]
-    """The watched loss by step. This is the curve in the trainer's state, so checkpoints hold it."""
+    """The early-stopping loss by step. The trainer's state shares this dictionary, so checkpoints include it."""
     _best: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def record(self, step: int, loss: float) -> None:

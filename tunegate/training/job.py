@@ -1,16 +1,16 @@
 """What a method is asked to train, and what it answers. These values cross the process boundary as JSON."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer, field_validator
 
-from tunegate.config.methods import JUDGE
+from tunegate.config.metrics import JUDGE
 from tunegate.config.models import Quantization
 from tunegate.config.schema import Pipeline
-from tunegate.config.training import Train
+from tunegate.config.training import AnyTrain, Train
 from tunegate.data.examples import Rendering
 from tunegate.data.split import Splits
 from tunegate.gate.judge import Judge
@@ -22,12 +22,13 @@ from tunegate.store.home import Home
 
 CURVES = "curves.json"
 MAX_OOM_RETRIES = 3
+OwnTrain = TypeVar("OwnTrain", bound=Train)
 
 
 class TrainJob(BaseModel):
     base: Base
     rendering: Rendering
-    settings: Train
+    settings: AnyTrain
     examples: Path
     replayed: list[Path] = []
     """Further examples, in tables of one length. Each epoch adds one of them, in turn."""
@@ -69,7 +70,7 @@ class TrainJob(BaseModel):
             examples=splits.train,
             watched=splits.watched,
             root=pipeline.root,
-            judge=Judge.of(pipeline) if pipeline.train.reward == JUDGE else None,
+            judge=Judge.of(pipeline) if pipeline.train.reward_metric == JUDGE else None,
             records=splits.records.table,
             attachments=splits.records.attachments,
             cache=Home.of(pipeline).renderings,
@@ -77,6 +78,23 @@ class TrainJob(BaseModel):
             checkpoints=checkpoints,
             output=output,
         )
+
+    def settings_as(self, kind: type[OwnTrain]) -> OwnTrain:
+        """The settings, for the method whose class this is."""
+        assert isinstance(self.settings, kind)
+        return self.settings
+
+    @field_serializer("settings")
+    def _with_its_class(self, settings: AnyTrain) -> tuple[str, dict[str, Any]]:
+        return type(settings).__name__, settings.model_dump(mode="json")
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _of_its_class(cls, given: Any) -> Any:
+        if isinstance(given, Train):
+            return given
+        name, values = given
+        return next(kind for kind in get_args(AnyTrain) if kind.__name__ == name).model_validate(values)
 
     def rows_of(self, examples: Path) -> tuple[pa.Table, tables.Mask]:
         """The table of records, and which of its rows these examples stand for."""

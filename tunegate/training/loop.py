@@ -21,7 +21,7 @@ from tunegate.training.early_stopping import EarlyStopper
 from tunegate.training.job import CURVES, Step, Training, TrainJob
 from tunegate.training.optimizer import Optimizer
 from tunegate.training.recipe import Recipe
-from tunegate.training.schedule import Schedule, watching_interval
+from tunegate.training.schedule import RateSchedule, watching_interval
 from tunegate.training.weights import trainable
 
 logger = logging.getLogger(__name__)
@@ -33,12 +33,13 @@ def train(
     job: TrainJob, make_recipe: Callable[[TrainJob, Device, ProcessGroup], Recipe], report: Callable[[Step], None]
 ) -> Training:
     """Train from the last complete checkpoint, if there is one, and save the version into `job.output`."""
-    group = ProcessGroup.current(sharded=job.settings.fsdp)
+    group = ProcessGroup.current(sharded=job.settings.is_sharded)
     checkpoint, state = group.on_main(lambda: checkpoints.latest(job.checkpoints))
     device = training_device(job.settings.precision, state.precision)
     if device.kind == "cpu" and len(set(group.gather(device))) > 1:  # each has measured its own bf16
         device = CPU
     state.precision = device.precision
+    device.reset_peak()
     return _Loop(job, make_recipe(job, device, group), device, group, checkpoint, state).run(report)
 
 
@@ -52,9 +53,14 @@ class _Loop:
         checkpoint: Path | None,
         state: checkpoints.TrainerState,
     ) -> None:
-        self._job, self._recipe, self._device, self._group, self._state = job, recipe, device, group, state
-        settings, self._weights = job.settings, trainable(recipe.model)
-        schedule = Schedule.of(
+        self._job = job
+        self._recipe = recipe
+        self._device = device
+        self._group = group
+        self._state = state
+        settings = job.settings
+        self._weights = trainable(recipe.model)
+        schedule = RateSchedule.of(
             settings, epoch_steps=recipe.batches.epoch_steps, width=recipe.width, rate_factor=recipe.rate_factor
         )
         self._schedule = replace(schedule, peak=schedule.peak * job.rate_factor)
@@ -68,12 +74,13 @@ class _Loop:
         self._checkpointed = [part for part in (self._optimizer, recipe.objective, self._stopper) if part]
         self._resumed_from = state.steps if checkpoint and not state.is_paused else None
         if self._resumed_from:
-            logger.warning("Resuming from the checkpoint at step %d.", state.steps)
+            logger.info("Resuming from the checkpoint at step %d.", state.steps)
         if checkpoint:
             recipe.weights.load_checkpoint(recipe.model, checkpoint)
             for part in self._checkpointed:
                 part.load(checkpoint)
-        self._saved_at, self._recent_seconds = self._state.seconds, deque[float](maxlen=20)
+        self._saved_at = self._state.seconds
+        self._recent_seconds = deque[float](maxlen=20)
 
     def run(self, report: Callable[[Step], None]) -> Training:
         job, recipe, is_main = self._job, self._recipe, self._group.is_main
@@ -96,7 +103,8 @@ class _Loop:
                     self._save_checkpoint()
         training = self._summary(best_step=self._stopper.restore_best() if self._stopper and is_last else None)
         if job.pause_at:
-            training.watched_loss, training.is_paused = self._watched_loss(), not is_last
+            training.watched_loss = self._watched_loss()
+            training.is_paused = not is_last
         if is_main:
             if is_last:
                 recipe.save(job.output)
@@ -104,7 +112,10 @@ class _Loop:
         return training
 
     def _step(self) -> Step:
-        recipe, state, group, started = self._recipe, self._state, self._group, perf_counter()
+        recipe = self._recipe
+        state = self._state
+        group = self._group
+        started = perf_counter()
         batch = recipe.batches.heaviest() if self._job.heaviest else recipe.batches.at(state.steps)
         group.reshard(recipe.model.train())
         # Dropout then differs between the workers, and a resumed run repeats it.
@@ -122,7 +133,9 @@ class _Loop:
         own = (perf_counter() - started, self._device.peak_bytes())
         seconds, peak_bytes = map(max, zip(*group.gather(own), strict=True))
         tokens = recipe.batches.tokens(batch)
-        state.steps, state.seconds, state.tokens = state.steps + 1, state.seconds + seconds, state.tokens + tokens
+        state.steps += 1
+        state.seconds += seconds
+        state.tokens += tokens
         state.curves.losses.append(loss)
         for name, value in (measures := recipe.objective.measures()).items():
             state.curves.measures.setdefault(name, []).append(value)

@@ -1,6 +1,6 @@
 """The mean loss of a batch of equally shaped tensors, computed in micro-batches that fit in memory.
 
-How many examples fit is found by counting what the backward pass would keep of one example.
+The micro-batch size comes from measuring the activations that autograd saves for one example.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunegate.config.training import PretrainTrain
 from tunegate.errors import InputError
 from tunegate.models.hardware import WORKSPACE_BYTES, Device
 from tunegate.models.memory import optimizer_bytes
@@ -18,7 +19,7 @@ from tunegate.training.job import MAX_OOM_RETRIES, TrainJob
 from tunegate.training.recipe import Objective, Passes
 from tunegate.wording import gibibytes
 
-_SLACK = 2  # what is kept, and as much again for its gradients and the allocator
+_SLACK = 2  # the saved activations, and as much again for their gradients and the allocator
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,14 @@ class MeanLoss(Objective[TensorBatch]):
         group: ProcessGroup,
     ) -> None:
         """`example_losses` gets the model, perhaps compiled, and a micro-batch. Call `fit` before the first step."""
-        self._model, self._example_losses = model.train(), example_losses
+        self._model = model.train()
+        self._example_losses = example_losses
         self._job, self._device, self._group = job, device, group
         self._compiled = torch.compile(model) if job.settings.compile else model
         self._pass_tokens = 1
 
     def losses(self, batch: TensorBatch) -> Iterator[Tensor]:
-        most = self._job.settings.micro_batch or len(batch)
+        most = self._job.settings_as(PretrainTrain).micro_batch or len(batch)
         size = max(1, min(self._pass_tokens // batch.tokens_each, -(-len(batch) // self._group.size), most))
         for part, _ in self._group.share(batch.split(size)):
             with self._device.autocast():
@@ -63,11 +65,13 @@ class MeanLoss(Objective[TensorBatch]):
 
     def fit(self, heaviest: TensorBatch, enable_checkpointing: Callable[[], None]) -> Passes:
         """Size the micro-batches, and switch activation checkpointing on if one example needs it."""
-        settings, retries, free = self._job.settings, self._job.oom_retries, self._group.free_bytes(self._device)
+        settings = self._job.settings
+        retries = self._job.oom_retries
+        free = self._group.free_bytes(self._device)
         parameters = sum(weight.numel() for weight in self._model.parameters())
         fixed = parameters * (optimizer_bytes(settings) + 2) + WORKSPACE_BYTES  # and autocast's copy of the weights
         each = self._kept_bytes(heaviest) * _SLACK
-        recomputes = settings.activation_checkpointing
+        recomputes = self._job.settings_as(PretrainTrain).activation_checkpointing
         if recomputes is None:
             recomputes = fixed + each > free or retries > 1
         if recomputes:
@@ -81,7 +85,8 @@ class MeanLoss(Objective[TensorBatch]):
                 "Choose a smaller model or shorter examples, or set train.optimizer: adamw_8bit and "
                 "train.gradients: bf16."
             )
-        examples = min((free - fixed) // each, settings.batch_size) >> retries
+        examples = min((free - fixed) // each, settings.batch_size)
+        examples >>= retries  # halved for each out-of-memory retry
         self._pass_tokens = 1 if retries >= MAX_OOM_RETRIES else max(1, examples) * heaviest.tokens_each
         return Passes(heaviest.tokens_each, "compiled" if settings.compile else "plain", self._pass_tokens, recomputes)
 

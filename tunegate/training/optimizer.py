@@ -52,14 +52,15 @@ class Optimizer:
     def load(self, checkpoint: Path) -> None:
         state = torch.load(checkpoint / _STATE, map_location="cpu", weights_only=True)
         scaler = torch.load(checkpoint / _SCALER, weights_only=True) if (checkpoint / _SCALER).exists() else None
-        if isinstance(state, list):  # release 0.1.0 kept both in one file for a full model
-            state, scaler = state
         self._adamw.load_state_dict(state)
         if scaler:
             self._scaler.load_state_dict(scaler)
 
     def _step_by_bucket(self) -> None:
-        """AdamW needs float32 gradients, and converting all at once would take the memory that bf16 saves."""
+        """Clip the bf16 gradients, and take the step for one bucket of weights at a time.
+
+        AdamW needs float32 gradients, and converting all at once would take the memory that bf16 saves.
+        """
         gradients = {weight: weight.grad for weight in self._weights if weight.grad is not None}
         norm = torch.stack([each.norm(dtype=torch.float32) for each in gradients.values()]).norm()
         factor = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else 1

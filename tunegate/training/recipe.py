@@ -54,7 +54,8 @@ class Reference:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Inside the block, the model computes as the reference."""
-        current, was_training = {weight: weight.data for weight in self._frozen}, self._model.training
+        current = {weight: weight.data for weight in self._frozen}
+        was_training = self._model.training
         try:
             for weight, frozen in self._frozen.items():
                 weight.data = frozen
@@ -74,7 +75,10 @@ class Batches(Protocol[Batch]):
     epoch_tokens: int
 
     def at(self, step: int) -> Batch:
-        """A batch follows from the seed and the step alone, so a resumed run and every worker get the same one."""
+        """The batch of this step.
+
+        A batch follows from the seed and the step alone, so a resumed run and every worker get the same one.
+        """
 
     def heaviest(self) -> Batch:
         """The batch that takes the most memory."""

@@ -25,7 +25,7 @@ def watching_interval(steps: int, epoch_steps: int) -> int:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateSchedule:
     """Warm-up and cosine decay over whichever runs out first: the steps or the seconds."""
 
     peak: float

@@ -53,7 +53,8 @@ class LoraWeights(Weights):
     def load_language_model(self, base: Base, start: Path | None, device: Device, shards: int) -> Any:
         from peft import LoraConfig, get_peft_model
 
-        frozen, lora = load_base(base, device, shards=shards), self.settings.lora
+        frozen = load_base(base, device, shards=shards)
+        lora = self.settings.adapter
         assert lora
         config = LoraConfig(
             task_type="CAUSAL_LM",
@@ -96,7 +97,7 @@ def _outside_the_text_model(model: Any) -> str | None:
 
 
 class AllWeights(Weights):
-    """The passes run under autocast, in the device's precision."""
+    """Full fine-tuning. The weights stay in float32, and the passes run under autocast in the device's precision."""
 
     is_adapter, betas = False, (0.9, 0.95)
 

@@ -11,12 +11,11 @@ from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Empty, Queue
 
-from tunegate.config.training import Train
 from tunegate.errors import InputError
 from tunegate.worker.group import run_worker
 from tunegate.worker.protocol import Event, Rendezvous
 
-_WAITS = 30  # for a busy cluster, of a minute each. Ray's default has no end.
+_WAITS = 30  # one-minute waits for a busy cluster. Ray's default is to wait forever.
 _TIDYING_SECONDS = 30
 
 
@@ -24,7 +23,9 @@ _TIDYING_SECONDS = 30
 def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
     """Yields the workers' events. Ray ends the workers when this process does."""
     ray.init(ignore_reinit_error=True)
-    queue, text, own_version = Queue(actor_options={"num_cpus": 0}), rendezvous.model_dump_json(), version("tunegate")
+    queue = Queue(actor_options={"num_cpus": 0})
+    text = rendezvous.model_dump_json()
+    own_version = version("tunegate")
 
     def run_rank() -> None:
         if version("tunegate") != own_version:
@@ -32,7 +33,7 @@ def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
             return queue.put({"refusal": problem, "bad_input": True})
         return run_worker(Rendezvous.model_validate_json(text), get_context().get_world_rank(), queue.put)
 
-    # Not TorchTrainer, whose meeting point listens on every interface.
+    # Not TorchTrainer, whose rendezvous store listens on every network interface.
     trainer = DataParallelTrainer(
         run_rank,
         scaling_config=scaling(rendezvous.workers, _nodes(), rendezvous.jobs),
@@ -54,9 +55,9 @@ def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
         wait([fitting], _TIDYING_SECONDS)
 
 
-def jobs_at_once(settings: Train) -> int:
+def jobs_at_once(rendezvous: Rendezvous) -> int:
     ray.init(ignore_reinit_error=True)
-    return max(1, sum(_devices(_nodes())[1]) // settings.workers)
+    return max(1, sum(_devices(_nodes())[1]) // rendezvous.workers)
 
 
 def _nodes() -> list[dict[str, float]]:

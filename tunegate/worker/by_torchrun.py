@@ -18,7 +18,9 @@ _RENDEZVOUS = "TUNEGATE_RENDEZVOUS"
 @contextmanager
 def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
     """Yields the workers' events."""
-    workers, folder, loopback = rendezvous.workers, rendezvous.folder, socket.if_indextoname(1)
+    workers = rendezvous.workers
+    folder = rendezvous.folder
+    loopback = socket.if_indextoname(1)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     env = {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers))),
@@ -39,8 +41,9 @@ def launch(rendezvous: Rendezvous) -> Iterator[Iterator[Event]]:
 
 
 def main() -> None:
-    send, rank = to_standard_output(), int(os.environ["RANK"])
-    when_parent_lets_go(lambda: os._exit(1))  # torchrun has handed on its own lifeline
+    send = to_standard_output()
+    rank = int(os.environ["RANK"])
+    when_parent_lets_go(lambda: os._exit(1))  # workers inherit torchrun's pipe from the parent, and exit when it closes
     os.environ["CUDA_VISIBLE_DEVICES"] = "".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[rank : rank + 1])
     run_worker(Rendezvous.model_validate_json(os.environ[_RENDEZVOUS]), rank, send)
 

@@ -40,7 +40,8 @@ def _watch(threads: int, done: Event) -> None:
         with _idle_pools(math.ceil(len(cpus) / (threads - 1))):
             calm = 0
             for busy in is_busy:
-                if (calm := 0 if busy else calm + 1) == _CALM_INTERVALS:
+                calm = 0 if busy else calm + 1
+                if calm == _CALM_INTERVALS:
                     break
 
 
@@ -60,7 +61,10 @@ def _load_of_others(cpus: list[int], done: Event) -> Iterator[float]:
 
 @contextmanager
 def _idle_pools(count: int) -> Iterator[None]:
-    """A thread gets an OpenMP pool with its first kernel, and keeps it until it ends."""
+    """Keep `count` idle OpenMP thread pools alive during the block.
+
+    A thread gets an OpenMP pool with its first kernel, and keeps it until it ends.
+    """
     released = Event()
 
     def hold_a_pool() -> None:

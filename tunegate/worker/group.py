@@ -19,7 +19,7 @@ from typing import Any
 
 from tunegate.errors import InputError
 from tunegate.store.files import atomic, remove
-from tunegate.worker.protocol import Event, RelayedError, Rendezvous, Request, Send, perform, reporting
+from tunegate.worker.protocol import Event, RelayedError, Rendezvous, Send, WorkerRequest, perform, reporting
 
 # With these set, transformers and TRL would start a distributed setup of their own.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -35,7 +35,7 @@ class WorkerGroup:
         self._ending = ExitStack()
         self._running: tuple[Iterator[Path], Iterator[Event]] | None = None
 
-    def perform(self, request: Request, send: Send) -> Any:
+    def perform(self, request: WorkerRequest, send: Send) -> Any:
         assert request.rendezvous
         if request.verb == "release":
             return self._end()
@@ -64,7 +64,7 @@ class WorkerGroup:
 
 def run_worker(rendezvous: Rendezvous, rank: int, send: Send) -> None:
     """Do one worker's part of each request. Rank 0 reports progress and results, and the other ranks only errors."""
-    logging.getLogger("tunegate").setLevel(logging.ERROR if rank else logging.NOTSET)
+    logging.getLogger("tunegate").setLevel(logging.ERROR if rank else logging.INFO)
     tell: Send = (lambda event: None) if rank else send
     with reporting(send):
         from torch import distributed
@@ -84,13 +84,13 @@ def _numbered(folder: Path) -> Iterator[Path]:
     return (folder / f"{number}.json" for number in count())
 
 
-def _arriving(folder: Path) -> Iterator[Request]:
+def _arriving(folder: Path) -> Iterator[WorkerRequest]:
     """Each request as it is written, until the folder is removed."""
     with suppress(FileNotFoundError):
         for path in _numbered(folder):
             while path not in folder.iterdir():  # NFS would cache the answer of exists() for up to a minute
                 time.sleep(_POLL_SECONDS)
-            yield Request.model_validate_json(path.read_bytes())
+            yield WorkerRequest.model_validate_json(path.read_bytes())
 
 
 def _relay_until_result(events: Iterable[Event], send: Send) -> Any:
@@ -99,7 +99,7 @@ def _relay_until_result(events: Iterable[Event], send: Send) -> Any:
         match event:
             case {"result": result}:
                 return result
-            case {"step": _} | {"warning": _}:
+            case {"step": _} | {"log": _}:
                 send(event)
             case _:
                 raise RelayedError(event)

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,17 +25,64 @@ from tunegate.store.files import digest, scratch
 from tunegate.store.home import Home
 from tunegate.training.job import Step, Training, TrainJob
 from tunegate.worker.processes import child
-from tunegate.worker.protocol import Rendezvous, Request, Verb
+from tunegate.worker.protocol import Rendezvous, Verb, WorkerRequest
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Child:
+    """A worker process, with the locks on its devices."""
+
+    gpus: list[str]
+    process: Popen[str]
+    ending: ExitStack
+    is_busy: bool = False
+    """It stays set if a request fails, and such a process is never used again."""
+
+
+_idle = ContextVar[list[_Child] | None]("idle workers", default=None)
+
+
+@contextmanager
+def sharing_a_worker() -> Iterator[None]:
+    """In the block, a worker hands its process and its devices on to the next, since each start takes seconds."""
+    token = _idle.set(idle := list[_Child]())
+    try:
+        yield
+    finally:
+        _idle.reset(token)
+        for each in idle:
+            each.ending.close()
+
+
+@contextmanager
+def _child_on(gpus: list[str], home: Home) -> Iterator[_Child]:
+    idle, found = _idle.get(), None
+    with suppress(IndexError):  # a search's threads take from the same list
+        found = (idle or []).pop()
+    if found and found.gpus != gpus:
+        found.ending.close()
+    if not (found and found.gpus == gpus):
+        with ExitStack() as ending:
+            ending.enter_context(holding_devices(home, gpus))
+            env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # each of several workers picks its own from these
+            process = ending.enter_context(child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE))
+            found = _Child(gpus, process, ending.pop_all())
+    try:
+        yield found
+    finally:
+        if idle is None or found.is_busy:
+            found.ending.close()
+        else:
+            idle.append(found)
 
 
 @dataclass(frozen=True)
 class Worker:
     method: str
-    process: Popen[str]
+    child: _Child
     home: Home
-    parallel: Train | None
     earlier_kills: int
     rendezvous: Rendezvous | None
     has_answered: Event = field(default_factory=Event)
@@ -55,13 +103,8 @@ class Worker:
         elif parallel and parallel.workers == 1:
             parallel = None
         gpus = [] if cpu_only else devices_of(parallel)
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}  # each of several workers picks its own from these
-        with (
-            holding_devices(home, gpus),
-            _rendezvous(home, parallel, jobs) as rendezvous,
-            child("tunegate.worker.child", log=home.log, env=env, stdout=PIPE) as process,
-        ):
-            worker = cls(method, process, home, parallel, _kills_for_memory(), rendezvous)
+        with _rendezvous(home, parallel, jobs) as rendezvous, _child_on(gpus, home) as own:
+            worker = cls(method, own, home, _kills_for_memory(), rendezvous)
             try:
                 yield worker
             finally:
@@ -85,7 +128,7 @@ class Worker:
 
     def jobs_at_once(self) -> int:
         """How many trainings like this worker's the Ray cluster has room for."""
-        return int(self._call("size up the cluster", self.parallel, function="tunegate.worker.by_ray:jobs_at_once"))
+        return int(self._call("size up the cluster", self.rendezvous, function="tunegate.worker.by_ray:jobs_at_once"))
 
     def device(self) -> str:
         """The kind of device and the precision that it computes in."""
@@ -99,10 +142,11 @@ class Worker:
         report: Callable[[Step], None] = lambda step: None,
         function: str | None = None,
     ) -> Any:
-        process, rendezvous = self.process, None if function else self.rendezvous
+        process = self.child.process
+        rendezvous = None if function else self.rendezvous
         assert process.stdin
         assert process.stdout
-        request = Request(
+        request = WorkerRequest(
             method=self.method,
             verb=verb,
             job=job and job.model_dump(mode="json"),
@@ -111,6 +155,7 @@ class Worker:
             function=function,
         )
         self.has_answered.clear()
+        self.child.is_busy = True
         with suppress(BrokenPipeError):  # the worker has ended, which is reported below
             print(request.model_dump_json(), file=process.stdin, flush=True)
         for line in process.stdout:
@@ -119,10 +164,11 @@ class Worker:
             match json.loads(line):
                 case {"step": step}:
                     report(Step.model_validate(step))
-                case {"warning": message}:
-                    logger.warning("%s", message)
+                case {"log": message, "level": level}:
+                    logger.log(level, "%s", message)
                 case {"result": result}:
                     self.has_answered.set()
+                    self.child.is_busy = False
                     return result
                 case {"refusal": message, "bad_input": bad_input}:
                     raise InputError(message) if bad_input else TunegateError(message)
@@ -161,18 +207,29 @@ def are_devices_free(home: Home, parallel: Train) -> bool:
 
 def devices_of(parallel: Train | None) -> list[str]:
     """The devices of this machine that a worker takes. Without a GPU, they stand for the CPU."""
-    count = 1 if parallel is None else 0 if parallel.launcher == "ray" else parallel.workers
+    if parallel is None:
+        count = 1
+    elif parallel.launcher == "ray":
+        count = 0
+    else:
+        count = parallel.workers
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
 
 
 def _device_lock(gpu: str) -> str:
-    """Machines may share the state folder. Containers on one machine share its devices, and its boot id."""
+    """The name of a device's lock, which is unique to this machine.
+
+    Machines may share the state folder. Containers on one machine share its devices, and its boot id.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"device-{quote(gpu, safe='')}-{digest(boot.read_text() if boot.exists() else socket.gethostname())[:8]}"
 
 
 def require_ray() -> None:
-    """tunegate starts no cluster of its own, which would be open to the network."""
+    """Raise unless Ray is installed and RAY_ADDRESS names a cluster.
+
+    tunegate starts no cluster of its own, which would be open to the network.
+    """
     if not find_spec("ray"):
         raise InputError("train.launcher: ray is not installed. Install tunegate with its extra [ray].")
     if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):

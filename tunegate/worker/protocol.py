@@ -1,4 +1,4 @@
-"""The requests that a worker process gets, and the events that it answers with: steps, warnings, and an end."""
+"""The requests that a worker process gets, and the events that it answers with: steps, lines of the log, and an end."""
 
 import gc
 import json
@@ -35,7 +35,7 @@ class Rendezvous(BaseModel):
     log: Path
 
 
-class Request(BaseModel):
+class WorkerRequest(BaseModel):
     method: str
     verb: Verb
     job: Any
@@ -57,7 +57,7 @@ def to_standard_output() -> Send:
     return lambda event: print(json.dumps(event) + "\n", end="", file=stream, flush=True)
 
 
-def perform(request: Request, send: Send) -> Any:
+def perform(request: WorkerRequest, send: Send) -> Any:
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"  # or transformers asks the Hub to convert the user's model
     from tunegate.worker.contention import yielding_when_busy
 
@@ -65,7 +65,7 @@ def perform(request: Request, send: Send) -> Any:
         return _result(request, send)
 
 
-def _result(request: Request, send: Send) -> Any:
+def _result(request: WorkerRequest, send: Send) -> Any:
     chosen = method(request.method)
     gc.collect()  # an earlier job's model would count as memory in use
     match request.verb:
@@ -89,13 +89,14 @@ def _result(request: Request, send: Send) -> Any:
 
 @contextmanager
 def reporting(send: Send) -> Iterator[None]:
-    """Sends tunegate's warnings, and an error that ends the block."""
+    """Sends tunegate's log, and an error that ends the block."""
 
-    class Warnings(logging.Handler):
+    class Relay(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            send({"warning": record.getMessage()})
+            send({"log": record.getMessage(), "level": record.levelno})
 
-    logger, handler = logging.getLogger("tunegate"), Warnings(logging.WARNING)
+    logger = logging.getLogger("tunegate")
+    handler = Relay(logging.INFO)
     logger.addHandler(handler)
     try:
         yield

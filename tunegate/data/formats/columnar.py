@@ -45,21 +45,22 @@ def read_parquet(file: File, array: str | None = None) -> Iterator[Sheet]:
 
 
 def _require_modest_decoding(file: File, decoded: int) -> None:
-    """Decoded values may be four times as large as unpacked bytes, since padding and system prompts repeat."""
+    """Guard against decompression bombs. Decoded values get 4 times the limit, as padding and system prompts repeat."""
     require_modest_inflation(file.name, file.path.stat().st_size, decoded // 4)
 
 
 def _repeated_bytes(file: File, parquet: pq.ParquetFile, group: int) -> Iterator[int]:
-    """For each column with a dictionary, the size that its values will have. The metadata counts each only once.
+    """The decoded size of each dictionary-encoded or fixed-length column. The metadata counts repeated values once.
 
-    Of a very large column only the start is read, since this reading holds all its distinct values in memory.
+    A very large column's size is extrapolated from its first batch, since reading it holds its dictionary in memory.
     """
     columns = parquet.metadata.row_group(group)
     for at, chunk in enumerate(map(columns.column, range(columns.num_columns))):
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
             yield chunk.num_values * parquet.schema.column(at).length
         elif chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-            path, is_large = chunk.path_in_schema, chunk.total_uncompressed_size > _SCANNED_BYTES
+            path = chunk.path_in_schema
+            is_large = chunk.total_uncompressed_size > _SCANNED_BYTES
             with pq.ParquetFile(file.path, metadata=parquet.metadata, read_dictionary=[path]) as encoded:
                 size = _BATCH_ROWS if is_large else max(1, columns.num_rows)
                 for batch in islice(encoded.iter_batches(size, row_groups=[group], columns=[path]), 1):
@@ -103,7 +104,8 @@ def _compressed_bytes(file: File) -> int:
 
 def _decoded_bytes(values: pa.Array) -> int:
     """The size of the values once each is written out, where a dictionary, a run or a view shares them."""
-    kind, own = values.type, _VALUE_BYTES * len(values)
+    kind = values.type
+    own = _VALUE_BYTES * len(values)
     if isinstance(values, pa.ExtensionArray):
         return _decoded_bytes(values.storage)
     if isinstance(values, pa.DictionaryArray) and not pa.types.is_nested(kind.value_type):
@@ -175,7 +177,7 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
 
 
 def _restore(value: Any, feature: Any) -> Any:
-    """Undo what a columnar file does to a value: class names become numbers, and objects gain each other's keys."""
+    """Undo the columnar encoding: turn class ids back into names, parse JSON cells, and drop null struct fields."""
     feature = feature[0] if isinstance(feature, list) else feature
     feature = feature if isinstance(feature, dict) else {}
     if feature.get("_type") == "ClassLabel" and isinstance(value, int):

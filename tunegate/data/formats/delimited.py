@@ -56,14 +56,17 @@ def read_delimited(file: File) -> Iterator[Sheet]:
 def _find_header(head: list[str], file: File) -> tuple[_Dialect, int]:
     """The dialect, and the number of title lines above the header."""
     hint = _EXCEL_HINT.fullmatch(head[0])
-    delimiters = hint[1] if hint else "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
-    skipped, candidates = int(bool(hint)), []
+    by_likelihood = "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
+    delimiters = hint[1] if hint else by_likelihood
+    skipped = 1 if hint else 0
+    candidates = []
     for dialect in map(_Dialect, delimiters):
         rows = [next(dialect.reader([line], strict=False), []) for line in head[skipped:]]
         ratings = enumerate(rate_headers(rows, file.data.columns), skipped)
         candidates += [(rating, dialect, at) for at, rating in ratings]
     _, dialect, at = max(candidates, key=itemgetter(0), default=((), _Dialect(","), 0))
-    # Where Excel's delimiter is the semicolon, it quotes no comma, and a single column shows no semicolon.
+    # A header without any delimiter means a single column. Its cells may hold unquoted commas, because Excel does not
+    # quote them in locales whose delimiter is the semicolon.
     if dialect.delimiter == "," and not hint and "," not in head[at]:
         return _Dialect(_NO_DELIMITER), at
     return replace(dialect, spaced=f"{dialect.delimiter} " in head[at]), at
@@ -71,7 +74,8 @@ def _find_header(head: list[str], file: File) -> tuple[_Dialect, int]:
 
 def _quotes_are_text(lines: Iterable[str], dialect: _Dialect) -> bool:
     """Many TSV files quote nothing. Such a file has the same number of tabs on each line, and breaks CSV's rules."""
-    tabs, breaks_rules = set(), False
+    tabs = set()
+    breaks_rules = False
     for line in lines:
         if line.strip():
             tabs.add(line.count("\t"))
@@ -96,7 +100,8 @@ def _rows(
             yield line
 
     reader = dialect.reader(watched())
-    start, width = skipped + 1, 0
+    start = skipped + 1
+    width = 0
     while True:
         try:
             cells = next(reader, None)

@@ -83,10 +83,12 @@ def _document_rows(file: File, text: Decoded) -> Iterator[Row]:
 
 def _values(document: str) -> Iterator[tuple[int, int, Any]]:
     """The items of each top-level list, and each other top-level value, with where they stand."""
-    at, in_list = _skip(_SPACE, document, 0), False
+    at = _skip(_SPACE, document, 0)
+    in_list = False
     while at < len(document) or in_list:
         if document.startswith("]" if in_list else "[", at):
-            at, in_list = _skip(_SPACE, document, at + 1), not in_list
+            at = _skip(_SPACE, document, at + 1)
+            in_list = not in_list
             continue
         value, end = parse_json_at(document, at)
         yield at, end, value

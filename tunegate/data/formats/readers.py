@@ -81,9 +81,9 @@ def read_file(file: File, readers: Readers, temporary: Path) -> Iterator[Sheet]:
 
 @contextmanager
 def _unchanged(file: File, before: os.stat_result) -> Iterator[None]:
-    """A file that was written to during the block may have given only a part of its rows, or seemed damaged.
+    """Raise a transient error if the file is modified during the block, since the read may have been partial.
 
-    Its digest would not tell, since an export may write the same bytes again.
+    This compares the inode, size and modification time. A digest would miss an export that rewrites the same bytes.
     """
 
     def require_unchanged() -> None:
@@ -104,7 +104,8 @@ def _unchanged(file: File, before: os.stat_result) -> Iterator[None]:
 def _unpack(file: File, target: Path) -> None:
     try:
         with gzip.open(file.path) as source, target.open("wb") as sink:
-            packed, values = file.path.stat().st_size, 0
+            packed = file.path.stat().st_size
+            values = 0
             while block := source.read(2**20):
                 sink.write(block)
                 values += sum(map(block.count, b"\n\r,[{"))

@@ -67,7 +67,7 @@ def require_modest_inflation(name: str, packed: int, unpacked: int) -> None:
 
 
 def require_modest_count(name: str, packed: int, count: int, what: str, *, for_each_byte: int) -> None:
-    """Many tiny things take far more time and memory than their bytes suggest."""
+    """Guard against a small file that expands to very many rows or values, which cost far more than their bytes."""
     if count > (most := for_each_byte * max(packed, _ALWAYS_COUNTED_BYTES)):
         raise InputError(
             f"{name}: it unpacks to more than {most:,} {what}, which is the limit for a file of its size.\n"
@@ -115,4 +115,6 @@ def rate_headers(head: Sequence[Sequence[str]], columns: Columns | None) -> Iter
     for position, names in enumerate(rows):
         known = recognised(names, columns)
         is_known = known > 1 or known == len(names) == 1 or (known == 1 and position == 0)
-        yield min(known, 2) * is_known, min(len(names), 2), 2 * len(names) > usual, -position, len(names)
+        known_names = min(known, 2) if is_known else 0
+        is_wide_enough = 2 * len(names) > usual
+        yield known_names, min(len(names), 2), is_wide_enough, -position, len(names)

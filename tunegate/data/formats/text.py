@@ -57,10 +57,10 @@ class Decoded:
 
 
 def _encoding(file: File) -> str:
-    """The file's encoding. chardet tells binary formats, but is not left to choose the encoding.
+    """The file's encoding. chardet is used only to recognise binary formats.
 
-    One stray byte makes it overlook a byte order mark, and take UTF-8 for Windows-1252. It takes a little Shift JIS
-    for Cyrillic. Each of those would garble every row unnoticed.
+    Its guesses at an encoding would silently garble every row: one stray byte makes it overlook a byte order mark and
+    take UTF-8 for Windows-1252, and it takes short Shift JIS text for Cyrillic.
     """
     with file.path.open("rb") as stream:
         head = stream.read(4096)

@@ -48,7 +48,9 @@ def read_workbook(file: File) -> Iterator[Sheet]:
             grids = [_Grid(file, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"]
             grids = [grid for grid in grids if grid.header]
             best = max((grid.known for grid in grids), default=0)
-            chosen = [grid for grid in grids if grid.known == best][: None if best else 1]
+            chosen = [grid for grid in grids if grid.known == best]
+            if not best:
+                chosen = chosen[:1]
             for title in sorted(set(book.sheetnames) - {grid.title for grid in chosen}):
                 why = "lacks the columns" if title in {grid.title for grid in grids} else "is hidden or empty"
                 file.note(f"{file.name}: worksheet {title} was skipped. It {why}.")
@@ -79,7 +81,7 @@ class _Grid:
         return under_header(self.name, self.header[:width], self._read(self._at + 2, None, width))
 
     def _read(self, first: int, last: int | None, width: int | None) -> Iterator[tuple[int, list[Any]]]:
-        """openpyxl fills the gap before a far row with one empty row over and over, which is passed over quickly."""
+        """The numbered rows. Without `last`, the empty row that openpyxl repeats to fill a gap is skipped."""
         previous = None
         try:
             for number, cells in enumerate(self._sheet.iter_rows(first, last, max_col=width), first):
@@ -125,6 +127,7 @@ def _number(value: float, code: str) -> str | None:
     if code.lower() in ("general", "@"):
         return PlainNumber(value if isinstance(value, int) else f"{value:.15g}")
     sections = re.sub(r"\[[A-Za-z]+\d*\]", "", code).split(";")  # less the colours
+    # An Excel number format has up to three sections for numbers: positive;negative;zero.
     own_section = 1 if value < 0 else 2 if value == 0 else 0
     has_own = own_section < len(sections)
     match = _NUMBER.fullmatch(sections[own_section if has_own else 0])
@@ -134,10 +137,12 @@ def _number(value: float, code: str) -> str | None:
     number = abs(Decimal(f"{value:.15g}")) * (100 if "%" in re.sub(r'"[^"]*"|\\.', "", before + after) else 1)
     places = len(decimals + optional)
     rounded = number.scaleb(places).to_integral_value(ROUND_HALF_UP).scaleb(-places)
-    whole, _, fraction = format(rounded, f"{',' * (',' in grouping)}.{places}f").partition(".")
+    thousands = "," if "," in grouping else ""
+    whole, _, fraction = format(rounded, f"{thousands}.{places}f").partition(".")
     fraction = fraction.rstrip("0").ljust(len(decimals), "0")
     digits = whole.zfill(len(zeros)) + (f".{fraction}" if fraction else "")
-    return ("-" * (value < 0 and not has_own) + _literal(before) + digits + _literal(after)).strip()
+    sign = "-" if value < 0 and not has_own else ""
+    return (sign + _literal(before) + digits + _literal(after)).strip()
 
 
 def _literal(code: str) -> str:

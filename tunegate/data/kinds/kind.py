@@ -1,3 +1,5 @@
+"""What a kind of record consists of."""
+
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,9 +8,9 @@ from typing import Any
 from tunegate.config.data import Columns, Data
 from tunegate.data.blocks import Codes
 from tunegate.data.formats.readers import Readers
-from tunegate.data.records import Record
 from tunegate.data.shapes.columns import Cells, Shape
 from tunegate.data.shapes.content import Remark
+from tunegate.records import Record
 from tunegate.store.attachments import Attachments, Collector
 
 

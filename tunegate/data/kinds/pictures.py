@@ -14,10 +14,10 @@ from tunegate.data.formats.columnar import read_arrow, read_parquet
 from tunegate.data.formats.image_folder import read_image_folder
 from tunegate.data.formats.readers import Readers
 from tunegate.data.kinds.kind import Kind
-from tunegate.data.records import Picture
 from tunegate.data.shapes.columns import Cells, ShapeError, find, listed, text_column
 from tunegate.data.shapes.content import Remark, said_as_json
 from tunegate.errors import brief
+from tunegate.records import Picture
 from tunegate.store.attachments import Collector, key_of
 
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP")
@@ -36,7 +36,9 @@ def _detect(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> d
 def _build(parts: dict[str, Any], attachments: Collector, remark: Remark) -> Picture:
     if not (caption := said_as_json(parts["caption"], "the caption", remark).strip()):
         raise RowError("empty", "the caption is empty")
-    return (_of_latents if "vae" in parts else _of_image)(caption, parts, attachments)
+    if "vae" in parts:
+        return _of_latents(caption, parts, attachments)
+    return _of_image(caption, parts, attachments)
 
 
 def _of_image(caption: str, parts: dict[str, Any], attachments: Collector) -> Picture:
@@ -45,7 +47,8 @@ def _of_image(caption: str, parts: dict[str, Any], attachments: Collector) -> Pi
         content = cell.read_bytes() if isinstance(cell, Path) else cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(content, bytes):
             raise malformed("the image column holds no image's bytes")
-        key, image = key_of(content), Image.open(io.BytesIO(content), formats=FORMATS)
+        key = key_of(content)
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
         if key not in attachments:  # so each is decoded once
             image.load()
         is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -53,7 +56,9 @@ def _of_image(caption: str, parts: dict[str, Any], attachments: Collector) -> Pi
         raise malformed(f"it is not an image in one of the formats {', '.join(FORMATS)}") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise malformed(f"the image cannot be read: {brief(error)}") from None
-    width, height = image.size[:: -1 if is_turned else 1]
+    width, height = image.size
+    if is_turned:  # EXIF says to rotate it by a quarter turn
+        width, height = height, width
     return Picture(caption=caption, attachment=attachments.add(content, key), width=width, height=height)
 
 

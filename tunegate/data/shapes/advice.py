@@ -1,4 +1,4 @@
-"""What to tell a user whose columns cannot be read. A suggestion is tried on the rows first, and none is a guess."""
+"""Suggests `data.columns` settings when detection fails. Each suggestion is first tried on a sample of the rows."""
 
 import json
 import re
@@ -9,7 +9,6 @@ from statistics import median
 from typing import Any
 
 from tunegate.data.accounting import RowError
-from tunegate.data.records import Record, gist
 from tunegate.data.shapes.columns import (
     BESIDE_A_PROMPT,
     Cells,
@@ -24,6 +23,7 @@ from tunegate.data.shapes.dialects import COLUMNS, MARKS, ROLES, Names
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.turns import listed_turns, parsed, turns_in
 from tunegate.data.shapes.values import as_text
+from tunegate.records import Record, gist
 from tunegate.wording import quoted
 
 _LIKELY = Names(
@@ -115,7 +115,7 @@ def _is_data(names: list[str], sample: Sequence[Cells]) -> bool:
 
 
 def _readings(sample: Sequence[Cells], pairs: bool) -> Iterator[Shape]:
-    """The shapes that the columns' names and values leave no doubt about."""
+    """The candidate shapes that the columns' names and values clearly support."""
     found = by_name(sample[0])
     beside = {
         name for part, own in found.items() if part in BESIDE_A_PROMPT or part.startswith(OPTION_PART) for name in own
@@ -138,8 +138,10 @@ def _readings(sample: Sequence[Cells], pairs: bool) -> Iterator[Shape]:
         return
     if not answers and len(rest) == 1 and prompts and rest[0].part is None:
         is_known_way_round = named or not rest[0].is_wordy or (prompts[0].asks and not rest[0].asks)
-        answers, rest = rest if is_known_way_round else [], []
-    # A text that may be the answer never goes into the prompt, and beside it a label is no sure answer.
+        answers = rest if is_known_way_round else []
+        rest = []
+    # An unexplained column of free text might be the answer. While there is one, it is not put into the prompt, and a
+    # short label is not suggested as the answer.
     unread = [each for each in rest if each.is_wordy]
     answers = [each for each in answers if each.is_wordy] or answers
     if prompts and [each.part for each in unread] in ([], ["input"]):
@@ -160,7 +162,7 @@ def _alternates(cell: Any) -> bool:
 
 
 def _columns(sample: Sequence[Cells]) -> Iterator[_Column]:
-    """The places that most rows have a value in, less those that are about the row or the same in all."""
+    """The candidate columns and paths: filled in most rows, and neither metadata, row numbers nor constant."""
     first_row = {name: parsed(cell) for name, cell in sample[0].items()}
     for place, name in islice(_leaves(first_row, "", "", 0), _MOST_COLUMNS):
         if is_about_the_row(name) or _NO_TEXT_TO_LEARN.fullmatch(plain(name)) or MARKS(name) not in (None, "label"):
@@ -208,7 +210,7 @@ def _with_known_parts(reading: Shape, cells: Cells) -> Shape:
 
 
 def _tried(shape: Shape, sample: Sequence[Cells], read: Reader) -> str | None:
-    """The first example that a shape makes, if it makes one of nearly every row."""
+    """A sentence that shows the first example under this shape, or None if too few of the rows convert."""
     records = []
     for cells in sample:
         try:

@@ -5,7 +5,6 @@ from typing import Any
 
 from tunegate.config.data import FIELD
 from tunegate.data.accounting import MARKED_BAD, RowError, unsure
-from tunegate.data.records import Chat, Record, Text
 from tunegate.data.shapes.content import Remark, has_parts, is_typed_parts, said_as_json, text_of_content
 from tunegate.data.shapes.dialects import (
     COLUMNS,
@@ -33,6 +32,7 @@ from tunegate.data.shapes.turns import (
     unnested,
 )
 from tunegate.data.shapes.values import as_flag, as_json_object, as_text
+from tunegate.records import Chat, Record, Text
 from tunegate.wording import quoted
 
 Parts = dict[str, Any]
@@ -132,8 +132,10 @@ def with_context(parts: Parts, turns: list[Turn], remark: Remark) -> list[Turn]:
     ):
         return turns
     texts = [text_of_content(fields(unnested(turn), TURN_KEYS).get("content"), "the prompt", remark) for turn in turns]
-    said, given = "\n".join(texts), cell_text(parts.get("input"), "the input", remark)
-    more = [given] * (given.strip() not in said) + _missing_from(said, parts, remark)
+    said = "\n".join(texts)
+    given = cell_text(parts.get("input"), "the input", remark)
+    more = [] if given.strip() in said else [given]
+    more += _missing_from(said, parts, remark)
     return [
         *turns[: asked[-1]],
         {"role": "user", "content": _joined([texts[asked[-1]], *more])},
@@ -151,7 +153,11 @@ def _missing_from(prompt: str, parts: Parts, remark: Remark) -> list[str]:
 
 
 def answer_turns(answer: Any, prompt: list[Any], remark: Remark, reasoning: Any = None) -> list[Any]:
-    """An answer in JSON may look like turns, so they count only if they are the assistant's, or repeat the prompt."""
+    """An answer cell as turns.
+
+    A JSON answer can look like turns, so it is read as turns only if it starts with the assistant or repeats the
+    prompt.
+    """
     if turns := sure_turns_in(answer):
         if role_of(turns[0]) in ANSWERING:
             return turns
@@ -165,6 +171,7 @@ def answer_turns(answer: Any, prompt: list[Any], remark: Remark, reasoning: Any 
 
 
 def untrained(turns: list[Any]) -> list[Any]:
+    """The turns, with weight 0 on all but the user's, so that they are context and add nothing to the loss."""
     return [turn | {"weight": 0} if isinstance(turn, dict) and role_of(turn) != "user" else turn for turn in turns]
 
 
@@ -176,7 +183,7 @@ def _shared_turns(prompt: list[Any], turns: list[Turn]) -> int:
 
 
 def with_request(parts: Parts, part: str) -> Parts:
-    """The parts, with the turns, the system prompt and the tools of a request that one of them holds."""
+    """If `parts[part]` is a logged API request, unpack its turns, system prompt and tools into the parts."""
     request = parts[part] if isinstance(parts[part], list) else parsed(parts[part])
     if not isinstance(request, dict) or not (turns := sure_turns_in(request)):
         return parts
@@ -207,7 +214,7 @@ def _joined(pieces: list[str]) -> str:
 
 
 def _flagged(turns: list[Any], cell: Any) -> list[Any]:
-    """The turns, with a row's flags on them: one for each turn, one for each answer, or one for all."""
+    """Apply a row's loss mask to its turns. The mask has a flag per turn, a flag per answer, or one flag for all."""
     if cell in (None, "") or ROLES(cell) == "user":
         return turns
     listed = structure(cell, "the loss mask") if as_flag(cell) is None and as_text(cell).startswith("[") else None

@@ -1,4 +1,18 @@
-"""Works out which column of a row holds what: from the settings, from the columns' names, or from what they hold."""
+"""Works out which column of a row holds what: from the settings, from the columns' names, or from what they hold.
+
+The result is a `Shape`, which maps each part of a record to a column or a JMESPath expression, as in {"prompt":
+"question", "completion": "reply.text"}. `detect` goes through these steps:
+
+- If `data.columns` is set, it is used as given, and nothing is inferred.
+- Column names are looked up in the synonym tables of `dialects.py`. A name with other common meanings, such as
+  "article" or "options", counts only if the cell looks the part.
+- If the names do not settle it, the cells are searched for chat turns, as in a log of requests and responses.
+- A text column is plain text to train on, if all the other columns are metadata or ignored.
+
+Training on the wrong column would fail silently, so ambiguity is never resolved by a guess. It raises a `ShapeError`
+with the possible readings, and the user has to name the columns. Detection sees only the first row that has a given set
+of columns, so that row has to be typical.
+"""
 
 import json
 import re
@@ -27,7 +41,7 @@ Cells = Mapping[str, Any]
 Shape = dict[str, str]
 """The column, or the path into the row, for each part of a record."""
 BESIDE_A_PROMPT = ("input", "passage", "options", "system", "history", "tools")
-# Beside `text`, any other column may be its answer, unless it is clearly about the row.
+# The names of metadata columns. Next to `text`, any other column might be its answer.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(id|idx|index|uuid|url|source|title|date|time|timestamp|at|meta|metadata|language|lang|author|file|path)"
     r"|unnamed_\d+|index_level_\d+|"
@@ -40,12 +54,14 @@ _REQUIRED = ("prompt", "completion", "messages", "text", "chosen", "rejected")
 class ShapeError(Exception):
     """The columns do not say, or do not say clearly, what to train on.
 
-    `readings` are the shapes that the names allow, if there are several. `needs_advice` says that no remedy is given.
+    `readings` are the candidate shapes. `needs_advice` means that the message has no remedy yet, so the caller adds one
+    from `advice.py`.
     """
 
     def __init__(self, message: str, *readings: Shape, needs_advice: bool = False) -> None:
         super().__init__(message)
-        self.readings, self.needs_advice = readings, needs_advice or bool(readings)
+        self.readings = readings
+        self.needs_advice = needs_advice or bool(readings)
 
     @property
     def ambiguous(self) -> bool:
@@ -58,6 +74,7 @@ def plain(name: str) -> str:
 
 
 def is_about_the_row(name: str) -> bool:
+    """Whether a column is metadata, such as an id, a date or the name of a split."""
     return bool(_ABOUT_THE_ROW.fullmatch(plain(name))) or MARKS(name) in ("split", "subset", "is_test", "is_train")
 
 
@@ -140,7 +157,7 @@ def by_name(cells: Cells) -> dict[str, list[str]]:
 
 
 def _may_be(part: str, cell: Any) -> bool:
-    """Whether a cell bears out a name that has other meanings too, as an article's number or a model's options have."""
+    """Whether a cell's content confirms an ambiguous column name: "article" may be a passage or a product number."""
     if not cell:
         return part != "messages"
     if part == "passage":
@@ -151,7 +168,7 @@ def _may_be(part: str, cell: Any) -> bool:
 
 
 def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pairs: bool = False) -> Shape:
-    """`cells` is the first row that has these columns."""
+    """The shape of the rows that have these columns. `cells` is the first of them."""
     names = list(cells)
     if columns and bool(columns.chosen) != pairs:
         wanted = "needs chosen and rejected" if pairs else "takes no chosen and rejected. For those, set method: dpo"
@@ -182,10 +199,12 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
         return (is_request and _by_content(cells, found)) or _one_each(found, "messages", "system", "tools")
     if found["completion"]:
         if not found["prompt"] and found["input"] and found["text"]:
-            found["prompt"], found["input"] = found["text"] + found["input"], []
+            found["prompt"] = found["text"] + found["input"]
+            found["input"] = []
         for stand_in in ("input", "text"):
             if not found["prompt"]:
-                found["prompt"], found[stand_in] = found[stand_in], []
+                found["prompt"] = found[stand_in]
+                found[stand_in] = []
         if found["prompt"]:
             options = [part for part in found if part.startswith(OPTION_PART)]
             return _one_each(found, "prompt", "completion", "reasoning", *BESIDE_A_PROMPT, *options)
@@ -195,7 +214,12 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
     if found["text"] and telling == found["text"]:
         return _one_each(found, "text")
     prompts = found["prompt"] + found["input"] + found["text"]
-    missing = "prompt" if found["completion"] else "answer" if prompts else "prompt or answer"
+    if found["completion"]:
+        missing = "prompt"
+    elif prompts:
+        missing = "answer"
+    else:
+        missing = "prompt or answer"
     raise ShapeError(f"no {missing} column among {listed(names)}.", needs_advice=True)
 
 
@@ -226,7 +250,8 @@ def _require_whole_conversations(cells: Cells, found: dict[str, list[str]]) -> N
 
 def _is_a_text_to_work_on(cells: Cells, found: dict[str, list[str]], ignore: Collection[str]) -> bool:
     """Whether a dialogue is prose beside another column, which may be its summary or its label."""
-    dialogue, known = cells[found["messages"][0]], {name for own in found.values() for name in own}
+    dialogue = cells[found["messages"][0]]
+    known = {name for own in found.values() for name in own}
     is_prose = isinstance(dialogue, str) and dialogue.lstrip()[:1] not in ("[", "{", "<", "")
     return is_prose and any(name not in known and name not in ignore and not is_about_the_row(name) for name in cells)
 
@@ -263,11 +288,14 @@ def _pair(cells: Cells, found: dict[str, list[str]], ignore: Collection[str]) ->
     others = [name for name in cells if name not in known and name not in ignore and not is_about_the_row(name)]
     if found["rejected"] and not found["chosen"]:  # the usual columns hold the better answer
         whole = [name for name in found["messages"] if _ends_in_an_answer(cells[name])]
-        found["chosen"], found["messages"] = whole or found["completion"], [] if whole else found["messages"]
+        found["chosen"] = whole or found["completion"]
+        if whole:
+            found["messages"] = []
     # Beside a prompt, `messages` is the chosen conversation once more. Alone, it is ShareGPT's prompt.
     for stand_in in ("messages", "input", "text"):
         if not found["prompt"]:
-            found["prompt"], found[stand_in] = found[stand_in], []
+            found["prompt"] = found[stand_in]
+            found[stand_in] = []
     if missing := [part for part in ("chosen", "rejected") if not found[part]]:
         raise ShapeError(f"no {' or '.join(missing)} column among {listed(list(cells))}.", needs_advice=True)
     if not found["prompt"] and (unknown := [name for name in others if not _ABOUT_THE_PAIR.search(plain(name))]):
@@ -288,6 +316,7 @@ def configured(names: Sequence[str], columns: Columns) -> Shape:
 
 
 def _one_each(found: dict[str, list[str]], *parts: str) -> Shape:
+    """The shape with one column for each of these parts that has any. Several candidates raise a ShapeError."""
     chosen = {part: found[part][0] for part in parts if found[part]}
     for part in chosen:
         if len(found[part]) > 1:

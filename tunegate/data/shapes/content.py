@@ -12,7 +12,7 @@ from tunegate.data.shapes.values import as_flag, as_object, as_text
 from tunegate.wording import quoted
 
 Remark = Callable[[str], None]
-"""Takes a clause about how a row was read, for the user to hear."""
+"""A callback that collects a note for the user on how a row was read."""
 ANSWER = "an answer"
 _PYTHON = re.compile(r"\[?\[?\{'|\[\[?'|\[\w+Message\(")
 _KEYS_OF_TEXT = {"type", "text", "value", "content", "annotations", "logprobs", "citations", "cache_control"}
@@ -38,7 +38,7 @@ def text_of_content(content: Any, what: str, remark: Remark) -> str:
 
 
 def said_as_json(value: Any, what: str, remark: Remark) -> str:
-    """A cell as text. A list or an object becomes JSON, which the user hears of."""
+    """A cell as text. A list or an object becomes JSON, with a remark to the user."""
     if isinstance(value, list | dict) and value:
         remark(f"{what} is {'a list' if isinstance(value, list) else 'an object'}, and is trained as JSON text")
     elif isinstance(value, str) and _PYTHON.match(value) and value.rstrip()[-1] in "]}":
@@ -108,7 +108,7 @@ def kind_of_part(part: dict[str, Any]) -> str | None:
 
 
 def is_trained(turn: Turn) -> bool:
-    """Whether no flag of an answer, or of a part of it, switches its loss off."""
+    """Whether an answer, or a part of it, counts in the loss. It does unless one of its flags masks it."""
     trained = True
     metadata = turn.get("metadata")
     nested = [each for each in metadata.items() if TURN_KEYS(each[0])] if isinstance(metadata, dict) else []

@@ -14,7 +14,7 @@ def squashed(name: str) -> str:
 
 
 class Names:
-    """The meaning of each of some names."""
+    """A synonym table. With `Names(prompt="question query")`, a call with "Query" returns "prompt"."""
 
     def __init__(self, **spellings: str) -> None:
         self.meanings = {squashed(name): meaning for meaning, names in spellings.items() for name in names.split()}

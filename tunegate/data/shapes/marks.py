@@ -1,15 +1,18 @@
-"""Columns that are no part of a conversation, and that change what it means. Each is honoured, or refused by name."""
+"""Side columns that change what a row means, such as its split, a rating or an image.
+
+Each is either honoured, or reported by name in a remark or an error.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, RowError, unsure
-from tunegate.data.records import Record, strings
 from tunegate.data.shapes.columns import BESIDE_A_PROMPT, Cells, Shape, by_name, cell_at
 from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.dialects import COLUMNS, MARKS, MEDIA_PLACEHOLDER, SPLITS, VERDICTS, squashed
 from tunegate.data.shapes.options import OPTION_PART
 from tunegate.data.shapes.values import as_flag, as_text
+from tunegate.records import Record, strings
 from tunegate.wording import quoted
 
 MARK, BAD_MARK = "mark", "bad mark"
@@ -24,10 +27,12 @@ class Marks:
     def __init__(
         self, unread: Sequence[str], shape: Shape, sample: Sequence[Cells], *, is_configured: bool, is_training: bool
     ) -> None:
-        """If the user has named the columns, a part that they left out is pointed out, and not refused."""
-        self._is_configured, self._named = is_configured, dict(MARKS.among(tuple(unread)))
+        """With `is_configured` (`data.columns` is set), an unread part of the prompt is a remark and not an error."""
+        self._is_configured = is_configured
+        self._named = dict(MARKS.among(tuple(unread)))
         flags = self._named.pop("flags", [])
-        self._named["is_good"] = self._of("is_good") + flags * ("chosen" in shape)
+        pair_flags = flags if "chosen" in shape else []  # on a preference pair, a loss mask keeps or drops the row
+        self._named["is_good"] = self._of("is_good") + pair_flags
         # A column that is called "subset" may as well name a department, of which one is "dev".
         subsets = [name for name in self._of("subset") if all(split_of(cells[name]) for cells in sample)]
         self._splits = [*self._of("split"), *subsets, *_nested_splits(unread, sample)] if is_training else []
@@ -101,7 +106,7 @@ class Marks:
                 remark(f'"{name}" may rate the answer, which is trained whatever it says. {_how_to_ignore(name)}')
 
     def _is_a_thumb_down(self, cell: Any) -> bool:
-        """Beside named columns, a rating may be of what the prompt is about, as in a review."""
+        """Whether a rating is a thumbs-down. Never with `data.columns`, where it may rate a product, as in a review."""
         return verdict_of(cell) is False and not _is_number(cell) and not self._is_configured
 
     def _of(self, *meanings: str) -> list[str]:
@@ -115,11 +120,17 @@ def split_of(cell: Any) -> str | None:
 
 def verdict_of(cell: Any) -> bool | None:
     """Whether a cell says good or bad, if it says either."""
-    flag, word = as_flag(cell), VERDICTS(cell)
-    return flag if flag is not None else word == "good" if word else _THUMBS.get(_spelt(cell))
+    flag = as_flag(cell)
+    word = VERDICTS(cell)
+    if flag is not None:
+        return flag
+    if word:
+        return word == "good"
+    return _THUMBS.get(_spelt(cell))
 
 
 def _names_the_answer(name: str, shape: Shape, sample: Sequence[Cells]) -> bool:
+    """Whether a two-valued column maps one to one onto the answers, and so is a class and not a quality mark."""
     pairs = {(_spelt(cells.get(shape.get("completion", ""))), _spelt(cells[name])) for cells in sample}
     return len(pairs) == len(dict(pairs)) == 2 < len(sample)
 
@@ -156,7 +167,8 @@ def _is_empty(cell: Any) -> bool:
 
 def _is_within(cell: Any, record: Record) -> bool:
     """Whether all of a cell's text is in the record, as when a column repeats a part of the conversation."""
-    text, pieces = "\n".join(strings(record)), [cell]
+    text = "\n".join(strings(record))
+    pieces = [cell]
     while pieces:
         piece = pieces.pop()
         if isinstance(piece, dict):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunegate.data.accounting import RowError, malformed
-from tunegate.data.records import Message, tool_call
 from tunegate.data.shapes.content import (
     ANSWER,
     Content,
@@ -20,6 +19,7 @@ from tunegate.data.shapes.content import (
 from tunegate.data.shapes.dialects import PART_KEYS, TURN_KEYS, squashed
 from tunegate.data.shapes.turns import Turn, fields, role_of, spelt_roles, structure, unnested
 from tunegate.data.shapes.values import as_list, as_object, as_structure, as_text
+from tunegate.records import Message, tool_call
 from tunegate.wording import quoted
 
 _PLAIN_ROLES = ("system", "user", "assistant")
@@ -69,14 +69,16 @@ def _tools_in(tool: dict[str, Any]) -> Iterator[dict[str, Any]]:
 class _Conversation:
     def __init__(self, remark: Remark) -> None:
         self.messages: list[Message] = []
-        self._remark, self._calls, self._reasoning = remark, 0, ""
+        self._remark = remark
+        self._calls = 0
+        self._reasoning = ""
         self._has_tags = self._has_parts = False
         self._unanswered: list[tuple[Any, dict[str, Any]]] = []  # the id that the data gave each call, and the call
 
     def add(self, turn: Turn) -> None:
         role, content = turn.get("role"), turn.get("content")
         if len(turn) == 2 and role in _PLAIN_ROLES and type(content) is str and content.strip() and not self._reasoning:
-            self.messages.append({"role": role, "content": as_text(content)})  # most turns, at a fraction of the cost
+            self.messages.append({"role": role, "content": as_text(content)})  # the fast path for plain turns
             return
         turn = {"role": "user", **turn} if turn.keys() == {"parts"} else unnested(turn)  # Gemini's default
         role = role_of(turn)
@@ -119,17 +121,18 @@ class _Conversation:
                     raise RowError("empty", "the prompt is empty")
 
     def _answer(self, content: Any) -> Content:
-        """Objects with only a text are parts in a dialect that has such parts, and an answer in JSON in any other."""
+        """An answer's content. {"text": …} is a content part if earlier turns used parts, and otherwise JSON."""
         parts = content if isinstance(content, list) else [content]
         if not self._has_parts and all(isinstance(part, dict) and part.keys() == {"text"} for part in parts):
             return Content(said_as_json(content, ANSWER, self._remark))
         return Content.of(as_one_part(content) if self._has_parts else content, ANSWER, self._remark)
 
     def _assistant(self, turn: Turn, said: Content, *, is_item: bool = False) -> None:
-        """An item is a call that a log lists by itself, although it belongs to the answer before it."""
+        """Add an assistant turn. `is_item` marks a tool call that is logged separately from its answer."""
         message = Message(role="assistant", content=said.text)
         if reasoning := said.reasoning or self._reasoning:
-            message["reasoning_content"], self._reasoning = reasoning, ""
+            message["reasoning_content"] = reasoning
+            self._reasoning = ""
         last = self.messages[-1] if self.messages else message
         if said.calls:
             calls = [self._call(as_object(call, "a tool call")) for call in said.calls]
@@ -142,7 +145,8 @@ class _Conversation:
                 self._unanswered += calls
                 last.setdefault("tool_calls", []).extend(call for _, call in calls)
                 return
-            self._unanswered, message["tool_calls"] = calls, [call for _, call in calls]
+            self._unanswered = calls
+            message["tool_calls"] = [call for _, call in calls]
         elif not said.text.strip():
             raise RowError("empty", "the answer is empty")
         if not is_trained(turn):
@@ -176,7 +180,7 @@ class _Conversation:
         )
 
     def _take_tagged_calls(self) -> None:
-        """Make calls of those that the last answer has in tags. An answer that no result follows stays as written."""
+        """Parse the last answer's <tool_call> tags into tool calls. This is done only when a tool result follows."""
         last = self.messages[-1] if self.messages else Message(role="user", content="")
         if last["role"] == "assistant" and "tool_calls" not in last and (tagged := _CALL_TAGS.findall(last["content"])):
             self._unanswered = [self._call(as_object(structure(call, "a tool call"), "a tool call")) for call in tagged]
@@ -198,7 +202,8 @@ class _Conversation:
             if not (matches := by_id or others):
                 raise malformed("a tool result answers no tool call")
             self._unanswered.remove(matches[0])
-            call, text = matches[0][1], self._result_text(result.get("result"))
+            call = matches[0][1]
+            text = self._result_text(result.get("result"))
             message = Message(role="tool", content=text, tool_call_id=call["id"], name=call["function"]["name"])
             # Most templates print no ids, so only their order ties results to calls.
             at = len(self.messages)

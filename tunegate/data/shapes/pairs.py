@@ -5,8 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from tunegate.data.accounting import IDENTICAL_PAIR, RowError, malformed, unsure
-from tunegate.data.examples import shared_length
-from tunegate.data.records import Chat, Message, Record, Text
 from tunegate.data.shapes.chats import (
     Parts,
     answer_turns,
@@ -25,6 +23,7 @@ from tunegate.data.shapes.turns import (
     turns_in_markup,
 )
 from tunegate.data.shapes.values import as_text
+from tunegate.records import Chat, Message, Record, Text, shared_length
 
 _SHORTEST_PROMPT = 8  # characters. Two answers without a prompt may well both start with "The".
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
@@ -37,7 +36,7 @@ def pair_of(parts: Parts, remark: Remark) -> Record:
     chosen_turns, rejected_turns = map(sure_turns_in, sides)
     lists = list(map(_is_list_of_answers, sides))
     if lists[0] != lists[1] and not all(str(side).startswith("[") and isinstance(side, str) for side in sides):
-        side = ("chosen", "rejected")[lists[1]]
+        side = "rejected" if lists[1] else "chosen"
         raise unsure(
             f"its {side} answer is a list, and a pair has one.\n"
             f"Give each a row of its own, or take the first with a path in data.columns, as in {side}: {side}[0]"

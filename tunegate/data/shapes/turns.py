@@ -48,7 +48,7 @@ def fields(value: dict[str, Any], names: Names) -> dict[str, Any]:
 
 
 def unnested(turn: Turn) -> Turn:
-    """A turn with the keys of the object that some libraries keep its content in."""
+    """Flatten a turn whose content is nested under "data", "kwargs" or "message", as some libraries store it."""
     inner = next((turn[key] for key in _NESTS if isinstance(turn.get(key), dict)), None)
     inner = inner and unnested(inner)
     if inner is None or "content" not in inner or turn.get("content") is not None:
@@ -127,7 +127,7 @@ def structure(cell: Any, what: str) -> Any:
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             with warnings.catch_warnings(action="ignore"):  # about escapes in the user's text
                 value = ast.literal_eval(
-                    _NUMPY.sub(lambda found: (found[1] or "") + "," * bool(found[2]), cell.strip())
+                    _NUMPY.sub(lambda found: (found[1] or "") + ("," if found[2] else ""), cell.strip())
                 )
             if isinstance(value, list | dict):
                 return as_structure(as_text(value), what)
@@ -144,7 +144,7 @@ def turns_in_markup(text: str) -> list[Turn] | None:
 
 
 def listed_turns(cell: Any, what: str, *, may_name_speakers: bool = True) -> list[Any]:
-    """The turns of a cell that can be nothing but a conversation, so that it may also be a transcript or pairs."""
+    """The turns of a cell known to be a conversation. Transcripts and [prompt, answer] pairs are accepted too."""
     if isinstance(cell, str) and cell.lstrip()[:1] not in ("[", "{", ""):
         before, *spoken = _SPEAKER.split(cell)
         said = [{"role": role, "content": text.strip()} for role, text in zip(spoken[::2], spoken[1::2], strict=True)]
@@ -164,7 +164,7 @@ def listed_turns(cell: Any, what: str, *, may_name_speakers: bool = True) -> lis
                 dict(zip(("role", "content"), (part.strip() for part in text.split(":", 1)), strict=False))
                 for text in value
             ]
-        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(value)]
+        return [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(value)]
     if all(isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) for item in value):
         are_names = (
             may_name_speakers and len(value) > 1 and all(item[0].isalpha() and item[0].istitle() for item in value)
@@ -183,9 +183,9 @@ def _zipped(value: Any) -> list[Turn] | None:
 
 
 def sure_turns_in(cell: Any) -> list[Turn] | None:
-    """The turns in a cell that may also be a prompt or an answer in JSON, such as a ticket or a call's transcript.
+    """A stricter `turns_in`, for a cell that may instead be a JSON prompt or answer, such as a support ticket.
 
-    They must have the usual keys, or come inside a wrapper, or be a list that ends with the user.
+    The turns must have the usual keys, or come inside a wrapper, or be an odd-length list that ends with the user.
     """
     value = parsed(cell)
     if not (turns := turns_in(value)):

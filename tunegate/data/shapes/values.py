@@ -12,7 +12,7 @@ MAX_NESTING = 64
 
 
 class Typed(float):
-    """A number in a tool schema, and its own spelling as an answer: 1.10 is not "1.1"."""
+    """A float that remembers its spelling. It is a number in a tool schema, but as an answer 1.10 stays "1.10"."""
 
     text: str
 
@@ -53,7 +53,8 @@ def parse_json_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _depth(value: Any) -> int:
-    depth, level = 0, [value]
+    depth = 0
+    level = [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]

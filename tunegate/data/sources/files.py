@@ -51,7 +51,8 @@ def fetch(
     def shown(path: str) -> str:
         return os.path.relpath(path, root) if Path(path).is_relative_to(root) else path
 
-    path, matches = root / Path(source).expanduser(), _matches(source, root)
+    path = root / Path(source).expanduser()
+    matches = _matches(source, root)
     found = _data_files(LocalFileSystem(), matches, named=path.exists(), readers=readers, note=note, shown=shown)
     if not found:
         problem = "holds no data file" if matches else "matches no file" if glob.has_magic(source) else "does not exist"
@@ -88,7 +89,7 @@ def _matches(source: str, root: Path) -> list[str]:
 
 
 def _without_test_files(files: list[str], note: Callable[[str], None], shown: Callable[[str], str]) -> list[str]:
-    """A name says that a file is test data only if another differs from it in saying that it is training data."""
+    """Drop test files. A file such as x_test.csv counts as one only if a matching x_train.csv is there too."""
     shared = os.path.commonpath(files)
     splits = {file: split_in_name(os.path.relpath(file, shared)) for file in files}
     kinds = set(splits.values())
@@ -121,7 +122,12 @@ def _fetch_remote(
             found = [url]
         else:
             is_pattern = glob.has_magic(path)
-            matches = sorted(system.glob(path)) if is_pattern else [path] * system.exists(path)
+            if is_pattern:
+                matches = sorted(system.glob(path))
+            elif system.exists(path):
+                matches = [path]
+            else:
+                matches = []
             found = _data_files(system, matches, named=not is_pattern, readers=readers, note=note, shown=shown)
         if not found:
             raise FileNotFoundError
@@ -135,7 +141,7 @@ def _fetch_remote(
     except FileNotFoundError:
         raise InputError(f"data.source: there is no data file at {redacted(url)}.") from None
     except Exception as error:
-        # Each file system has its own exceptions. Those that are not a refusal may pass, and are retried.
+        # Each file system has its own exceptions. All but access errors count as transient, and are retried.
         refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
         if refused or "Credentials" in type(error).__name__:
             raise InputError(
@@ -175,7 +181,7 @@ def _data_files(
 
 
 def _require_converted(spreadsheet: str, beside: list[str], readers: Readers, shown: Callable[[str], str]) -> None:
-    """An export in a format that is not read would be missed, unless it has been saved again under the same name."""
+    """Refuse a spreadsheet in an unsupported format, unless a readable file of the same name is next to it."""
     stem = os.path.splitext(spreadsheet)[0]
     is_converted = any(os.path.splitext(other)[0] == stem and readers.of(other) for other in beside)
     if not (is_converted or is_hidden(PurePosixPath(spreadsheet).name)):

@@ -32,7 +32,7 @@ _CONVERTED = "refs/convert/parquet"
 _CONVERTED_FILE = re.compile(r"(?P<folder>(?P<subset>[^/]+)/(?:partial-)?(?P<split>[^/]+?)(?:-part\d+)?)/\d+\.parquet")
 _PROSE = re.compile(r"(?i)\.(txt|md|markdown)(\.gz)?$")
 _SHARD = re.compile(r"(?<!\d)0\d{3}")
-# A sample from a few shards is less even than one from all, so it is taken only where that saves much.
+# A sample from a few shards is less representative, so the download stops early only if that saves a lot.
 _FEWEST_SHARDS, _ENOUGH_BYTES = 8, 2**30
 
 
@@ -50,7 +50,8 @@ def download(
     url = _URL.match(given.hub)
     pasted = {part: unquote(value) for part, value in url.groupdict().items() if value} if url else {"hub": given.hub}
     path = pasted.pop("path", "").rstrip("/")
-    source, api = HubSource(**pasted | given.model_dump(exclude={"hub"}, exclude_none=True)), HfApi()
+    source = HubSource(**pasted | given.model_dump(exclude={"hub"}, exclude_none=True))
+    api = HfApi()
     try:
         info = api.dataset_info(source.hub, revision=source.revision)
         held = api.list_repo_files(info.id, revision=info.sha, repo_type="dataset")
@@ -86,13 +87,16 @@ def _data_files(
     on_card = info.card_data.get("configs") if info.card_data else None
     subsets = _converted_subsets(info, source, held) or on_card
     if source.revision == _CONVERTED and path and "/" not in path:  # a subset's folder has all its splits
-        source, path = source.model_copy(update={"subset": path}), ""
+        source = source.model_copy(update={"subset": path})
+        path = ""
     if path:
-        found, patterns = {file for file in held if f"{file}/".startswith(f"{path}/")}, [path]
+        found = {file for file in held if f"{file}/".startswith(f"{path}/")}
+        patterns = [path]
     else:
         found, patterns = _split(info, _subset(info, subsets, source.subset), source.split or "train", held)
     files = {file for file in found if is_data_file(PurePosixPath(file).name, ROWS)}
-    files = {file for file in files if not _PROSE.search(file)} or files  # text beside tables is about them
+    # Next to data tables, text files are taken for documentation.
+    files = {file for file in files if not _PROSE.search(file)} or files
     files |= {file for file in found if file == path or (file in patterns and ROWS.of(file))}
     files |= {file for file in found if _PROSE.search(file) and _is_asked_for(file, patterns)}
     for file in sorted(found - files):
@@ -124,11 +128,14 @@ def _converted_subsets(info: DatasetInfo, source: HubSource, held: list[str]) ->
 def _split(info: DatasetInfo, subset: dict[str, Any], split: str, held: list[str]) -> tuple[set[str], list[str]]:
     """The split's files, and the patterns that the card lists for it.
 
-    They are looked up among empty stand-ins for the files, since on the Hub the library takes an outage for "no match".
+    The patterns are resolved against empty local placeholder files, because against the Hub `datasets` reports an
+    outage as "no match".
     """
     from datasets import data_files
 
-    inner, listed, found = subset.get("data_dir") or "", subset.get("data_files"), set[str]()
+    inner = subset.get("data_dir") or ""
+    listed = subset.get("data_files")
+    found = set[str]()
     if not _is_inside(inner):
         return found, []
     with TemporaryDirectory() as top:

@@ -6,10 +6,19 @@ from functools import lru_cache
 from typing import Self
 
 from tunegate.data.examples import Rendering
-from tunegate.data.records import Chat, Message
-from tunegate.data.templates.dialect import Dialect, Shape, dialects, marker, shape_of, stand_in
+from tunegate.data.templates.dialect import (
+    TOOL_CALL,
+    Dialect,
+    MessageOutline,
+    Outline,
+    dialects,
+    marker,
+    outline_of,
+    stand_in,
+)
 from tunegate.data.templates.template import RejectedError, Template, any_of
 from tunegate.errors import InputError
+from tunegate.records import Chat, Message
 
 _OTHER_TEMPLATE = "Choose another model, or name a template in model.chat_template."
 _SKIPPED = r"(?:<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>"
@@ -32,7 +41,7 @@ _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedTurn:
     prompt: str
     answer: str
     """Up to and including the end-of-turn token."""
@@ -42,7 +51,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Fit:
-    """How conversations of one shape are handed to the template, and what is lost on the way."""
+    """The dialect in which conversations of one outline go to the template, and what the template drops of them."""
 
     dialect: Dialect
     lost: tuple[str, ...] = ()
@@ -68,15 +77,17 @@ class ChatFormat:
     def load(cls, rendering: Rendering) -> Self:
         return cls(Template.load(rendering), rendering.system_prompt)
 
-    def turns(self, chat: Chat) -> tuple[list[Turn], tuple[str, ...]]:
+    def turns(self, chat: Chat) -> tuple[list[RenderedTurn], tuple[str, ...]]:
         """The turns to train on, and remarks on what had to be changed. Raises `RejectedError`."""
         chat, added = self._with_system_prompt(chat)
         fit = self._checked_fit(chat)
-        turns = [Turn(t.prompt, t.answer, t.position - added) for t in self._turns(chat, fit.dialect)]
+        turns = [RenderedTurn(t.prompt, t.answer, t.position - added) for t in self._turns(chat, fit.dialect)]
         # The stand-in cannot show what a template does to particular words, such as cutting at </think>.
         messages = chat["messages"][added:]
         is_altered = any(not has_all_of(turn.answer, messages[turn.position]) for turn in turns)
-        return turns, fit.remarks + ("the template leaves out part of an answer, so that is not trained",) * is_altered
+        if is_altered:
+            return turns, (*fit.remarks, "the template leaves out part of an answer, so that is not trained")
+        return turns, fit.remarks
 
     def prompt(self, chat: Chat) -> str:
         """The text that the model reads before it answers, exactly as in training."""
@@ -90,9 +101,9 @@ class ChatFormat:
 
     def dialect(self) -> Dialect:
         """How the template takes a conversation that has a system prompt, and tools if it can take those."""
-        system, user, answer = ((role, True, False, 0, False) for role in ("system", "user", "assistant"))
-        call, result = ("assistant", False, False, 1, False), ("tool", True, False, 0, False)
-        fits = map(self._fit, [(False, (system, user, answer)), (True, (system, user, call, result, answer))])
+        system, user, result, answer = map(MessageOutline, ("system", "user", "tool", "assistant"))
+        outlines = Outline((system, user, answer)), Outline((system, user, TOOL_CALL, result, answer), has_tools=True)
+        fits = map(self._fit, outlines)
         plain, tools = (fit.dialect if isinstance(fit, Fit) and not fit.lost else None for fit in fits)
         return replace(plain or next(dialects()), text_arguments=bool(tools and tools.text_arguments))
 
@@ -103,11 +114,11 @@ class ChatFormat:
 
     def _sample(self) -> str:
         """Two plain exchanges, as the template writes them."""
-        shape: Shape = (False, tuple((role, True, False, 0, False) for role in ("user", "assistant") * 2))
+        outline = Outline(tuple(map(MessageOutline, ("user", "assistant", "user", "assistant"))))
         problem = "it leaves out the assistant's words"
         for dialect in dialects():
             try:
-                text = self.template(dialect.translate(stand_in(shape)["messages"]))
+                text = self.template(dialect.translate(stand_in(outline)["messages"]))
             except RejectedError as error:
                 problem = str(error)
                 continue
@@ -116,16 +127,16 @@ class ChatFormat:
         raise InputError(f"The chat template cannot render a plain conversation: {problem}\n{_OTHER_TEMPLATE}")
 
     def _checked_fit(self, chat: Chat) -> Fit:
-        fit = self._fit(shape_of(chat))
+        fit = self._fit(outline_of(chat))
         if isinstance(fit, str):
             raise RejectedError(fit)
         if fit.lost:
             raise InputError(f"the chat template silently leaves out {' and '.join(fit.lost)}.\n{_OTHER_TEMPLATE}")
         return fit
 
-    def _find_fit(self, shape: Shape) -> Fit | str:
+    def _find_fit(self, outline: Outline) -> Fit | str:
         """The dialect that loses least, or why the template rejects them all."""
-        chat = stand_in(shape)
+        chat = stand_in(outline)
         fits, rejections = [], []
         for dialect in dialects():
             try:
@@ -138,7 +149,7 @@ class ChatFormat:
             fits.append(fit)
         return min(fits, key=lambda fit: len(fit.lost)) if fits else rejections[0]
 
-    def _turns(self, chat: Chat, dialect: Dialect) -> list[Turn]:
+    def _turns(self, chat: Chat, dialect: Dialect) -> list[RenderedTurn]:
         messages, tools = chat["messages"], chat.get("tools")
         turns = []
         for position, message in enumerate(messages):
@@ -151,7 +162,7 @@ class ChatFormat:
                 else:
                     bare, reasoning = take_reasoning(message)
                     answer = bridge(prompt, self.template(dialect.translate([*before, bare]), tools), reasoning)
-                turns.append(Turn(prompt, self._closed(answer), position))
+                turns.append(RenderedTurn(prompt, self._closed(answer), position))
         return turns
 
     def _closed(self, answer: str) -> str:
@@ -167,7 +178,7 @@ class ChatFormat:
         )
 
 
-def _inspect(chat: Chat, turns: list[Turn], dialect: Dialect) -> Fit:
+def _inspect(chat: Chat, turns: list[RenderedTurn], dialect: Dialect) -> Fit:
     """Look for each marker of a stand-in conversation where it belongs."""
     lost, remarks = [], []
     if dialect.fold_system:
@@ -177,7 +188,8 @@ def _inspect(chat: Chat, turns: list[Turn], dialect: Dialect) -> Fit:
             lost.append("tool definitions")
         for at, message in enumerate(chat["messages"][: turn.position + 1]):
             text = turn.answer if at == turn.position else turn.prompt
-            content, calls = message["content"], range(len(message.get("tool_calls", ())))
+            content = message["content"]
+            calls = range(len(message.get("tool_calls", ())))
             if any(marker(part, at, n) not in text for n in calls for part in ("name", "argument")):
                 lost.append("tool calls")
             if any(f"{{'key': '{marker('argument', at, n)}'}}" in text for n in calls):
@@ -212,11 +224,12 @@ def bridge(prompt: str, whole: str, reasoning: str) -> str:
     answer = _TURN_START.sub("", whole[end.start() :])
     if not end["open"]:
         return answer
-    newline = "\n" * end["open"].endswith("\n")
+    newline = "\n" if end["open"].endswith("\n") else ""
     return f"{reasoning}{newline}</think>{newline * 2}{answer}"
 
 
 def after_thought(answer: str) -> str:
+    """The answer without any reasoning that precedes it."""
     return min((answer.rpartition(start)[2] for start in _ANSWER_STARTS), key=len)
 
 

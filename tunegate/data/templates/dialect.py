@@ -4,11 +4,27 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunegate.data.records import Chat, Message, tool_call
+from tunegate.records import Chat, Message, tool_call
 
-Shape = tuple[bool, tuple[tuple[str, bool, bool, int, bool], ...]]
+
+class MessageOutline(NamedTuple):
+    role: str
+    has_content: bool = True
+    has_reasoning: bool = False
+    calls: int = 0
+    is_untrained: bool = False
+
+
+class Outline(NamedTuple):
+    """A conversation's roles and parts without its words. A template's behaviour depends on little else."""
+
+    messages: tuple[MessageOutline, ...]
+    has_tools: bool = False
+
+
+TOOL_CALL = MessageOutline("assistant", has_content=False, calls=1)
 
 
 @dataclass(frozen=True)
@@ -56,25 +72,29 @@ def _fold(messages: list[Message]) -> list[Message]:
     return folded
 
 
-def shape_of(chat: Chat) -> Shape:
-    """A conversation's roles and parts without its words. A template's behaviour depends on little else."""
-    return "tools" in chat, tuple(
-        (m["role"], bool(m["content"]), "reasoning_content" in m, len(m.get("tool_calls", ())), "weight" in m)
-        for m in chat["messages"]
-    )
+def outline_of(chat: Chat) -> Outline:
+    def outlined(message: Message) -> MessageOutline:
+        return MessageOutline(
+            message["role"],
+            has_content=bool(message["content"]),
+            has_reasoning="reasoning_content" in message,
+            calls=len(message.get("tool_calls", ())),
+            is_untrained="weight" in message,
+        )
+
+    return Outline(tuple(map(outlined, chat["messages"])), has_tools="tools" in chat)
 
 
 def marker(kind: str, position: int, number: int = 0) -> str:
     return f"zq{kind}{position}n{number}qz"
 
 
-def stand_in(shape: Shape) -> Chat:
-    """A conversation of this shape, with a marker in place of each text."""
-    has_tools, outline = shape
+def stand_in(outline: Outline) -> Chat:
+    """A conversation of this outline, with a marker in place of each text."""
     messages: list[Message] = []
     unanswered: list[Any] = []
-    for at, (role, has_content, has_reasoning, calls, untrained) in enumerate(outline):
-        message = Message(role=role, content=marker("content", at) * has_content)
+    for at, (role, has_content, has_reasoning, calls, untrained) in enumerate(outline.messages):
+        message = Message(role=role, content=marker("content", at) if has_content else "")
         if has_reasoning:
             message["reasoning_content"] = marker("reasoning", at)
         if calls:
@@ -89,7 +109,7 @@ def stand_in(shape: Shape) -> Chat:
             message["weight"] = 0
         messages.append(message)
     chat = Chat(messages=messages)
-    if has_tools:
+    if outline.has_tools:
         parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
         function = {"name": marker("tool", 0), "description": "A tool.", "parameters": parameters | {"required": []}}
         chat["tools"] = [{"type": "function", "function": function}]

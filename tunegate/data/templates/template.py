@@ -23,7 +23,7 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
-# What a template that reads the clock is told, so that a record has the same tokens on every day.
+# The fixed date for templates that print today's date, so that a record has the same tokens on every day.
 TODAY = date(2025, 1, 1)
 # transformers passes a template nothing but data, so its clock function is shadowed by a macro.
 STOPPED_CLOCK = (
@@ -48,7 +48,8 @@ class Template:
         self.adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self.is_default = not tokenizer.chat_template
         if self.is_default:
-            tokenizer.chat_template = "{{ bos_token }}" * self.adds_bos + DEFAULT_TEMPLATE
+            bos = "{{ bos_token }}" if self.adds_bos else ""
+            tokenizer.chat_template = bos + DEFAULT_TEMPLATE
         added = self.tokenizer.added_tokens_decoder
         self.declared_stops = [self.eos, *(added[stop].content for stop in declared_stops if stop in added)]
         self.added_tokens = {token.content for token in added.values()}
@@ -80,7 +81,7 @@ class Template:
             source = self.tokenizer.get_chat_template(tools=tools)
             source = STOPPED_CLOCK + source if "strftime_now" in source else source
             if self._is_stock and messages and not tools and all(_is_plain(message) for message in messages):
-                # What apply_chat_template comes to for such messages, without its conversions.
+                # A fast path: for plain messages, this equals apply_chat_template without its conversions.
                 options: dict[str, Any] = self._variables | {"chat_template": source, "add_generation_prompt": prompt}
                 return render_jinja_template([list(messages)], **options)[0][0]
             text: str = self.tokenizer.apply_chat_template(
@@ -95,10 +96,10 @@ class Template:
         return text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """No token is added: a template that wants a BOS writes it itself.
+        """Tokenize without adding special tokens, since a template that wants a BOS writes it itself.
 
-        A tokenizer cuts a text at each special token first. So the pieces that texts share, such as a system prompt,
-        are tokenized once.
+        A tokenizer first splits a text at its special tokens, so the same split is safe here. Pieces that several texts
+        share, such as a system prompt, are then tokenized only once.
         """
         cut = list(map(self._piece_start.split, texts))
         pieces = list(dict.fromkeys(chain.from_iterable(cut)))

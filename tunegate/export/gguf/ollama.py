@@ -1,13 +1,13 @@
-"""A Modelfile. Ollama takes a Go template, which is put together from what the chat template makes of stand-ins."""
+"""Writes Ollama's Modelfile. Its Go template is derived by rendering the chat template on placeholder messages."""
 
 import json
 import logging
 import re
 
-from tunegate.data.records import Message
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.dialect import marker
 from tunegate.export.gguf.vocabulary import adds_bos
+from tunegate.records import Message
 
 logger = logging.getLogger(__name__)
 _MARKER = marker("content", 0)

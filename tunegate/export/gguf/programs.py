@@ -26,7 +26,7 @@ def require_quantizer(settings: Exports, direct: tuple[str, ...]) -> None:
 
 def convert(converter: Path, model: Path, target: Path, kind: str) -> None:
     """A converter that needs another Python can be wrapped in a shell script."""
-    interpreter = [sys.executable] * (converter.suffix == ".py")
+    interpreter = [sys.executable] if converter.suffix == ".py" else []
     _run(
         [*interpreter, str(converter), str(model), "--outfile", str(target), "--outtype", kind], target, converter.name
     )

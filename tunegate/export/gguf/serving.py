@@ -6,10 +6,10 @@ from typing import Any
 import gguf
 import torch
 
+from tunegate.engine.shared_base import Adapter
 from tunegate.errors import InputError
 from tunegate.export.gguf import writer
 from tunegate.fastpath.losses import Model
-from tunegate.fastpath.shared_base import Adapter
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base
 from tunegate.models.hardware import CPU
@@ -28,7 +28,7 @@ def write_base(target: Path, base: Base) -> int:
         remedy = "Serve on a larger machine, or choose another endpoint.engine."
         require_room(base, target, "Converting the model for llama.cpp", remedy, in_memory=4 + 2, on_disk=2)
         model: Model = load_base(base, CPU)
-        if getattr(model, "is_quantized", False):  # the adapter has learnt on the rounded weights
+        if getattr(model, "is_quantized", False):  # the adapter was trained on the quantized weights
             model = model.dequantize(torch.float32)
         file = writer.begin(partial, config, "f16", base.name)
         _describe_numbered_tokens(file, config.vocab_size)
@@ -41,9 +41,9 @@ def write_base(target: Path, base: Base) -> int:
 
 
 def _describe_numbered_tokens(file: gguf.GGUFWriter, size: int) -> None:
-    """The endpoint speaks in ids, so the tokens are only numbered, and none ends an answer.
+    """Write a dummy vocabulary without an EOS token, since the endpoint exchanges only token ids with llama.cpp.
 
-    With their real text, llama-server would leave those that are part of a character out of its stream.
+    With the real vocabulary, llama-server would omit tokens that are partial UTF-8 characters from its stream.
     """
     file.add_tokenizer_model("llama")
     file.add_token_list([f"t{number}" for number in range(size)])

@@ -1,6 +1,6 @@
-"""The tokenizer, in the terms of llama.cpp.
+"""Writes the tokenizer into a GGUF file.
 
-That has a fixed set of ways to cut text into words. The right one is told from the tokenizer as training loaded it.
+llama.cpp has a fixed set of named pre-tokenizers. The matching one is inferred from the tokenizer that training loaded.
 """
 
 import json
@@ -40,12 +40,13 @@ def adds_bos(chat: ChatFormat) -> bool:
 
 
 def describe(writer: GGUFWriter, chat: ChatFormat, size: int) -> None:
-    """`size` counts the rows of the embedding, which may have some to spare."""
+    """Write the vocabulary. `size` is the number of embedding rows, which may exceed the number of tokens."""
     tokenizer = chat.template.tokenizer
     spec = _spec(tokenizer)
     known = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [known.get(number, f"[PAD{number}]") for number in range(size)]
-    splitter, merges = _splitter(spec), spec["model"]["merges"]
+    splitter = _splitter(spec)
+    merges = spec["model"]["merges"]
     writer.add_tokenizer_model("gpt2" if splitter else "llama")
     writer.add_tokenizer_pre(splitter or "default")
     writer.add_token_list(tokens)

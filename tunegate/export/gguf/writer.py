@@ -77,8 +77,9 @@ def finish(writer: GGUFWriter) -> None:
 
 @torch.no_grad()
 def read_into(model: Model, path: Path) -> Model:
-    """The model with the file's weights, as its rounding has left them."""
-    layout, found = Layout(model.config), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    """Load the file's dequantized weights into the model, so that the quantization error can be measured."""
+    layout = Layout(model.config)
+    found = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for own, weight in model.named_parameters():
         tensor = found[layout.name(own)]
         values = np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
@@ -101,7 +102,8 @@ class Layout:
     def rows(self, own: str, count: int) -> Any:
         """The order of a weight's rows in the file.
 
-        transformers rotates a Llama head's halves, and llama.cpp neighbours.
+        Llama's query and key rows are permuted: RoPE pairs the two halves of a head in transformers, and adjacent
+        features in llama.cpp.
         """
         heads = self._heads.get(own.split(".")[-2]) if self.family == gguf.MODEL_ARCH.LLAMA else None
         return np.arange(count).reshape(heads, 2, -1).swapaxes(1, 2).ravel() if heads else np.arange(count)
@@ -124,7 +126,8 @@ def obstacle(description: Path, chat: ChatFormat) -> str | None:
 
 
 def require_gguf_possible(description: Path, chat: ChatFormat, settings: Exports) -> None:
-    problem, converter = obstacle(description, chat), settings.converter
+    problem = obstacle(description, chat)
+    converter = settings.converter
     if problem and not converter:
         raise InputError(f"This model cannot be exported as GGUF: {problem}.\n{ABOUT_THE_CONVERTER}")
     if problem and converter and not converter.is_file():
@@ -134,12 +137,14 @@ def require_gguf_possible(description: Path, chat: ChatFormat, settings: Exports
 
 def family_of(description: Path) -> str:
     config = json.loads((description / "config.json").read_bytes())
-    return f"{config.get('model_type')}{' with code of its own' * ('auto_map' in config)}"
+    custom_code = " with code of its own" if "auto_map" in config else ""
+    return f"{config.get('model_type')}{custom_code}"
 
 
 def architecture_obstacle(config: Any) -> str | None:
-    """A setting that would be lost on the way is a reason to refuse, since the file would load all the same."""
-    rope, family = config.rope_parameters, FAMILIES[config.model_type]
+    """The setting that this writer cannot express, if any. The file would still load, but as a different model."""
+    rope = config.rope_parameters
+    family = FAMILIES[config.model_type]
     kind = rope["rope_type"]
     if kind not in _ROPE_KEYS or (kind == "llama3" and family != MODEL_ARCH.LLAMA):
         return f"its position encoding is of the type {kind}"
@@ -181,14 +186,14 @@ def _head_width(config: Any) -> int:
 
 
 def context(config: Any) -> int:
-    """llama.cpp has no sliding window for these families, so the model is itself only within one window."""
+    """The context length, capped at any sliding window, which llama.cpp does not implement for these families."""
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if slides else None
     return int(min(config.max_position_embeddings, window or math.inf))
 
 
 def _llama3_divisors(rope: dict[str, Any], width: int) -> Any:
-    """Slow frequencies are divided by the factor, fast ones stay, and those between are blended."""
+    """Llama 3's RoPE scaling: low frequencies are divided by the factor, high ones stay, and the rest are blended."""
     turns = rope[_ORIGINAL] / (2 * math.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width))
     kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
     return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)

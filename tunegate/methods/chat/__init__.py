@@ -40,14 +40,16 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 def _loading_the_adapter(repo: str, base: Base) -> str:
     """The base is loaded as training did, whose quantization `base` has."""
-    trust = ", trust_remote_code=True" * base.trust_remote_code
+    trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     source = repr(base.name) + ("" if base.is_local else f", revision={base.revision!r}") + trust
     imported, setup, option = "", "", ""
     if base.stored_quantization:
-        imported, setup, option = ", AutoConfig", _STORED.format(source=source), ", config=config"
+        imported = ", AutoConfig"
+        setup = _STORED.format(source=source)
+        option = ", config=config"
     elif base.quantization == "nf4":
         imported, setup, option = ", BitsAndBytesConfig", _NF4, ", quantization_config=nf4"
-    exact = _NO_BF16_ON_CPU * base.needs_bitsandbytes
+    exact = _NO_BF16_ON_CPU if base.needs_bitsandbytes else ""
     return f"""import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig{imported}
@@ -65,7 +67,8 @@ SCRIPT = Script(Path(__file__).parents[2] / "registry" / "tunegate_chat.py", ("p
 
 
 def describe(pipeline: Pipeline) -> Rendering:
-    description, wanted = base.describe(pipeline.model, pipeline.root), pipeline.data.max_length
+    description = base.describe(pipeline.model, pipeline.root)
+    wanted = pipeline.data.max_length
     require_trainable(pipeline, description)
     path = pipeline.model.chat_template
     template = _read_template(pipeline.root / path.expanduser()) if path else base.overlooked_template(description)
@@ -92,16 +95,26 @@ def answer_pair(record: Any, baseline: list[Answer], candidate: list[Answer]) ->
     return AnswerPair(
         prompt=new.chat["messages"][-2]["content"],
         expected=new.expected,
-        baseline=old.text + "…" * (not old.stopped),
-        candidate=new.text + "…" * (not new.stopped),
+        baseline=old.text if old.stopped else f"{old.text}…",
+        candidate=new.text if new.stopped else f"{new.text}…",
     )
 
 
 def load(served: ModelSpec) -> tuple[Any, Any]:
-    from tunegate.methods.chat.assistant import Assistant
+    from peft import PeftModel
+    from transformers import GenerationConfig
 
-    assistant = Assistant.load(served)
-    return assistant.model, assistant.tokenizer
+    from tunegate.data.templates.template import Template
+    from tunegate.models.hardware import choose_device
+    from tunegate.models.loading import load_base
+
+    served = served.as_loaded()
+    model: Any = load_base(served.base, choose_device())
+    # Greedy, and with the stop tokens that the model was trained to write.
+    model.generation_config = GenerationConfig.from_pretrained(served.rendering.tokenizer)
+    if served.weights:
+        model = PeftModel.from_pretrained(model, served.weights)
+    return model.eval(), Template.load(served.rendering).tokenizer
 
 
 def _read_template(path: Path) -> str:

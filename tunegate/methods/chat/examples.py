@@ -1,20 +1,23 @@
 """Turns conversations and preference pairs into examples whose loss falls on what the assistant says."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from tunegate.answers.base import Answers
 from tunegate.data.accounting import IDENTICAL_PAIR, RowError
-from tunegate.data.completion import Choices
-from tunegate.data.examples import Example, Rendered, Rendering, Shown, shared_length
-from tunegate.data.records import Chat, Message, Record, strings
+from tunegate.data.examples import Example, Rendered, Rendering, Shown
 from tunegate.data.shapes.dialects import TEMPLATED
-from tunegate.data.templates.chat import ChatFormat, Turn
+from tunegate.data.templates.chat import ChatFormat, RenderedTurn
+from tunegate.data.templates.dialect import TOOL_CALL, Outline, stand_in
 from tunegate.data.templates.template import RejectedError
+from tunegate.engine.completion import Choices, Request
 from tunegate.errors import InputError
+from tunegate.records import Chat, Message, Record, is_pair, shared_length, strings
 from tunegate.wording import quoted
 
-_LaidOut = RowError | str | tuple[list[Turn], tuple[str, ...]]
+_LaidOut = RowError | str | tuple[list[RenderedTurn], tuple[str, ...]]
 _SPARE_TOKENS = 32
 
 
@@ -27,12 +30,15 @@ class AnswerRenderer:
         self.chat = ChatFormat.load(rendering)
         self._template = self.chat.template
         self._max_length = rendering.max_length
-        self._remarks = ("the model has no chat template, so the default is used",) * self._template.is_default
+        self._remarks = ("the model has no chat template, so the default is used",) if self._template.is_default else ()
         if token := self.chat.control_token.search(rendering.system_prompt or ""):
             raise InputError(f"data.system_prompt contains the model's control token {token[0]}. Remove it.")
 
     def render(self, records: list[Record]) -> list[Rendered | RowError]:
-        """All texts are tokenized in one call, which is several times faster than a call for each."""
+        """Turn each record into examples, or into the reason why it cannot be used.
+
+        All texts are tokenized in one call, which is several times faster than a call for each.
+        """
         laid_out = [self._lay_out(record) for record in records]
         encoded = iter(self._template.encode([text for item in laid_out for text in _texts(item)]))
         results: list[Rendered | RowError] = []
@@ -63,13 +69,20 @@ class AnswerRenderer:
         examples = (each.examples[0] for each in rendered if isinstance(each, Rendered))
         return [each.tokens[each.trained.index(True) :] for each in examples]
 
-    def choices(self, labels: list[str]) -> Choices:
-        return Choices(self.answer_tokens([Message(role="assistant", content=label) for label in labels]))
+    def decoding(self, answers: Answers) -> Request:
+        """How a version's answers are decoded, wherever that happens: a request that still lacks its prompt."""
+        labels = [Message(role="assistant", content=label) for label in answers.choices]
+        return Request([], 0, self.stops, choices=Choices(self.answer_tokens(labels)) if labels else None)
 
-    def stops(self, endings: Iterable[int]) -> list[int]:
-        """The tokens that end an answer, given the last of some expected ones. A tool call may have its own."""
-        own = (token for token in set(endings) if self.chat.control_token.fullmatch(self.decode([token])))
-        return [*self.chat.stop_ids, *own]
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer. A tool call may end with one of its own."""
+        called = stand_in(Outline((TOOL_CALL,), has_tools=True))
+        endings = (tokens[-1] for tokens in self.answer_tokens(called["messages"], called["tools"]))
+        return [
+            *self.chat.stop_ids,
+            *(each for each in endings if self.chat.control_token.fullmatch(self.decode([each]))),
+        ]
 
     def decode(self, tokens: list[int]) -> str:
         return self._template.decode(tokens)
@@ -112,13 +125,14 @@ class AnswerRenderer:
 
     def _from_text(self, tokens: list[int]) -> Rendered:
         """Long text becomes several examples that overlap by one token, so that every token is trained once."""
-        tokens = [self._template.tokenizer.bos_token_id] * self._template.adds_bos + tokens
+        if self._template.adds_bos:
+            tokens = [self._template.tokenizer.bos_token_id, *tokens]
         windows = [tokens[at : at + self._max_length] for at in range(0, len(tokens) - 1, self._max_length - 1)]
-        remarks = ("the text is longer than data.max_length, so it is trained in pieces",) * (len(windows) > 1)
+        remarks = ("the text is longer than data.max_length, so it is trained in pieces",) if len(windows) > 1 else ()
         return Rendered([Example(window, [False] + [True] * (len(window) - 1)) for window in windows], None, remarks)
 
     def _from_turns(
-        self, turns: list[Turn], remarks: tuple[str, ...], *, prompts: list[list[int]], wholes: list[list[int]]
+        self, turns: list[RenderedTurn], remarks: tuple[str, ...], *, prompts: list[list[int]], wholes: list[list[int]]
     ) -> Rendered | RowError:
         examples: list[Example] = []
         remarks += self._remarks
@@ -155,20 +169,23 @@ def _texts(item: _LaidOut) -> Iterator[str]:
 
 
 class PairRenderer(AnswerRenderer):
-    """A record that is no pair, as a check's own rows may be, is rendered as it is for fine-tuning."""
+    """Renders a preference pair as two examples: the chosen one, and then the rejected one.
+
+    A record that is no pair, as a check's own rows may be, is rendered as it is for fine-tuning.
+    """
 
     def render(self, records: list[Record]) -> list[Rendered | RowError]:
         branches = [_chosen_and_rejected(record) for record in records]
         rendered = iter(super().render([branch for own in branches for branch in own]))
         results = [[next(rendered) for _ in own] for own in branches]
         return [
-            _paired(*own, is_text="text" in record) if "rejected" in record else own[0]
+            _paired(*own, is_text="text" in record) if is_pair(record) else own[0]
             for record, own in zip(records, results, strict=True)
         ]
 
 
 def _chosen_and_rejected(record: Any) -> list[Record]:
-    if "rejected" not in record:
+    if not is_pair(record):
         return [record]
     chosen: Any = {part: value for part, value in record.items() if part != "rejected"}
     return [chosen, chosen | {"text" if "text" in record else "messages": record["rejected"]}]

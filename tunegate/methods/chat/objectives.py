@@ -1,28 +1,25 @@
-"""The objectives of chat models: next-token prediction, DPO, KTO, and any loss of TRL's.
+"""The objectives of chat models: next-token prediction, DPO, KTO, and the losses that TRL computes.
 
 A tensor's suffix gives its shape: `_P` has one value for each preference pair, and `_R` one for each record.
 """
 
 import json
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
-from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tunegate.config.training import Train
+from tunegate.config.training import DpoTrain, KtoTrain, Train
 from tunegate.data.examples import Example, examples_of
 from tunegate.fastpath.losses import Losses, Model
 from tunegate.fastpath.packing import cut
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
+from tunegate.training.job import OwnTrain
 from tunegate.training.recipe import Objective, Reference
 
 _REFERENCE_MARGINS = "reference_margins.json"
@@ -42,11 +39,11 @@ ChatBatch = Sequence[TokenizedRecord]
 
 
 @dataclass
-class ChatObjective(Objective[ChatBatch]):
+class ChatObjective(Objective[ChatBatch], Generic[OwnTrain]):
     model: Model
     loss_fn: Losses
     """The fused, packed or plain way to compute each token's loss."""
-    settings: Train
+    settings: OwnTrain
     reference: Reference | None = None
     group: ProcessGroup = SINGLE_PROCESS
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -61,10 +58,11 @@ class ChatObjective(Objective[ChatBatch]):
     """Scales `learning_rate: auto`."""
     examples_at_once: ClassVar[int] = 1
     """How many examples must fit in memory together."""
+    needs_stock_model: ClassVar[bool] = False
 
     @property
     def beta(self) -> float:
-        beta = self.settings.beta if self.model.training else self.watched_beta or self.settings.beta
+        beta = self.settings.kl_weight if self.model.training else self.watched_beta or self.settings.kl_weight
         assert beta
         return beta
 
@@ -88,7 +86,7 @@ class ChatObjective(Objective[ChatBatch]):
         return [found[at] for at in range(len(examples))]
 
 
-class NextToken(ChatObjective):
+class NextToken(ChatObjective[Train]):
     """The mean loss of the trained tokens."""
 
     def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
@@ -99,7 +97,7 @@ class NextToken(ChatObjective):
 
 
 @dataclass
-class Preference(ChatObjective):
+class Preference(ChatObjective[DpoTrain]):
     """The DPO loss. A pair's margin is the log-probability of its chosen answer less that of its rejected one."""
 
     _reference_margins: dict[int, float] = field(default_factory=dict, init=False)
@@ -121,7 +119,10 @@ class Preference(ChatObjective):
         self._reference_margins = dict(json.loads((checkpoint / _REFERENCE_MARGINS).read_bytes()))
 
     def _add_reference_margins(self, unseen: ChatBatch) -> None:
-        """The reference reads a pair when the pair first comes up, so a run that is cut short pays for no others."""
+        """Compute and cache the reference model's margins for these pairs.
+
+        This happens when a pair first comes up, so a run that ends early spends nothing on the others.
+        """
         assert self.reference
         own: dict[int, float] = {}
         with self.reference.active():
@@ -136,10 +137,10 @@ class Preference(ChatObjective):
 
 
 @dataclass(kw_only=True)
-class Kto(ChatObjective):
+class Kto(ChatObjective[KtoTrain]):
     """The KTO loss: good answers become likelier than under the reference, and bad ones less likely.
 
-    Both are measured from the model's drift on answers that belong to other prompts.
+    The reference point, `drift`, is KTO's estimate of the KL divergence from mismatched prompts and answers.
     """
 
     is_good: Mapping[int, bool]
@@ -151,7 +152,7 @@ class Kto(ChatObjective):
     def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
         assert self.reference
         own = [record.examples[0] for record in batch]
-        mismatched = [self._with_answer_of(own[at - 1], each) for at, each in enumerate(own)] * (len(own) > 1)
+        mismatched = [self._with_answer_of(own[at - 1], each) for at, each in enumerate(own) if len(own) > 1]
         with self.reference.active():
             before = [each.sum().item() for each in self.all_token_losses(own + mismatched)]
         now = [each.sum().item() for each in self.all_token_losses(mismatched)]
@@ -169,45 +170,3 @@ class Kto(ChatObjective):
         end, start = asking.trained.index(True), answering.trained.index(True)
         tokens = (asking.tokens[:end] + answering.tokens[start:])[: self.max_length]
         return Example(tokens, [at >= end for at in range(len(tokens))])
-
-
-class TrlObjective(ChatObjective):
-    """A TRL trainer's loss, averaged over records. The trainer collates and computes, but its loop never runs."""
-
-    trainer_name: ClassVar[str]
-    """The trainer's prefix: `SFT` for TRL's `SFTTrainer` and `SFTConfig`."""
-    trainer_module: ClassVar[str] = "trl"
-    options: ClassVar[dict[str, Any]] = {}
-
-    @abstractmethod
-    def rows(self, record: TokenizedRecord) -> list[dict[str, Any]]:
-        """The record as tokenized rows of the trainer's dataset."""
-
-    def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
-        for record, weight in self.group.share(batch):
-            trainer = self._trainer
-            inputs = {
-                name: each.to(self.model.device) for name, each in trainer.data_collator(self.rows(record)).items()
-            }
-            with self.autocast():
-                loss = trainer.compute_loss(self.model, inputs)
-            yield loss * weight / len(batch)
-
-    @cached_property
-    def _trainer(self) -> Any:
-        from datasets import Dataset
-
-        trl = import_module(self.trainer_module)
-        plain = {"use_cpu": self.model.device.type == "cpu", "bf16": False, "activation_checkpointing": False}
-        sample = TokenizedRecord(0, [Example([0, 0], [False, True])] * self.examples_at_once)
-        precise = {weight: weight.data for weight in self.model.parameters() if weight.requires_grad}
-        with TemporaryDirectory() as unused:
-            trainer = getattr(trl, f"{self.trainer_name}Trainer")(
-                self.model,
-                args=getattr(trl, f"{self.trainer_name}Config")(unused, report_to="none", **plain | self.options),
-                train_dataset=Dataset.from_list(self.rows(sample)),
-                processing_class=self.tokenizer,
-            )
-        for weight, data in precise.items():  # TRL casts a quantized model's adapter to bf16
-            weight.data = data
-        return trainer

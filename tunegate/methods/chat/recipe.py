@@ -54,13 +54,13 @@ def chat_recipe(
     device: Device,
     group: ProcessGroup,
     *,
-    objective: type[ChatObjective],
+    objective: type[ChatObjective[Any]],
     reference: type[Reference] | None = None,
     **own: Any,
 ) -> Recipe:
-    """`own` has the objective's further arguments."""
-    weights = LoraWeights(job.settings) if job.settings.lora else AllWeights(job.settings)
-    model, path, plan = _load(job, device, group, weights, objective.examples_at_once, has_reference=bool(reference))
+    """Load the model and assemble its recipe. `own` has further keyword arguments for the objective."""
+    weights = LoraWeights(job.settings) if job.settings.adapter else AllWeights(job.settings)
+    model, path, plan = _load(job, device, group, weights, objective, has_reference=bool(reference))
     chat = ChatFormat.load(job.rendering)
     quantization = device.quantization(job.base.added_quantization) if weights.is_adapter else "none"
     autocast = nullcontext if isinstance(path, Fused) else device.autocast  # the fused path casts by itself
@@ -91,11 +91,17 @@ def chat_recipe(
 
 
 class ChatBatches:
-    """Records are shuffled from the order of their ids, so the order of a file's rows has no effect on the weights."""
+    """The training batches of a chat model, with any replayed rows.
+
+    Records are shuffled from the order of their ids, so the order of a file's rows has no effect on the weights.
+    """
 
     def __init__(self, job: TrainJob) -> None:
-        self._job, self._table, self._size = job, tables.read(job.examples, *job.replayed), job.settings.batch_size
-        by_id, always = tables.keys(self._table, "id").argsort(), len(tables.read(job.examples))
+        self._job = job
+        self._table = tables.read(job.examples, *job.replayed)
+        self._size = job.settings.batch_size
+        by_id = tables.keys(self._table, "id").argsort()
+        always = len(tables.read(job.examples))
         turns = np.split(np.arange(always, len(by_id)), len(job.replayed) or 1)
         self._epochs = [by_id[(by_id < always) | np.isin(by_id, turn)] for turn in turns]
         self._lengths = np.concatenate(
@@ -123,7 +129,6 @@ class ChatBatches:
         return sum(len(example.tokens) for record in batch for example in record.examples)
 
     def _shuffled(self, epoch: int) -> Any:
-        """The order of transformers' sampler, which the checkpoints of release 0.1.0 were made with."""
         generator = torch.Generator().manual_seed(self._job.settings.seed + epoch)
         rows = self._epochs[epoch % len(self._epochs)]
         return rows[torch.randperm(len(rows), generator=generator).numpy()]
@@ -133,20 +138,35 @@ class ChatBatches:
 
 
 def _load(
-    job: TrainJob, device: Device, group: ProcessGroup, weights: Weights, examples_at_once: int, *, has_reference: bool
+    job: TrainJob,
+    device: Device,
+    group: ProcessGroup,
+    weights: Weights,
+    objective: type[ChatObjective[Any]],
+    *,
+    has_reference: bool,
 ) -> tuple[Model, Losses, Plan]:
-    """The memory is planned before any weights are downloaded, and again if the fused path proves inexact."""
-    settings, lora = job.settings, job.settings.lora
+    """Load the model, choose how its losses are computed, and plan the memory.
+
+    The memory is planned before any weights are downloaded, and again if the fused path proves inexact.
+    """
+    settings, lora = job.settings, job.settings.adapter
     budget = budget_for(job.base, device, longest=job.longest, free=group.free_bytes(device), shards=group.shards)
-    budget = replace(budget.for_training(settings, has_reference=has_reference), examples_at_once=examples_at_once)
-    has_dropout = lora is not None and lora.dropout > 0
-    may_fuse = lora is not None and not has_dropout and not group.sharded and can_fuse(load_config(job.base))
+    budget = replace(
+        budget.for_training(settings, has_reference=has_reference), examples_at_once=objective.examples_at_once
+    )
+    obstacle = None
+    if objective.needs_stock_model:
+        obstacle = "TRL computes this loss"
+    elif lora and lora.dropout:
+        obstacle = "examples that share a prefix would share its dropout"
+    may_fuse = lora is not None and not obstacle and not group.sharded and can_fuse(load_config(job.base))
     plan = _reduced(budget.plan(fused=may_fuse), job.oom_retries)
     model = weights.load_language_model(job.base, job.start, device, group.shards).train()
     _set_recomputation(model, plan)
     path: Any = (
-        plain("examples that share a prefix would share its dropout")
-        if has_dropout
+        plain(obstacle)
+        if obstacle
         else choose_losses(
             model, longest=job.longest, row_tokens=plan.row_tokens, compiled=settings.compile, may_fuse=may_fuse
         )

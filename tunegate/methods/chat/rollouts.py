@@ -5,22 +5,25 @@ A tensor's suffix gives its shape: `_T` has one value for each token of a rollou
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
 
+from tunegate.config.training import GrpoTrain
 from tunegate.data.examples import Example
-from tunegate.data.records import key, record_at
+from tunegate.engine.choice import choose_batching
+from tunegate.engine.completion import Request
+from tunegate.engine.decoders import Batching
+from tunegate.engine.decoding import complete
 from tunegate.errors import InputError
-from tunegate.fastpath.choice import choose_generation
-from tunegate.fastpath.generation import Generation, Prompt
 from tunegate.gate.judge import Pair
 from tunegate.gate.metrics import Answer, Turn, load_metric, turns_of
 from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
 from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, TokenizedRecord
+from tunegate.records import key, record_at
 from tunegate.store import tables
 from tunegate.store.tables import chunks
 from tunegate.training.job import TrainJob
@@ -40,9 +43,11 @@ class Reward:
     """Reads answers as the gate does, and gives each the value of `train.reward`."""
 
     def __init__(self, job: TrainJob) -> None:
-        settings, self._judge = job.settings, job.judge
+        settings = job.settings_as(GrpoTrain)
+        self._judge = job.judge
         assert settings.reward
-        self.renderer, self._name = AnswerRenderer(job.rendering), settings.reward
+        self.renderer = AnswerRenderer(job.rendering)
+        self._name = settings.reward
         self._records = tables.read(job.records)
         self._places = {id_: at for at, id_ in enumerate(tables.keys(self._records, "id").tolist())}
         if self._judge:
@@ -62,11 +67,15 @@ class Reward:
         return turns_of(record_at(self._records, self._places[record.id]), [answer])[0]
 
     def __call__(self, turns: Sequence[Turn], baselines: Sequence[Turn]) -> list[float]:
-        """The judge's reward is an answer's share of the win over its baseline."""
+        """The reward of each answer.
+
+        The judge's reward is an answer's share of the win over its baseline.
+        """
         if self._judge:
             pairs = [Pair(a.chat["messages"][:-1], a.text, b.text) for a, b in zip(turns, baselines, strict=True)]
             judged = self._judge.compare(pairs, self._server)
-            if 2 * len(unread := [each for each in judged if None in each.votes]) > len(judged):
+            unread = [each for each in judged if None in each.votes]
+            if 2 * len(unread) > len(judged):
                 raise InputError(f"train.reward: most of the judge's verdicts cannot be read. {unread[0].reason}")
             return [each.share for each in judged]
         rewards = [float(self._metric(turn)) for turn in turns]
@@ -77,8 +86,8 @@ class Reward:
 
 
 @dataclass(kw_only=True)
-class Grpo(ChatObjective):
-    """Each rollout serves one step, so its probability ratio is 1 and nothing is clipped."""
+class Grpo(ChatObjective[GrpoTrain]):
+    """The on-policy GRPO loss. Each rollout is used for one step, so its importance ratio is 1 and is never clipped."""
 
     reward: Reward
     _measures: dict[str, float] = field(default_factory=dict, init=False)
@@ -99,14 +108,15 @@ class Grpo(ChatObjective):
         yield from self.policy_losses(examples, advantages)
 
     def policy_losses(self, examples: Sequence[Example], advantages: Sequence[float]) -> Iterator[Tensor]:
-        """The mean over all the rollouts' tokens, so that a long answer's weigh as much as a short one's."""
+        """Yield each pass's policy-gradient loss with its KL penalty, averaged over all the rollouts' tokens."""
         assert self.reference
         with self.reference.active():
             reference = self.all_token_losses(examples)
         count, distance = sum(map(len, reference)), 0.0
         for records, weight in self.passes([TokenizedRecord(at, [example]) for at, example in enumerate(examples)]):
             own = self.token_losses(records)
-            losses_T, places = torch.cat(own), [record.id for record in records]
+            losses_T = torch.cat(own)
+            places = [record.id for record in records]
             advantages_T = torch.cat(
                 [torch.full_like(each, advantages[at]) for at, each in zip(places, own, strict=True)]
             )
@@ -136,28 +146,32 @@ class Grpo(ChatObjective):
         return [each for some, _ in found for each in some], [each for _, some in found for each in some]
 
     def _answers(self, records: ChatBatch, seeds: Sequence[str | None]) -> list[Rollout]:
-        asked = [(record, self._prompt(record, seed)) for record in records for seed in seeds]
-        stops = self.reward.renderer.stops(record.examples[0].tokens[-1] for record in records)
+        asked = [(record, self._request(record, seed)) for record in records for seed in seeds]
         was_training = self.model.training
         self.model.eval()
-        generation = self._generation
+        batching = self._batching
         with self.autocast():
-            answers = generation(self.model, [prompt for _, prompt in asked], stops)
+            completions = complete(self.model, batching, [request for _, request in asked])
         self.model.train(was_training)
         return [
             Rollout(
-                Example(prompt.tokens + answer, [False] * len(prompt.tokens) + [True] * len(answer)),
-                self.reward.turn(record, answer, answer[-1] in stops),
+                Example(request.prompt + done.ids, [False] * len(request.prompt) + [True] * len(done.ids)),
+                self.reward.turn(record, done.ids, done.ids[-1] in request.stops),
             )
-            for (record, prompt), answer in zip(asked, answers, strict=True)
+            for (record, request), done in zip(asked, completions, strict=True)
         ]
 
-    def _prompt(self, record: TokenizedRecord, seed: str | None) -> Prompt:
+    def _request(self, record: TokenizedRecord, seed: str | None) -> Request:
+        """The generation request for one record.
+
+        Greedy without a seed. A rollout is never limited to labels, since its loss needs the policy's own sample.
+        """
         [example] = record.examples
         start = example.trained.index(True)
         limit = min(answer_limit(self.settings.max_new_tokens, len(example.tokens) - start), self.max_length - start)
-        return Prompt(example.tokens[:start], limit, None if seed is None else key(f"{seed} {record.id}"))
+        greedy = Request(example.tokens[:start], limit, self.reward.renderer.stops)
+        return greedy if seed is None else replace(greedy, temperature=1, seed=key(f"{seed} {record.id}"))
 
     @cached_property
-    def _generation(self) -> Generation:
-        return choose_generation(self.model, self.loss_fn, cached_tokens=self.cached_tokens)
+    def _batching(self) -> Batching:
+        return choose_batching(self.model, self.loss_fn, cached_tokens=self.cached_tokens)

@@ -1,4 +1,4 @@
-"""Scores chat models: the loss of each trained token, and greedy answers."""
+"""Scores chat models: the loss of each trained token, and the greedy answers that the endpoint would give."""
 
 import json
 import re
@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from tunegate.data.answers import has_expected_answer
-from tunegate.data.completion import Completion, Request
-from tunegate.data.examples import Example, Rendered, Rendering, shared_length
-from tunegate.data.records import Record
-from tunegate.fastpath.batching import Batcher
-from tunegate.fastpath.choice import choose_decoder, choose_generation, choose_losses
+from tunegate.data.examples import Example, Rendered, Rendering
+from tunegate.data.profile import without_system_prompt
+from tunegate.engine.choice import choose_batching
+from tunegate.engine.completion import Completion, Request
+from tunegate.engine.decoders import Batching
+from tunegate.engine.decoding import complete
+from tunegate.fastpath.choice import choose_losses
 from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.fused import Fused
-from tunegate.fastpath.generation import Generation, Prompt
-from tunegate.fastpath.losses import Losses, Model, Plain
+from tunegate.fastpath.losses import Losses, Model
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
@@ -29,9 +29,10 @@ from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models.base import Base
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base, load_config
+from tunegate.records import Record, has_expected_answer, is_pair
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
-_LONGEST_LABEL, _LIKELIEST_TOKENS = 256, 5
+_LIKELIEST_TOKENS = 5
 # Below log 2, an answer is likelier than all others together, so greedy decoding gives it. The rest is for rounding.
 _SURE_LOSS = 0.5
 
@@ -62,7 +63,8 @@ def example_losses(model: Model, losses: Losses, examples: Sequence[Example]) ->
 
 def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: ScoreJob) -> None:
     """Load one base model, and score each adapter on it as read from disk."""
-    longest, device = max(rendered.longest() for rendered in rendered_requests), choose_device()
+    longest = max(rendered.longest() for rendered in rendered_requests)
+    device = choose_device()
     # Scoring has several workers only to hold a large model, and each scores all. 4-bit weights cannot be sharded.
     group = ProcessGroup.current(sharded=base.quantization != "nf4") if job.may_shard else SINGLE_PROCESS
     budget = budget_for(base, device, longest=longest, free=group.free_bytes(device), shards=group.shards)
@@ -71,26 +73,25 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
     if job.dry_run:
         return
     bare = load_base(base, device, shards=group.shards)
-    is_checked = any(rendered.request.kind in ("loss", "answers") for rendered in rendered_requests)
-    losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens) if is_checked else Plain("unused")
+    losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
     if not isinstance(losses, Fused):
         plan = budget.plan(fused=False)
         losses = replace(losses, row_tokens=min(losses.row_tokens, plan.row_tokens))
     sure: dict[str, set[int]] = defaultdict(set)  # for each model, the records whose own answer it would write
+    batching = cache(lambda: choose_batching(bare, losses, cached_tokens=plan.cached_tokens))
     for rendered in rendered_requests:
         request = rendered.request
-        adapter, own_sure = request.spec.weights, sure[request.spec.model_dump_json()]
+        adapter = request.spec.weights
+        own_sure = sure[request.spec.model_dump_json()]
         tuned = PeftModel.from_pretrained(bare, adapter) if adapter else None
         model = (tuned or bare).eval()
         if request.kind == "loss":
             results = dict(rendered.losses(model, losses))
             own_sure.update(id_ for id_, loss in results.items() if loss["total"] < _SURE_LOSS)
         elif request.kind == "answers":
-            generation = choose_generation(bare, losses, cached_tokens=plan.cached_tokens)
-            results = dict(rendered.answers(model, generation, own_sure))
+            results = dict(rendered.answers(model, batching(), own_sure))
         else:
-            batcher = Batcher(model, choose_decoder(model), plan.cached_tokens)
-            results = dict(rendered.labels(batcher) if request.kind == "label" else rendered.next_tokens(batcher))
+            results = dict(rendered.next_tokens(model, batching()))
         if group.is_main:
             request.store_results(results)
         if tuned:
@@ -99,13 +100,16 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
 
 @dataclass(frozen=True)
 class _Turn:
-    prompt: Prompt
+    request: Request
     expected: list[int]
 
-    def ends_once(self, stops: list[int]) -> bool:
-        """Whether generation would stop at the last expected token, and no sooner."""
-        *body, last = self.expected
-        return last in stops and set(body).isdisjoint(stops) and len(body) < self.prompt.limit
+    def can_be_written(self) -> bool:
+        """Whether decoding allows the expected tokens, and would stop at the last of them and no sooner."""
+        request, (*body, last) = self.request, self.expected
+        is_allowed = request.choices is None or self.expected in request.choices
+        return (
+            is_allowed and last in request.stops and set(body).isdisjoint(request.stops) and len(body) < request.limit
+        )
 
 
 class _RenderedRequest:
@@ -114,6 +118,9 @@ class _RenderedRequest:
     def __init__(self, request: ScoreRequest, renderer: AnswerRenderer, max_new_tokens: int | None) -> None:
         self.request, self._renderer, self._max_new_tokens = request, renderer, max_new_tokens
         self._records = request.read()
+        if request.spec.sets_aside_system_prompt:
+            self._records = {id_: without_system_prompt(record) for id_, record in self._records.items()}
+        self._decoding = renderer.decoding(request.spec.answers)
         self._examples = {
             id_: result.examples
             for id_, result in zip(self._records, renderer.render([*self._records.values()]), strict=True)
@@ -127,13 +134,14 @@ class _RenderedRequest:
     def longest(self) -> int:
         lengths = [len(example.tokens) for examples in self._examples.values() for example in examples]
         if self.request.kind == "answers":
-            lengths += [len(t.prompt.tokens) + t.prompt.limit for id_ in self._examples for t in self._turns(id_)]
+            lengths += [len(t.request.prompt) + t.request.limit for id_ in self._examples for t in self._turns(id_)]
         return max(lengths, default=0)
 
     def losses(self, model: Model, losses: Losses) -> Iterator[tuple[int, Any]]:
         found = iter(example_losses(model, losses, [each for own in self._examples.values() for each in own]))
         for id_, examples in self._examples.items():
-            totals, chosen = list(islice(found, len(examples))), self._chosen_examples(id_)
+            totals = list(islice(found, len(examples)))
+            chosen = self._chosen_examples(id_)
             spans = [each.tokens[start:end] for each in chosen for trained, start, end in each.spans() if trained]
             size = _own_bytes(self._records[id_], "".join(map(self._renderer.decode, spans)))
             loss = Loss(total=sum(totals[: len(chosen)]), tokens=sum(map(len, spans)), bytes=size)
@@ -143,63 +151,52 @@ class _RenderedRequest:
                 loss["is_expected"] = False
             yield id_, loss
 
-    def answers(self, model: Model, generation: Generation, sure: Container[int]) -> Iterator[tuple[int, Any]]:
+    def answers(self, model: Model, batching: Batching, sure: Container[int]) -> Iterator[tuple[int, Any]]:
         """Each trained turn is answered after the record's own earlier turns. `sure` records need no generation."""
         chat, decode = self._renderer.chat, self._renderer.decode
         turns = {id_: self._turns(id_) for id_ in self._examples}
-        stops = self._renderer.stops(turn.expected[-1] for own in turns.values() for turn in own)
-        known = {id_ for id_, own in turns.items() if id_ in sure and all(turn.ends_once(stops) for turn in own)}
-        found = iter(
-            generation(model, [turn.prompt for id_ in turns if id_ not in known for turn in turns[id_]], stops)
-        )
+        known = {id_ for id_, own in turns.items() if id_ in sure and all(turn.can_be_written() for turn in own)}
+        requests = [turn.request for id_, own in turns.items() if id_ not in known for turn in own]
+        completions = iter(complete(model, batching, requests))
 
-        def answer(turn: _Turn, tokens: list[int]) -> Answer:
+        def answer(turn: _Turn, done: Completion | None) -> Answer:
+            tokens = done.ids if done else turn.expected
             text, expected = (chat.visible(decode(each)) for each in (tokens, turn.expected))
-            return Answer(text=text, expected=expected, stopped=tokens[-1] in stops)
+            found = Answer(text=text, expected=expected, stopped=tokens[-1] in turn.request.stops)
+            if done and turn.request.choices:
+                found["log_probability"] = turn.request.choices.log_probability(done.tokens)
+            return found
 
         for id_, own in turns.items():
-            yield id_, [answer(turn, turn.expected if id_ in known else next(found)) for turn in own]
+            yield id_, [answer(turn, None if id_ in known else next(completions)) for turn in own]
 
-    def labels(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
-        """Each record's last turn is answered as the endpoint would."""
-        choices = self._renderer.choices(self.request.labels)
-        for id_, done in self._completed(batcher, Request([], _LONGEST_LABEL, choices=choices)):
-            label = self._renderer.chat.visible(self._renderer.decode(done.ids))
-            yield id_, [label, choices.log_probability(done.tokens)]
-
-    def next_tokens(self, batcher: Batcher) -> Iterator[tuple[int, Any]]:
-        for id_, done in self._completed(batcher, Request([], 1, alternatives=_LIKELIEST_TOKENS)):
+    def next_tokens(self, model: Model, batching: Batching) -> Iterator[tuple[int, Any]]:
+        prompts = {id_: turn.request.prompt for id_ in self._examples for turn in self._turns(id_)[-1:]}
+        requests = [Request(prompt, 1, alternatives=_LIKELIEST_TOKENS) for prompt in prompts.values()]
+        for id_, done in zip(prompts, complete(model, batching, requests), strict=True):
             yield id_, [done.request.prompt, done.tokens[0].alternatives]
-
-    def _completed(self, batcher: Batcher, options: Request) -> Iterator[tuple[int, Completion]]:
-        """Each record's last prompt, completed under these options."""
-        context = self.request.spec.rendering.max_length
-        prompts = {id_: turn.prompt.tokens for id_ in self._examples for turn in self._turns(id_)[-1:]}
-        first, last = (end(prompts.values(), default=[]) for end in (min, max))
-        shared = shared_length(first[:-1], last)
-        requests = (
-            replace(options, prompt=each, limit=min(options.limit, context - len(each)), shared=shared)
-            for each in prompts.values()
-        )
-        return zip(prompts, batcher.complete(requests), strict=True)
 
     def _chosen_examples(self, id_: int) -> list[Example]:
         """A record's examples, less the rejected one of a pair."""
-        return self._examples[id_][: -1 if "rejected" in self._records[id_] else None]
+        return self._examples[id_][: -1 if is_pair(self._records[id_]) else None]
 
     def _turns(self, id_: int) -> list[_Turn]:
-        turns = []
+        turns, choices = [], self._decoding.choices
         for example in [] if "text" in self._records[id_] else self._chosen_examples(id_):
             for trained, start, end in example.spans():
                 if trained:
-                    wanted = answer_limit(self._max_new_tokens, end - start)
+                    wanted = answer_limit(self._max_new_tokens, choices.longest if choices else end - start)
                     limit = min(wanted, self.request.spec.rendering.max_length - start)
-                    turns.append(_Turn(Prompt(example.tokens[:start], limit), example.tokens[start:end]))
+                    request = replace(self._decoding, prompt=example.tokens[:start], limit=limit)
+                    turns.append(_Turn(request, example.tokens[start:end]))
         return turns
 
 
 def _own_bytes(record: Record, trained: str) -> int:
-    """The end of each turn counts as one byte, and a tool call as its JSON, however the template spells them."""
+    """The size in bytes of the record's own trained text, which is the denominator of the loss per byte.
+
+    The end of each turn counts as one byte, and a tool call as its JSON, however the template spells them.
+    """
     if "text" in record:
         return len(record["text"].encode()) + 1
     assert "messages" in record

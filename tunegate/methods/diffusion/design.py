@@ -54,7 +54,8 @@ def describe(pipeline: Pipeline) -> Rendering:
     folder, vae, patch, resolution = _existing(pipeline) if pipeline.model.id else _scratch_description(pipeline)
     if vae and vae.get("_class_name") not in _VAE_BLOCKS:
         raise InputError(f"model: its VAE is a {vae.get('_class_name')}, and tunegate knows {', '.join(_VAE_BLOCKS)}.")
-    factor, data = 2 ** (len(vae[_VAE_BLOCKS[vae["_class_name"]]]) - 1) if vae else 1, pipeline.data
+    factor = 2 ** (len(vae[_VAE_BLOCKS[vae["_class_name"]]]) - 1) if vae else 1
+    data = pipeline.data
     layout = ImageLayout(
         factor=factor,
         channels=vae["latent_channels"] if vae else 3,
@@ -70,12 +71,17 @@ def describe(pipeline: Pipeline) -> Rendering:
 
 
 def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
-    pinned, layout = scratch.pin(pipeline, rendering, ""), ImageLayout.of(rendering)
-    source, inner, revision = pinned, f"vae/{_VAE_WEIGHTS}", pinned.revision
+    pinned = scratch.pin(pipeline, rendering, "")
+    layout = ImageLayout.of(rendering)
+    source = pinned
+    inner = f"vae/{_VAE_WEIGHTS}"
+    revision = pinned.revision
     if pinned.id == base.SCRATCH:
         design = Design.read(rendering.tokenizer)
-        source, inner = design.vae or pinned, _VAE_WEIGHTS
-        revision = digest(design.model_dump(exclude={"text_encoder": {"id"}, "vae": {"id"}}))  # they may move
+        source = design.vae or pinned
+        inner = _VAE_WEIGHTS
+        # Without the ids, since local folders may be moved.
+        revision = digest(design.model_dump(exclude={"text_encoder": {"id"}, "vae": {"id"}}))
     space = "pixels"
     if layout.has_vae:
         if not (weights := fetched(source, [inner]) / inner).is_file():
@@ -102,7 +108,7 @@ def parts_of(folder: Path) -> dict[str, tuple[str, str]]:
 
 
 _Described = tuple[Path, dict[str, Any] | None, int, dict[str, int]]
-"""The folder, the VAE's configuration, the patch, and the usual resolution in pixels or else in latents."""
+"""The folder, the VAE's configuration, the patch size, and the default resolution in pixels or else in latents."""
 
 
 def _existing(pipeline: Pipeline) -> _Described:
@@ -110,7 +116,8 @@ def _existing(pipeline: Pipeline) -> _Described:
     if pipeline.model.context:
         raise InputError(f"model.context applies to a model that is built from scratch, and {name} has its own.")
     folder = base.describe(pipeline.model, pipeline.root, marker=base.PIPELINE_INDEX)
-    index, parts = _json(folder / base.PIPELINE_INDEX), parts_of(folder)
+    index = _json(folder / base.PIPELINE_INDEX)
+    parts = parts_of(folder)
     if str(index.get("_class_name")) not in FAMILIES:
         raise InputError(f"model: {name} is a {index.get('_class_name')}, and tunegate trains {', '.join(FAMILIES)}.")
     if own := [part for part, (library, _) in parts.items() if library not in LIBRARIES]:

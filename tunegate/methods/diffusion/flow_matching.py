@@ -17,15 +17,16 @@ _REMEMBERED_CAPTIONS = 64
 
 class FlowMatching:
     def __init__(self, pipe: Any) -> None:
-        self._pipe, self._family = pipe, FAMILIES[type(pipe).__name__]
+        self._pipe = pipe
+        self._family = FAMILIES[type(pipe).__name__]
         self._encoded = LRUCache[str | None, dict[str, Tensor]](_REMEMBERED_CAPTIONS)
 
     def batch(
         self, latents_BCHW: Tensor, captions: list[str | None], levels_B: Any, draw: np.random.Generator
     ) -> TensorBatch:
-        """A batch with noise, which numpy draws so that it is the same on any device.
+        """A batch with its noise, which numpy draws so that it is the same on any device.
 
-        A caption of None is no caption.
+        A caption of None gets the unconditional embedding, for classifier-free guidance.
         """
         tensors = {
             "latents": latents_BCHW,
@@ -38,11 +39,9 @@ class FlowMatching:
         return TensorBatch(on_device | self._conditions(captions), tokens)
 
     def fixed(self, latents_CHW: Tensor, caption: str, key: int) -> TensorBatch:
-        """One picture at a noise level in each quarter of the range.
-
-        The picture's key decides the levels and the noise.
-        """
-        draw, count = np.random.default_rng([key]), _JUDGED_LEVELS
+        """A deterministic evaluation batch: one picture at four stratified noise levels, seeded by its key."""
+        draw = np.random.default_rng([key])
+        count = _JUDGED_LEVELS
         levels_B = (np.arange(count) + draw.random()) / count
         return self.batch(latents_CHW.expand(count, -1, -1, -1), [caption] * count, levels_B, draw)
 
@@ -75,6 +74,7 @@ class FlowMatching:
 
 
 def noise_levels(noise: Noise, count: int, draw: np.random.Generator) -> Any:
+    """Sample noise levels from a uniform or a logit-normal distribution."""
     if noise.levels == "uniform":
         return draw.random(count)
     return 1 / (1 + np.exp(-draw.normal(noise.shift, noise.scale, count)))

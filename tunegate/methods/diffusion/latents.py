@@ -11,11 +11,11 @@ import torch
 from PIL import Image, ImageOps
 
 from tunegate.data.kinds.pictures import FORMATS
-from tunegate.data.records import by_id, record_at
 from tunegate.methods.diffusion.layout import ImageLayout, Size
+from tunegate.records import by_id, record_at
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments, collecting
-from tunegate.store.files import digest
+from tunegate.store.cache import cache_key
 from tunegate.training.job import TrainJob
 
 
@@ -47,8 +47,9 @@ def _as_seen(content: bytes) -> Image.Image:
 class Buckets:
     def __init__(self, job: TrainJob, examples: Path) -> None:
         self._table, rows = job.rows_of(examples)
-        self._given, self._layout = Attachments(job.attachments), ImageLayout.of(job.rendering)
-        self._cache = job.cache / f"latents-{digest(job.base.scale)}"
+        self._given = Attachments(job.attachments)
+        self._layout = ImageLayout.of(job.rendering)
+        self._cache = job.cache / f"latents-{cache_key(job.base.scale)}"
         self._encoded: Attachments | None = None
         self.places = by_id(self._table, rows)
         self.by_size: dict[Size, list[int]] = defaultdict(list)
@@ -59,7 +60,7 @@ class Buckets:
         return record_at(self._table, at)
 
     def encode(self, vae: Any) -> None:
-        """Each image goes through the VAE once, in whichever run first meets it."""
+        """Encode the images that are not cached yet. The cache of latents is shared between runs."""
         for places in tables.chunks(self.places, max(1024, len(self.places) // 20)):  # a crash loses one chunk
             with collecting(self._cache) as cache:
                 for record in map(self.record, places):

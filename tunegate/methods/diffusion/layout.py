@@ -1,4 +1,4 @@
-"""The size bucket that a picture goes into, which takes no weights to work out."""
+"""Aspect-ratio bucketing: the size that each picture is trained at, worked out without loading any weights."""
 
 import math
 from typing import Any, Self
@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tunegate.data.accounting import OTHER_SIZE, RowError
 from tunegate.data.examples import Example, Rendered, Rendering, Shown
-from tunegate.data.records import Picture
+from tunegate.records import Picture
 
 Size = tuple[int, int]
 """Width and height, in pixels."""
@@ -16,7 +16,7 @@ _MOST_ELONGATED = 4
 
 class ImageLayout(BaseModel):
     factor: int
-    """How many pixels make the side of a latent. 1 in pixel space."""
+    """The VAE's spatial downsampling factor. 1 in pixel space."""
     channels: int
     has_vae: bool
     patch: int
@@ -43,7 +43,8 @@ class ImageLayout(BaseModel):
             raise RowError("too_small", f"it is {width} × {height}, and the model needs {self.grain} pixels a side")
         width, height = min(width, _MOST_ELONGATED * height), min(height, _MOST_ELONGATED * width)
         side = math.sqrt(width * height)
-        shrink, rung = min(1.0, self.resolution / side), 2 ** int(math.log2(min(side, self.resolution))) // 8
+        shrink = min(1.0, self.resolution / side)
+        rung = 2 ** int(math.log2(min(side, self.resolution))) // 8
         step = self.grain * max(1, rung // self.grain)
         across, down = (max(1, int(length * shrink / step + 1e-6)) * step for length in (width, height))
         return across, down
@@ -55,7 +56,8 @@ class ImageLayout(BaseModel):
         return list(map(self._rendered, records))
 
     def show(self, record: Any, examples: list[Example]) -> list[Shown]:
-        what, (width, height) = "latents" if "latents" in record else "image", self.size(record)
+        what = "latents" if "latents" in record else "image"
+        width, height = self.size(record)
         return [(f"{record['caption']}\n({what} of {record['width']} × {record['height']}, as {width} × {height})", [])]
 
     def _rendered(self, record: Picture) -> Rendered | RowError:

@@ -27,7 +27,7 @@ def folder_of(base: Base) -> Path:
 
 
 def open_pipeline(folder: Path, device: Device) -> Any:
-    """The transformer and the VAE are in float32. So are text encoders unless there is bf16, since fp16 overflows."""
+    """Load a pipeline in float32. Text encoders use bf16 if the device has it, but never fp16, which overflows."""
     frozen = torch.bfloat16 if device.dtype == torch.bfloat16 else torch.float32
     modules = {}
     for name, (library, kind) in parts_of(folder).items():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunegate.config.training import Samples
+from tunegate.config.training import DiffusionTrain, Samples
 from tunegate.methods.diffusion.design import Design, parts_of
 from tunegate.methods.diffusion.flow_matching import FlowMatching, drop_words, noise_levels
 from tunegate.methods.diffusion.latents import Buckets
@@ -32,8 +32,11 @@ _EPOCH_STREAM, _STEP_STREAM = 0, 1  # of random numbers
 def diffusion_recipe(job: TrainJob, device: Device, group: ProcessGroup) -> Recipe:
     is_new = job.base.id == SCRATCH and not job.start
     source = group.on_main(partial(_built, job)) if is_new else job.start or folder_of(job.base)
-    pipe, weights = open_pipeline(source, device), AllWeights(job.settings)
-    model, flow, frozen = pipe.transformer, FlowMatching(pipe), _frozen_files(source)
+    pipe = open_pipeline(source, device)
+    weights = AllWeights(job.settings)
+    model = pipe.transformer
+    flow = FlowMatching(pipe)
+    frozen = _frozen_files(source)
     batches = PictureBatches(job, flow)
     group.on_main(lambda: batches.encode(pipe.vae))
     objective = MeanLoss(model, flow.losses, job, device, group)
@@ -65,7 +68,9 @@ class PictureBatches:
     """Noised latents with their captions. A batch comes from one bucket, and so has one size."""
 
     def __init__(self, job: TrainJob, flow: FlowMatching) -> None:
-        self._settings, self._flow, self._layout = job.settings, flow, ImageLayout.of(job.rendering)
+        self._settings = job.settings_as(DiffusionTrain)
+        self._flow = flow
+        self._layout = ImageLayout.of(job.rendering)
         self.training, *self._watched = (Buckets(job, rows) for rows in (job.examples, job.watched) if rows)
         sizes = {size: len(places) for size, places in self.training.by_size.items()}
         self.epoch_steps = sum(-(-count // job.settings.batch_size) for count in sizes.values())
@@ -94,7 +99,8 @@ class PictureBatches:
         return len(batch) * batch.tokens_each
 
     def _batch(self, places: list[int], step: int) -> TensorBatch:
-        settings, draw = self._settings, np.random.default_rng([self._settings.seed, _STEP_STREAM, step])
+        settings = self._settings
+        draw = np.random.default_rng([self._settings.seed, _STEP_STREAM, step])
         records = list(map(self.training.record, places))
         captions = [
             drop_words(each["caption"], settings.caption_dropout, settings.word_dropout, draw) for each in records
@@ -108,7 +114,10 @@ class PictureBatches:
 
 
 def _built(job: TrainJob) -> Path:
-    """A new pipeline is kept with the checkpoints."""
+    """Build a randomly initialised pipeline if there is none yet, and return its folder.
+
+    A new pipeline is kept with the checkpoints.
+    """
     if not (folder := job.checkpoints / "start").exists():
         build(Design.read(job.rendering.tokenizer), ImageLayout.of(job.rendering), job.settings.seed, folder)
     return folder
@@ -121,9 +130,13 @@ def _frozen_files(source: Path) -> list[Path]:
 
 
 def _drawing_defaults(job: TrainJob, buckets: Buckets, source: Path, *, is_new: bool) -> dict[str, Any]:
-    """Guidance needs a model that has also been trained without captions."""
-    samples, earlier = job.settings.samples or Samples(), source / DRAWING
+    """The default image size, sampling steps and classifier-free guidance that are saved with the version.
+
+    Guidance needs a model that has also been trained without captions.
+    """
+    samples = job.settings_as(DiffusionTrain).samples or Samples()
+    earlier = source / DRAWING
     width, height = max(buckets.by_size, key=lambda size: len(buckets.by_size[size]))
     was_unguided = is_new or (earlier.exists() and json.loads(earlier.read_bytes())["guidance"] == 1)
-    guidance = 1.0 if was_unguided and not job.settings.caption_dropout else samples.guidance
+    guidance = 1.0 if was_unguided and not job.settings_as(DiffusionTrain).caption_dropout else samples.guidance
     return {"width": width, "height": height, "steps": samples.steps, "guidance": guidance}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from tunegate.config.training import DiffusionTrain
 from tunegate.errors import brief, is_out_of_memory
 from tunegate.methods.diffusion.latents import Buckets
 from tunegate.methods.diffusion.tunegate_picture import ImageGenerator
@@ -22,7 +23,7 @@ def draw_samples(
     job: TrainJob, generator: ImageGenerator, buckets: Buckets, step: int, steps: int, is_last: bool
 ) -> Path | None:
     """The file with this step's grid, if one is due. A lack of memory or disk costs only the grid."""
-    samples = job.settings.samples
+    samples = job.settings_as(DiffusionTrain).samples
     if not samples or (step % (samples.every_steps or -(-steps // _GRIDS)) and not is_last):
         return None
     path = job.checkpoints / "samples" / f"step-{step:07}.png"
@@ -49,11 +50,14 @@ def grid_prompts(generator: ImageGenerator, captions: Iterable[str]) -> list[str
 
 
 def draw_grid(generator: ImageGenerator, prompts: list[str]) -> Image.Image:
-    width, height, seeds = generator.drawing["width"], generator.drawing["height"], 6 if _is_small(generator) else 2
+    width = generator.drawing["width"]
+    height = generator.drawing["height"]
+    seeds = 6 if _is_small(generator) else 2
     zoom = max(1, 48 // height)
     across, down = width * zoom + _GAP, height * zoom + _GAP
     sheet = Image.new("RGB", (_LABEL + seeds * across, _GAP + len(prompts) * down), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(13)
     for row, prompt in enumerate(prompts):
         pen.text((_GAP, row * down + down // 2 - _GAP), excerpt(printable(prompt), 26), "black", font)
         for seed in range(seeds):

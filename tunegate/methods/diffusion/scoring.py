@@ -34,8 +34,10 @@ def score_models(job: ScoreJob) -> None:
 
 class _PictureScorer:
     def __init__(self, spec: ModelSpec, attachments: Attachments) -> None:
-        self._device, self._attachments = choose_device(), attachments
-        self._layout, version = ImageLayout.of(spec.rendering), spec.rendering.tokenizer
+        self._device = choose_device()
+        self._attachments = attachments
+        self._layout = ImageLayout.of(spec.rendering)
+        version = spec.rendering.tokenizer
         is_untrained = spec.base.id == SCRATCH and not spec.weights
         folder = version if is_untrained else spec.weights or model.folder_of(spec.base)
         self._pipe = model.open_pipeline(folder, self._device)
@@ -55,7 +57,8 @@ class _PictureScorer:
             return Loss(total=self._flow.losses(self._pipe.transformer, batch).mean().item(), tokens=1, bytes=0)
 
     def pictures(self, record: Any) -> dict[str, str]:
-        (width, height), seed = self._layout.size(record), record["attachment"] % 2**32
+        width, height = self._layout.size(record)
+        seed = record["attachment"] % 2**32
         try:
             drawn = self._generator.generate(record["caption"], width=width, height=height, seed=seed)
             found = {"expected": self._generator.decode(self._latents(record)), "drawn": drawn}
@@ -69,5 +72,6 @@ class _PictureScorer:
         return {name: as_png(picture) for name, picture in found.items()}
 
     def _latents(self, record: Any) -> torch.Tensor:
-        content, size = self._attachments[record["attachment"]], self._layout.size(record)
+        content = self._attachments[record["attachment"]]
+        size = self._layout.size(record)
         return as_tensor(content if "latents" in record else encoded(content, size, self._pipe.vae))

@@ -51,7 +51,8 @@ class ImageGenerator:
     @torch.no_grad()
     def generate(self, prompt: str, seed: int = 0, **options: Any) -> Image.Image:
         """Draw one picture. PRX's pipeline cannot guide several at once."""
-        pipe, wanted = self.pipe, self.drawing | options
+        pipe = self.pipe
+        wanted = self.drawing | options
         blocks = pipe.vae and (pipe.vae.config.get("encoder_block_out_channels") or pipe.vae.config.block_out_channels)
         factor = 2 ** (len(blocks) - 1) if blocks else 1
         grain = factor * pipe.transformer.config.patch_size

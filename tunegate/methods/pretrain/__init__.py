@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tunegate.config.training import Train
 from tunegate.data.accounting import RowError
 from tunegate.data.examples import Example, Rendered, Rendering, Shown
-from tunegate.data.records import Record, gist
 from tunegate.gate.metrics import Loss
 from tunegate.gate.scores import BITS_PER_BYTE, LOSS, LOSS_PER_BYTE
 from tunegate.methods import Script
 from tunegate.methods.pretrain.design import describe, pin
 from tunegate.methods.scoring import AnswerPair, ModelSpec, RowScore, ScoreJob
+from tunegate.records import Record, gist
 from tunegate.training.job import TrainJob
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class DocumentRenderer:
 
     def show(self, record: Record, examples: list[Example]) -> list[Shown]:
         text = gist(record)[0]
-        text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+        text = f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text
         return [(text, [(0, len(text))])]
 
 

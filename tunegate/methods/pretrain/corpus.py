@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from tunegate.data.kinds.token_ids import ids_of, token_type
-from tunegate.data.records import by_id, record_at
+from tunegate.data.kinds.documents import ids_of, token_type
 from tunegate.methods.pretrain.model import encode
+from tunegate.records import by_id, record_at
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
-from tunegate.store.files import digest, make_once, remove
+from tunegate.store.cache import cache_key
+from tunegate.store.files import make_once, remove
 from tunegate.training.job import TrainJob
 
 _CHARACTERS_AT_ONCE = 2**18
@@ -54,11 +55,16 @@ class Corpus:
                 file.write(np.asarray(tokens, token_type(vocabulary)).tobytes())
 
     def _tokens(self, tokenizer: Any, attachments: Attachments) -> Iterator[ArrayLike]:
-        waiting, size = list[tuple[bool, str]](), 0
+        waiting = list[tuple[bool, str]]()
+        size = 0
 
         def encoded() -> Iterator[list[int]]:
             found = encode(tokenizer, [text for _, text in waiting]) if waiting else []
-            return ([tokenizer.eos_token_id] * starts + own for (starts, _), own in zip(waiting, found, strict=True))
+            # An EOS token separates documents, so it goes before the first record of each run.
+            return (
+                [tokenizer.eos_token_id, *own] if starts else own
+                for (starts, _), own in zip(waiting, found, strict=True)
+            )
 
         for starts, record in self.runs():
             if "tokens" in record:
@@ -67,7 +73,8 @@ class Corpus:
             waiting.append((starts, record["text"]))
             if (size := size + len(record["text"])) >= _CHARACTERS_AT_ONCE:
                 yield from encoded()
-                waiting, size = [], 0
+                waiting = []
+                size = 0
         yield from encoded()
 
 
@@ -75,7 +82,7 @@ def token_files(job: TrainJob, tokenizer: Any, vocabulary: int) -> list[Path]:
     """The files of the training rows and of early stopping's. Older files are removed, as each is a whole corpus."""
     key = [tokenizer and tokenizer.backend_tokenizer.to_str(), vocabulary, job.records.name]
     folder = job.cache / "tokens"
-    files = {rows: folder / f"{digest([key, rows.name])}.bin" for rows in (job.examples, job.watched) if rows}
+    files = {rows: folder / f"{cache_key(key, rows.name)}.bin" for rows in (job.examples, job.watched) if rows}
     if not files[job.examples].exists():
         for stale in {*folder.glob("*.bin*")} - {*files.values()}:
             remove(stale)

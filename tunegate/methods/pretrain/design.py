@@ -28,7 +28,7 @@ _USUAL_CONTEXT = 2048
 class Options(BaseModel):
     dropout: float
     ids_below: int | None
-    """If the data is token ids, and not text."""
+    """The vocabulary size if the data is token ids, and None if it is text."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -59,7 +59,8 @@ def pin(pipeline: Pipeline, rendering: Rendering) -> base.Base:
     if size := pipeline.data.vocab_size:
         named = has_tokenizer(rendering.tokenizer)
         scale = f"token ids below {size}"
-        scale += f" of the tokenizer {digest_files(rendering.tokenizer, ['tokenizer.json'])[:8]}" * named
+        if named:
+            scale += f" of the tokenizer {digest_files(rendering.tokenizer, ['tokenizer.json'])[:8]}"
     return scratch.pin(pipeline, rendering, scale)
 
 
@@ -75,6 +76,7 @@ def _scratch_description(pipeline: Pipeline) -> Path:
     config = {
         "model_type": "llama",
         "hidden_size": found["width"],
+        # 8/3 of the width, as is usual for SwiGLU, rounded up to a multiple of 64.
         "intermediate_size": -(-found["width"] * 8 // (3 * 64)) * 64,
         "num_hidden_layers": found["layers"],
         "num_attention_heads": heads,

@@ -29,7 +29,7 @@ def open_model(base: Base, weights: Path | None, design: Path, device: Device, *
 
 
 def add_dropout(model: torch.nn.Module, share: float) -> None:
-    """Llama's own falls on the attention weights, which rules the fast kernels out."""
+    """Add residual dropout. Llama's built-in dropout is on the attention weights, which rules out the fast kernels."""
     outputs = [module for name, module in model.named_modules() if name.endswith(_BLOCK_OUTPUTS)]
     if not outputs:
         raise InputError("model.dropout: tunegate does not know where this model's blocks end. Set it to 0.")
@@ -84,7 +84,7 @@ def train_bpe(texts: Iterable[str], size: int) -> Any:
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """A text that spells a special token stays text."""
+    """Tokenize the texts. A literal special token in them, such as <|endoftext|>, is encoded as ordinary text."""
     options = {"add_special_tokens": False, "return_attention_mask": False, "split_special_tokens": True}
     tokens: list[list[int]] = tokenizer(texts, verbose=False, **options)["input_ids"]
     return tokens

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import GenerationConfig
 
-from tunegate.data.kinds.token_ids import token_type
+from tunegate.data.kinds.documents import token_type
 from tunegate.errors import InputError
 from tunegate.methods.pretrain.corpus import Corpus, token_files
 from tunegate.methods.pretrain.design import Options, has_tokenizer
@@ -33,8 +33,10 @@ def pretraining_recipe(job: TrainJob, device: Device, group: ProcessGroup) -> Re
     options = Options.model_validate(job.rendering.own)
     tokenizer_folder = group.on_main(lambda: _tokenizer_folder(job, options))
     tokenizer = open_tokenizer(tokenizer_folder) if tokenizer_folder else None
-    model, bos = _model(job, options, tokenizer, device), added_bos(tokenizer)
-    vocabulary, weights = model.get_input_embeddings().num_embeddings, AllWeights(job.settings)
+    model = _model(job, options, tokenizer, device)
+    bos = added_bos(tokenizer)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    weights = AllWeights(job.settings)
     files = group.on_main(lambda: token_files(job, tokenizer, vocabulary))
     windows = Windows(job, device, *(np.memmap(file, token_type(vocabulary), "r") for file in files))
     objective = MeanLoss(
@@ -109,7 +111,8 @@ class Windows:
 
 
 def _model(job: TrainJob, options: Options, tokenizer: Any, device: Device) -> Any:
-    needed, end = max(options.ids_below or 0, len(tokenizer or [])), tokenizer.eos_token_id if tokenizer else None
+    needed = max(options.ids_below or 0, len(tokenizer or []))
+    end = tokenizer.eos_token_id if tokenizer else None
     design = {"vocab_size": needed, "bos_token_id": end, "eos_token_id": end}
     model = open_model(job.base, job.start, job.rendering.tokenizer, device, seed=job.settings.seed, **design)
     if (size := options.ids_below or needed) > (vocabulary := model.get_input_embeddings().num_embeddings):
@@ -121,7 +124,10 @@ def _model(job: TrainJob, options: Options, tokenizer: Any, device: Device) -> A
 
 
 def _tokenizer_folder(job: TrainJob, options: Options) -> Path | None:
-    """A new BPE is kept with the checkpoints, since their weights mean nothing under another tokenizer."""
+    """The folder of the tokenizer, which is trained first for a model from scratch. None for bare token ids.
+
+    A new BPE is kept with the checkpoints, since their weights mean nothing under another tokenizer.
+    """
     if has_tokenizer(described := job.start or job.rendering.tokenizer):
         return described
     if options.ids_below:

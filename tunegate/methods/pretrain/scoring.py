@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tunegate.data.kinds.token_ids import ids_of
+from tunegate.data.kinds.documents import ids_of
 from tunegate.gate.metrics import Loss
 from tunegate.methods.pretrain.design import has_tokenizer
 from tunegate.methods.pretrain.model import decode, encode, open_model, open_tokenizer, token_losses
@@ -19,7 +19,8 @@ _SHOWN_CHARACTERS, _WRITTEN_TOKENS = 160, 48
 
 
 def score_models(job: ScoreJob) -> None:
-    device, attachments = choose_device(), Attachments(job.attachments)
+    device = choose_device()
+    attachments = Attachments(job.attachments)
     for request in job.requests:
         spec = request.spec
         folder = spec.rendering.tokenizer
@@ -45,17 +46,23 @@ class _Reader:
 
     @torch.no_grad()
     def loss(self, record: Any) -> Loss | None:
-        """Every token of a text counts once. The first of a block of ids has nothing to be predicted from."""
+        """The summed loss over non-overlapping windows.
+
+        A text is prefixed with EOS, so all its tokens count. The first token of a block of ids is only context.
+        """
         if "text" in record:
             tokens = [self.tokenizer.eos_token_id, *encode(self.tokenizer, [record["text"]])[0]]
         else:
             tokens = ids_of(record, self.attachments[record["attachment"]]).tolist()
         if len(tokens) < 2:
             return None
-        tokens_T, whole = torch.tensor(tokens, device=self.device.kind), (len(tokens) - 1) // self.context
+        tokens_T = torch.tensor(tokens, device=self.device.kind)
+        whole = (len(tokens) - 1) // self.context
         at_once = max(1, _LOGITS_AT_ONCE // (self.context * self.model.get_input_embeddings().num_embeddings))
         batches = [*tokens_T.unfold(0, self.context + 1, self.context).split(at_once)] if whole else []
-        batches += [rest[None]] if len(rest := tokens_T[whole * self.context :]) > 1 else []
+        rest = tokens_T[whole * self.context :]
+        if len(rest) > 1:
+            batches.append(rest[None])
         bos = added_bos(self.tokenizer)
         with self.device.autocast():
             total = sum(token_losses(self.model, batch, bos).double().sum().item() for batch in batches)

@@ -53,7 +53,8 @@ class TextGenerator:
         """Continue the prompt. If the prompt is too long, the model reads its end."""
         if self.tokenizer is None:
             raise ValueError("This model was trained on token ids without a tokenizer, so it can read no text.")
-        end, context = self.tokenizer.eos_token_id, getattr(self.model.config, "max_position_embeddings", 2**31)
+        end = self.tokenizer.eos_token_id
+        context = getattr(self.model.config, "max_position_embeddings", 2**31)
         first = added_bos(self.tokenizer)
         given = [
             end if first is None else first,

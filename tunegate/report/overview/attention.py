@@ -25,7 +25,8 @@ def concerns(own: Standing, others: Mapping[str, Standing], now: datetime) -> li
 
 
 def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
-    last, schedule = own.last_run, own.pipeline and own.pipeline.schedule
+    last = own.last_run
+    schedule = own.pipeline and own.pipeline.schedule
     if not last:
         if schedule and own.is_complete and now > _due_after(schedule, own.configured_at)[-1] + _GRACE:
             yield Concern("It is scheduled, and has never run.", "tunegate up")
@@ -40,7 +41,7 @@ def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
     if not (schedule and own.runs_here) or last.progress.is_active:
         return
     first, second = _due_after(schedule, last.at)
-    created = [each.created for each in own.registered.versions.values() if each.created][-10:]
+    created = [each.created for each in own.registered.now.versions.values() if each.created][-10:]
     if now > second + _GRACE:
         yield Concern(f"It is scheduled, and has not run for {span(now - last.at)}.", "tunegate up")
     elif last.progress.status == "skipped" and created:
@@ -58,15 +59,19 @@ def _due_after(schedule: Schedule, time: datetime) -> tuple[datetime, datetime]:
 
 def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Concern]:
     registered, name = own.registered, own.name
-    if number := registered.challenger:
+    if number := registered.now.challenger:
         yield Concern(
             f"Version {number} has passed, and awaits approval.", f"tunegate promote {name} {number} --reason TEXT"
         )
-    lost = list(takewhile(lambda version: version.verdict == "rejected", reversed(registered.versions.values())))
+    lost = list(
+        takewhile(
+            lambda each: registered.now.status(each.number) == "rejected", reversed(registered.now.versions.values())
+        )
+    )
     if len(lost) >= _REJECTIONS or (lost and not registered.champion):
         text = f"The last {len(lost)} versions were rejected." if lost[1:] else "Its last version was rejected."
         report = registered.pages.report(registered.report_run(lost[0]))
-        yield Concern(text + " There is no champion." * (not registered.champion), url=report)
+        yield Concern(text if registered.champion else f"{text} There is no champion.", url=report)
     if not (champion := registered.champion):
         return
     if champion.knows_erased_rows:

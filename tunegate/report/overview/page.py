@@ -49,7 +49,10 @@ class _Page:
         return f"in {span(time - self.now)}" if time > self.now else f"{span(self.now - time)} ago"
 
     def link(self, url: str | None) -> str | None:
-        """Anyone who may edit a tag in MLflow chooses these addresses. And Prefect's port may have changed since."""
+        """The URL if it is HTTP or HTTPS, with a local Prefect link moved to Prefect's current port.
+
+        The scheme is checked because anyone who may edit a tag in MLflow can set these URLs.
+        """
         if not (url and url.startswith(("http://", "https://"))):
             return None
         return _LOCAL_PREFECT.sub(self.up.prefect, url) if self.up else url

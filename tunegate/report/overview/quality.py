@@ -12,6 +12,7 @@ import numpy as np
 
 from tunegate.gate.findings import PERCENTAGES, shown, spoken
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, is_loss
+from tunegate.registry.history import Status
 from tunegate.registry.version import Gain, Version
 from tunegate.report.content import figure
 from tunegate.report.html import even_ticks
@@ -19,13 +20,14 @@ from tunegate.report.overview.standing import Registered
 from tunegate.wording import counted
 
 _DRAWN = 40
-_STATUSES = {"passed": "awaits approval", "rolled_back": "rolled back", "pending": "not judged"}
+_SPOKEN = {"passed": "awaits approval", "rolled_back": "rolled back", "pending": "not judged"}
 
 
 class Judged(NamedTuple):
     """A version's scores in one metric."""
 
     version: Version
+    status: Status
     metric: str
     score: float | None
     baseline_score: float | None
@@ -33,24 +35,24 @@ class Judged(NamedTuple):
     has_champion: bool
 
     @classmethod
-    def of(cls, version: Version, metric: str) -> Self:
+    def of(cls, version: Version, status: Status, metric: str) -> Self:
         result = version.gate_result
         metrics = result.metrics if result else {}
         baseline = CHAMPION if CHAMPION in metrics else BASE
         ours, theirs = (metrics.get(model, {}).get(metric) for model in (CANDIDATE, baseline))
         gain = result.gains.get(metric) if result else None
-        if result and not result.gains and ours is not None and theirs is not None:  # judged by release 0.1.0
-            gain = Gain(value=(ours - theirs) * (-1 if is_loss(metric) else 1), low=None, high=None, rows=0)
-        return cls(version, metric, ours, theirs, gain, baseline == CHAMPION)
+        return cls(version, status, metric, ours, theirs, gain, baseline == CHAMPION)
 
     @property
-    def status(self) -> str:
-        return _STATUSES.get(self.version.verdict, self.version.verdict)
+    def spoken_status(self) -> str:
+        return _SPOKEN.get(self.status, self.status)
 
     @property
     def baseline(self) -> str:
         number = self.version.gate_result and self.version.gate_result.baseline
-        return f"version {number}" if number else "the champion" if self.has_champion else "the base"
+        if number:
+            return f"version {number}"
+        return "the champion" if self.has_champion else "the base"
 
     def scores(self) -> str:
         if self.score is None:
@@ -94,7 +96,10 @@ class Quality:
     @classmethod
     def of(cls, registered: Registered, gate_metric: str) -> Self:
         metric = _unit(registered, gate_metric)
-        versions = {number: Judged.of(version, metric) for number, version in registered.versions.items()}
+        versions = {
+            number: Judged.of(version, registered.now.status(number), metric)
+            for number, version in registered.now.versions.items()
+        }
         drawn = [(each, each.gain) for each in versions.values() if each.gain and each.has_champion][-_DRAWN:]
         if not drawn:
             return cls(metric, versions, [], 0, {}, {}, {})
@@ -114,7 +119,7 @@ class Quality:
             for at, (each, gain) in enumerate(drawn)
         ]
         rollbacks = {}
-        for decision in (each for each in registered.history.decisions if each.action == "restored"):
+        for decision in (each for each in registered.now.history.decisions if each.action == "restored"):
             if earlier := [
                 mark.x
                 for mark in marks
@@ -128,10 +133,10 @@ class Quality:
     @property
     def title(self) -> str:
         what = f"Fall in {spoken(self.metric)}" if is_loss(self.metric) else f"Gain in {spoken(self.metric)}"
-        return f"{what}{', in points,' * (self.metric in PERCENTAGES)} against the champion of the day"
+        return f"{what}{', in points,' if self.metric in PERCENTAGES else ''} against the champion of the day"
 
     def summary(self) -> str:
-        counts = Counter(mark.judged.status for mark in self.marks)
+        counts = Counter(mark.judged.spoken_status for mark in self.marks)
         return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
@@ -140,16 +145,20 @@ def signed(gain: float | None, metric: str) -> str:
 
 
 def _unit(registered: Registered, gate_metric: str) -> str:
-    """Accuracy says more to most people than a loss does."""
-    results = (each.gate_result for each in reversed(registered.versions.values()) if each.gate_result)
+    """The metric to chart: accuracy if it was measured and the gate's metric is a loss, and else the gate's metric."""
+    results = (each.gate_result for each in reversed(registered.now.versions.values()) if each.gate_result)
     measured = next((result.metrics.get(CANDIDATE, {}) for result in results), {})
     return ACCURACY if is_loss(gate_metric) and measured.get(ACCURACY) is not None else gate_metric
 
 
 def _range(gains: list[Gain]) -> tuple[float, float]:
-    """One broken version must not flatten all the others, so a far outlier is drawn at the edge."""
+    """The limits of the chart's vertical axis.
+
+    One broken version must not flatten all the others, so a far outlier is drawn at the edge.
+    """
     ends = np.array([[0, *(gain.value if end is None else end for end in (gain.low, gain.high))] for gain in gains])
     reach = 4 * float(np.median(np.abs(ends).max(axis=1))) or np.inf
-    low, high = max(float(ends.min()), -reach), min(float(ends.max()), reach)
+    low = max(float(ends.min()), -reach)
+    high = min(float(ends.max()), reach)
     margin = 0.08 * ((high - low) or 1)
     return low - margin, high + margin

@@ -31,7 +31,9 @@ class CurrentPage:
     """Renders the page for each visit. A visit that would have to wait long for that gets the previous page."""
 
     def __init__(self, render: Callable[[], Response]) -> None:
-        self._render, self._thread, self._lock = render, ThreadPoolExecutor(1), Lock()
+        self._render = render
+        self._thread = ThreadPoolExecutor(1)
+        self._lock = Lock()
         self._previous: Response | None = None
         self._next = self._thread.submit(self._renew)
 

@@ -8,9 +8,10 @@ from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, explained
 from tunegate.registry.connection import Pages
-from tunegate.registry.history import Decision, History
-from tunegate.registry.registry import CHALLENGER, CHAMPION, Registry
+from tunegate.registry.history import Decision
+from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
+from tunegate.registry.snapshot import Snapshot
 from tunegate.registry.uris import server_uri
 from tunegate.registry.version import Version
 from tunegate.store import progress
@@ -27,32 +28,26 @@ _FRESH_SECONDS = 600
 class Registered:
     """What MLflow has of a pipeline."""
 
-    versions: dict[int, Version] = field(default_factory=dict)
-    aliases: dict[str, int] = field(default_factory=dict)
-    history: History = field(default_factory=lambda: History([]))
+    now: Snapshot = field(default_factory=Snapshot)
     pages: Pages = field(default_factory=lambda: Pages(None, "", None))
 
     @property
     def champion(self) -> Version | None:
-        return self.versions.get(self.aliases.get(CHAMPION, 0))
-
-    @property
-    def challenger(self) -> int | None:
-        return self.aliases.get(CHALLENGER)
+        return self.now.versions.get(self.now.champion or 0)
 
     @property
     def undecided(self) -> list[Version]:
-        return [self.versions[number] for number in reversed(self.history.undecided) if number in self.versions]
+        return [self.now.versions[number] for number in reversed(self.now.undecided)]
 
     @property
     def takeover(self) -> Decision | None:
         """What made the champion. None if the alias was moved in MLflow, and no command has noticed yet."""
-        last = next((each for each in reversed(self.history.decisions) if each.sets_champion), None)
-        return last if last and last.version == self.aliases.get(CHAMPION) else None
+        last = next((each for each in reversed(self.now.history.decisions) if each.sets_champion), None)
+        return last if last and last.version == self.now.champion else None
 
     def report_run(self, version: Version) -> str:
         """The MLflow run with the version's report. If later rows have proven it, that is the run that did so."""
-        has_passed = version.gate_result and version.verdict in ("promoted", "passed", "rolled_back")
+        has_passed = version.gate_result and self.now.status(version.number) in ("promoted", "passed", "rolled_back")
         return version.gate_result.run_id if version.gate_result and has_passed else version.run_id
 
 
@@ -77,21 +72,21 @@ class Standing:
     def last_outcome(self) -> str | None:
         """The last run's status. A rejection that later rows may overturn is called undecided."""
         status = self.last_run.progress.status if self.last_run else None
-        newest = max(self.registered.versions, default=0)
-        return "undecided" if status == "rejected" and newest in self.registered.history.undecided else status
+        newest = max(self.registered.now.versions, default=0)
+        return "undecided" if status == "rejected" and newest in self.registered.now.history.undecided else status
 
 
 class Reader:
     """Reading hundreds of versions is slow, so they are kept until something shows that they may have changed."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, tuple[object, float, dict[int, Version]]] = {}
+        self._kept: dict[str, tuple[LastRun | None, float, Snapshot]] = {}
 
     def read(self, config: Config) -> list[Standing]:
         return [self._standing(config, name) for name in config.names]
 
     def _standing(self, config: Config, name: str) -> Standing:
-        """A fault is shown with its pipeline, and hides no other."""
+        """Read one pipeline's state. Errors go into the result, so that the other pipelines are still shown."""
         found = Standing(name, datetime.fromtimestamp(config.path.stat().st_mtime, UTC))
         try:
             try:
@@ -119,10 +114,8 @@ class Reader:
 
     def _registered(self, home: Home, tracked: LastRun | None) -> Registered:
         registry = Registry(home)
-        aliases, journal = registry.aliases(), registry.journal.read()
-        state, read_at, versions = self._kept.get(home.name, (None, 0.0, {}))
-        now = (aliases, len(journal.decisions), journal.is_carried_out, tracked)
-        if state != now or time.time() - read_at > _FRESH_SECONDS:
-            versions = {version.number: version for version in registry.versions()}
-            self._kept[home.name] = now, time.time(), versions
-        return Registered(versions, aliases, History(journal.decisions), registry.pages())
+        last_run, read_at, earlier = self._kept.get(home.name, (None, 0.0, None))
+        now = registry.peek(earlier if last_run == tracked and time.time() - read_at < _FRESH_SECONDS else None)
+        if now is not earlier:
+            self._kept[home.name] = tracked, time.time(), now
+        return Registered(now, registry.pages())

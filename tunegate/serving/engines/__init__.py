@@ -5,7 +5,7 @@ from typing import Protocol
 
 from tunegate.config.endpoint import Vllm
 from tunegate.config.schema import Pipeline
-from tunegate.data.completion import Request, Token
+from tunegate.engine.completion import Request, Token
 from tunegate.methods.scoring import ModelSpec
 from tunegate.registry.version import KnownScores
 from tunegate.serving.engines.builtin import BuiltinEngine

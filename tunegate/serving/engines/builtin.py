@@ -10,11 +10,12 @@ from threading import Lock, Thread
 import torch
 from peft import PeftModel
 
-from tunegate.data.completion import Completion, Request, Token
-from tunegate.fastpath.batching import Batcher, Job
-from tunegate.fastpath.choice import choose_decoder
+from tunegate.engine.batching import Batcher
+from tunegate.engine.choice import choose_decoder
+from tunegate.engine.completion import Completion, Request, Token
+from tunegate.engine.decoding import Job
+from tunegate.engine.shared_base import Adapter, SharedBase, adapts_experts
 from tunegate.fastpath.losses import Model
-from tunegate.fastpath.shared_base import Adapter, SharedBase, adapts_experts
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.hardware import choose_device
 from tunegate.models.loading import budget_for, load_base
@@ -37,8 +38,10 @@ class BuiltinEngine:
         self.context: float = self._runner.room
 
     async def generate(self, request: Request) -> AsyncGenerator[Token]:
-        job, loop = Job(Completion(request), self._adapter), asyncio.get_running_loop()
-        news, sent = asyncio.Queue[tuple[int, bool] | Exception](), 0
+        job = Job(Completion(request), self._adapter)
+        loop = asyncio.get_running_loop()
+        news = asyncio.Queue[tuple[int, bool] | Exception]()
+        sent = 0
         if job.completion.is_done:
             news.put_nowait((len(job.completion.tokens), True))
         else:
@@ -70,19 +73,21 @@ class BuiltinEngine:
 
 
 class _Runner:
-    """Only its thread touches the model and the queue of jobs. Other threads send it commands."""
+    """A loaded model and its batching thread. Only that thread touches the model, and others send it commands."""
 
     def __init__(self, spec: ModelSpec, *, is_shared: bool) -> None:
         device = choose_device()
         budget = budget_for(spec.base, device, longest=1, free=device.free_bytes())
         budget.plan(fused=True)  # refuses a model that does not fit
         model: Model = load_base(spec.base, device).eval()
-        self.base, self.users = SharedBase(model) if is_shared else None, 0
+        self.base = SharedBase(model) if is_shared else None
+        self.users = 0
         if spec.weights and not is_shared:
             model = PeftModel.from_pretrained(model, str(spec.weights)).eval()
         self.room = int(device.free_bytes() * _SHARE_FOR_CACHES / budget.cache_bytes())
         self._batcher = Batcher(model, choose_decoder(model), self.room, self.base.use if self.base else None)
-        self._commands, self._listeners = SimpleQueue[Callable[[], None] | None](), dict[Job, Listener]()
+        self._commands = SimpleQueue[Callable[[], None] | None]()
+        self._listeners = dict[Job, Listener]()
         self.thread = Thread(target=self._work, daemon=True)
         self.thread.start()
 
@@ -117,7 +122,10 @@ class _Runner:
                 self._make_pass()
 
     def _make_pass(self) -> None:
-        """A fault fails the jobs that it concerns, and never ends the thread, which every later request needs."""
+        """Run one batched forward pass, and notify the listeners of its jobs.
+
+        A fault fails the jobs that it concerns, and never ends the thread, which every later request needs.
+        """
         concerned, failure = self._batcher.jobs, None
         try:
             chosen = self._batcher.next_pass()
@@ -125,7 +133,8 @@ class _Runner:
             with _DEVICE, torch.inference_mode():
                 self._batcher.run(chosen)
         except Exception as error:
-            self._batcher.jobs, failure = [job for job in self._batcher.jobs if job not in concerned], error
+            self._batcher.jobs = [job for job in self._batcher.jobs if job not in concerned]
+            failure = error
         for job in concerned:
             with suppress(RuntimeError):  # its event loop is closed
                 self._listeners[job](failure or (len(job.completion.tokens), job.completion.is_done))

@@ -20,11 +20,13 @@ from threading import Lock
 import httpx
 import torch
 
-from tunegate.data.completion import Request, Token, may_start
+from tunegate.engine.completion import Request, Token, may_start
 from tunegate.errors import InputError, TransientError
 from tunegate.export.gguf.serving import write_adapter, write_base
 from tunegate.methods.scoring import ModelSpec
+from tunegate.models.base import Base
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RemoteEngine
+from tunegate.store.cache import cache_key
 from tunegate.store.files import digest, remove
 from tunegate.store.home import Home
 
@@ -47,8 +49,7 @@ class LlamaCppEngine(RemoteEngine):
             raise InputError(f"endpoint.engine: {_SERVER} is not on PATH. Install llama.cpp, or choose builtin.")
         with ExitStack() as stack:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="tunegate-")))  # for its owner alone
-            shared = home.gguf_bases / f"{digest([spec.base.revision, spec.base.quantization])}.gguf"
-            base = shared if spec.weights else folder / "model.gguf"
+            base = _shared_base(home, spec.base) if spec.weights else folder / "model.gguf"
             self.context = min(write_base(base, spec.base), _CONTEXT)
             self._adapter = folder / "adapter.gguf" if spec.weights else None
             if self._adapter:
@@ -98,6 +99,16 @@ class LlamaCppEngine(RemoteEngine):
                 _running.pop(self._key).close()
 
 
+def _shared_base(home: Home, base: Base) -> Path:
+    """Where a base model's GGUF file is kept. Its stale conversions are removed, since each is as large."""
+    name = digest([base.revision, base.quantization])
+    path = home.gguf_bases / f"{name}.{cache_key()}.gguf"
+    for other in home.gguf_bases.glob(f"{name}.*"):
+        if not other.name.startswith(path.name):
+            remove(other)
+    return path
+
+
 @cache
 def has_gpu() -> bool:
     """Whether llama.cpp will use one. It lists each with its memory, and lists BLAS with none."""
@@ -110,7 +121,9 @@ class _Server:
         self.wanted: list[Path | None] = []
         """The adapter of each engine that uses it. None stands for a full model."""
         self.starting = Lock()
-        self._base, self._log, self._folder = base, log, TemporaryDirectory(prefix="tunegate-")
+        self._base = base
+        self._log = log
+        self._folder = TemporaryDirectory(prefix="tunegate-")
         self.address = str(Path(self._folder.name, "server.sock"))
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: list[Path | None] = []
@@ -192,7 +205,9 @@ class _Server:
             self._loaded = adapters
 
     def _stop(self) -> None:
-        process, self._process, self._loaded = self._process, None, []
+        process = self._process
+        self._process = None
+        self._loaded = []
         if process:
             process.communicate()  # which closes its pipe
         remove(Path(self.address))

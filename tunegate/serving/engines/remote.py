@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from tunegate.data.completion import Completion, Request, Token
+from tunegate.engine.completion import Completion, Request, Token
 from tunegate.errors import TransientError, brief
 from tunegate.serving.protocol import Json
 from tunegate.wording import excerpt

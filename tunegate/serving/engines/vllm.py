@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from tunegate.data.completion import Request, Token
+from tunegate.engine.completion import Request, Token
 from tunegate.errors import InputError, TransientError, brief
 from tunegate.methods.scoring import ModelSpec
 from tunegate.registry.version import KnownScores
@@ -35,7 +35,8 @@ class VllmEngine(RemoteEngine):
                 "Train it again with tunegate run --force, or choose another engine."
             )
         self._known, self._loading = known, asyncio.Lock()
-        self.server, self._base = f"vLLM at {redacted(url)}", spec.base
+        self.server = f"vLLM at {redacted(url)}"
+        self._base = spec.base
         # vLLM's prefix cache goes by the adapter's name, so other weights must never come under the same one.
         self._name = f"{name}-{digest_files(spec.weights, ['adapter_*'])[:12]}"
         self._path, self._is_loaded = str(spec.weights), False
@@ -110,7 +111,10 @@ class VllmEngine(RemoteEngine):
         self._is_loaded = True
 
     async def _require_known_scores(self, known: KnownScores) -> None:
-        """A base of the right name may have another revision or quantization, which only its scores show."""
+        """Refuse a server whose log-probabilities on the probe prompts differ from those stored with the version.
+
+        A base of the right name may have another revision or quantization, which only its scores show.
+        """
         differences = []
         for prompt, expected in zip(known.prompts, known.likeliest, strict=True):
             if len(prompt) < self.context:
@@ -127,7 +131,10 @@ class VllmEngine(RemoteEngine):
             )
 
     def _require_own_base(self, cards: list[Any]) -> None:
-        """vLLM would put the adapter on any model of the same shape."""
+        """Refuse a server whose base model has another name.
+
+        vLLM would put the adapter on any model of the same shape.
+        """
         names = {PurePath(str(card.get(key))).name for card in cards for key in ("id", "root")}
         if not names & {PurePath(self._base.id).name, self._base.revision}:
             raise InputError(

@@ -1,0 +1,163 @@
+"""`Answers`, which owns all that depends on what an answer is. Its own behaviour is that of free text."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from tunegate.answers.calibration import Calibration
+from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_texts
+from tunegate.answers.spelling import canonical, is_broken_json, without_case_and_spaces
+from tunegate.errors import InputError
+from tunegate.records import Record
+from tunegate.store.files import Stored
+from tunegate.store.tables import Texts
+from tunegate.wording import counted, quoted
+
+_MOST_SPELLINGS, _LONGEST_SPELLING, _LISTED = 1000, 80, 10
+
+
+class Correction(NamedTuple):
+    """A person's answer to a request, once it has been checked."""
+
+    text: str
+    """What to record."""
+    is_respelled: bool = False
+    """Whether that is a known label, which was typed in another case or spacing."""
+    is_new_label: bool = False
+    new_keys: tuple[str, ...] = ()
+
+
+class Breakdown(NamedTuple):
+    """A table in the report."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
+    """How many columns, from the left, hold the user's text. The others hold figures."""
+
+
+class Answers(Stored):
+    """A kind of answer. A new kind overrides what differs from free text.
+
+    Ingest makes one that knows only its kind. `learnt` gives one that knows a version's answers too, such as its
+    labels. That is stored with the version, and the gate and the endpoint both decode by it.
+    """
+
+    kind: str
+    """The value of `data.answers`."""
+    calibration: Calibration | None = Field(None, exclude_if=lambda calibration: calibration is None)
+
+    file: ClassVar[str | None] = None
+    """The file in a version's folder that holds what was learnt. Without one, the version is read as free text."""
+    is_structured: ClassVar[bool] = False
+    """Whether an answer is plainly right or wrong. If so, the report lists the wrong ones."""
+    has_classes: ClassVar[bool] = False
+    """Whether rows have a `stratum`."""
+    reported_metrics: ClassVar[tuple[str, ...]] = ()
+    """Measured beside the gate's own metrics. They decide nothing."""
+    own_metrics: ClassVar[tuple[str, ...]] = ()
+    """The metrics that only this kind can be scored on."""
+    screening_metrics: ClassVar[tuple[str, ...]] = ()
+    """What `diagnose` needs of the champion besides its loss."""
+    loss_cap: ClassVar[float | None] = None
+    """The most that one row's loss counts in the gate's test, in nats."""
+    must_beat_commonest: ClassVar[bool] = False
+    """Whether a first version has to beat always giving the commonest answer."""
+
+    # Reading the data
+
+    @classmethod
+    def fits(cls, sample: Sequence[Record]) -> bool:
+        """Whether `data.answers: auto` chooses this kind for these answered records."""
+        return True
+
+    def normalise(self, answer: str) -> str:
+        """The spelling in which two answers are compared."""
+        return canonical(answer)
+
+    def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None] | None:
+        """A function of an answer and of whether it is a correction, which says why its row is dropped, if it is.
+
+        `is_declared` says that `data.answers` names this kind. Raises an InputError if that cannot be meant.
+        """
+        return None
+
+    def stratum(self, record: Record) -> str:
+        """The record's class, by which the split and a replay's sample are stratified. Empty if it has none."""
+        return ""
+
+    def classes(self, records: Iterable[Record]) -> set[str]:
+        """The strata that are real classes, and no single row's own."""
+        return set()
+
+    def warnings(self, rows: Callable[[], Iterator[tuple[str, str]]], classes: Collection[str]) -> Iterator[str]:
+        """What the data's owner would want to mend. `rows` gives each row's place and answer."""
+        return islice(_stray_spellings(rows()), _LISTED)
+
+    def diagnose(self, old: TextRows, held_out: AnsweredRows, new: AnsweredRows) -> str | None:
+        """What is wrong with a batch of new rows, if it looks broken."""
+        return diagnose_texts(old, held_out, new)
+
+    # Making a version
+
+    def learnt(self, usable: Iterable[Record], trained: Iterable[Record]) -> Self:
+        """The answers of a version that is trained on `trained`. `usable` has the held-out records too."""
+        return self
+
+    def without(self, is_erased: Callable[[str], bool]) -> Self:
+        """A copy that holds none of the texts that have been erased."""
+        return self
+
+    # Answering
+
+    @property
+    def choices(self) -> list[str]:
+        """The only answers that may be given. Empty if any may. An answer that is chosen has a confidence."""
+        return []
+
+    def confidence(self, answer: str, log_probability: float) -> float | None:
+        """The chance that a chosen answer is right. None for one that was cut short."""
+        return self.calibration.confidence(log_probability) if self.calibration and answer in self.choices else None
+
+    def correction(self, given: Any) -> Correction:
+        """What to record for a text, an object or a list that a person gives. Raises an InputError if it is unfit."""
+        text = given.strip() if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        if is_broken_json(text):
+            raise InputError("This opens like JSON, and is not valid as that.")
+        return Correction(text)
+
+    # Reporting
+
+    def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
+        """The report's tables on normalised answers. `answers` is by the models' names, with the candidate first."""
+        return []
+
+
+class FreeText(Answers):
+    kind: Literal["text"] = "text"
+
+
+def _stray_spellings(rows: Iterator[tuple[str, str]]) -> Iterator[str]:
+    """A warning for each short answer that differs from a more common one only in case or spacing."""
+    counts, first_at = Counter[str](), dict[str, str]()
+    for where, answer in rows:
+        if len(counts) > _MOST_SPELLINGS or not (answer or counts):  # prose, or rows that have no answers
+            return
+        counts[answer] += 1
+        first_at.setdefault(answer, where)
+    alike: dict[str, list[str]] = defaultdict(list)
+    for answer, _ in counts.most_common():
+        if len(answer) <= _LONGEST_SPELLING:
+            alike[without_case_and_spaces(answer)].append(answer)
+    for usual, *others in alike.values():
+        for other in others:
+            yield (
+                f"The answer {quoted(other)} ({counted(counts[other], 'row')}, first at {first_at[other]}) is trained "
+                f"apart from {quoted(usual)} ({counted(counts[usual], 'row')}). "
+                "If they mean the same, spell them alike."
+            )

@@ -1,0 +1,68 @@
+"""How an answer's text is read: in one spelling, and as JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_DEEPEST = 16
+_DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinity
+
+
+def canonical(answer: str) -> str:
+    """An answer in one spelling: without spaces at its ends and, if it is a JSON object, with sorted keys."""
+    value = json_object(answer)
+    return answer.strip() if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def without_case_and_spaces(answer: str) -> str:
+    return "".join(answer.casefold().split())
+
+
+def parse_answer(text: str) -> Any:
+    """The value of a JSON answer, in which 1.0 is 1. Raises ValueError for anything else, NaN and Infinity included."""
+    try:
+        return json.loads(text, parse_float=json_number, parse_constant=int)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def json_number(text: str) -> float:
+    return int(float(text)) if float(text).is_integer() else float(text)
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    if not text.lstrip().startswith("{"):
+        return None
+    try:
+        value: dict[str, Any] = parse_answer(text)
+    except ValueError:
+        return None
+    return value
+
+
+def is_broken_json(text: str) -> bool:
+    """Whether a text opens like JSON, and is neither one value nor several, as in JSON Lines."""
+    if not re.match(r'\s*(\{|\[\s*[{"])', text):
+        return False
+    try:
+        while text := text.lstrip():
+            text = text[_DECODER.raw_decode(text)[1] :]
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def fields_of(answer: str) -> dict[str, str] | None:
+    """A JSON object's values as JSON text, by their dotted paths. A list is one value. None if it is no object."""
+    value = json_object(answer)
+    return None if value is None else dict(_fields(value, []))
+
+
+def _fields(value: dict[str, Any], above: list[str]) -> Iterator[tuple[str, str]]:
+    for name, inner in value.items():
+        path = [*above, json.dumps(name, ensure_ascii=False) if "." in name else name]
+        if inner and isinstance(inner, dict) and len(path) < _DEEPEST:
+            yield from _fields(inner, path)
+        else:
+            yield ".".join(path), json.dumps(inner, ensure_ascii=False, sort_keys=True)

@@ -1,0 +1,1 @@
+"""Generation. The gate, rollouts, `chat`, `predict` and the endpoint all decode through `decoding.advance`."""

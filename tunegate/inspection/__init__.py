@@ -1,0 +1,1 @@
+"""What the commands do that measure a pipeline and change nothing: evaluate, audit, diff and probe."""

@@ -1,0 +1,104 @@
+"""Finds the rows whose answers are probably wrong, with models that have not been trained on them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import BaseModel
+
+from tunegate.answers.lexical import label_probabilities
+from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import Records, ingest
+from tunegate.errors import InputError
+from tunegate.evaluation.evaluator import Evaluator
+from tunegate.gate.scores import BASE
+from tunegate.methods import method
+from tunegate.methods.scoring import ModelSpec
+from tunegate.pipeline.prepare import with_its_model
+from tunegate.records import Row, answer_of, gist, has_expected_answer, prompt_of, record_of
+from tunegate.store import tables
+from tunegate.wording import counted
+
+_WRONG_SHARE = 0.05
+"""The prior: the share of labels that are taken to be wrong before any row is looked at."""
+_LOWEST_SCORE = 0.05
+_MOST_ROWS, _MOST_CELLS = 200_000, 5 * 10**7
+_FEWEST_LISTED, _LISTED_SHARE = 50, 0.1
+
+
+class Suspect(BaseModel):
+    file: str
+    line: int
+    prompt: str
+    answer: str
+    suggested: str | None
+    """None for free text."""
+    score: float
+    """The chance that the label is wrong. For free text, the base model's loss a token."""
+
+
+class Audit(BaseModel):
+    suspects: list[Suspect]
+    rows: int
+    has_labels: bool
+    notes: list[str]
+
+
+def audit(pipeline: Pipeline) -> Audit:
+    if not pipeline.traits.is_chat:
+        raise InputError(f"audit judges answers, and the rows of the method {pipeline.method} have none.")
+    records = ingest(pipeline)
+    if records.account.rows.kept > _MOST_ROWS:
+        raise _too_many(records, _MOST_ROWS)
+    rows = sorted(tables.rows(tables.read(records.table)), key=lambda row: row["id"])  # their order has no effect
+    rows = [row for row in rows if has_expected_answer(record_of(row))]
+    notes: list[str] = []
+    has_labels = records.answers.has_classes
+    found = _by_label(records, rows, notes) if has_labels else _by_loss(pipeline, rows, notes)
+    suspects = sorted(found, key=lambda suspect: -suspect.score)
+    return Audit(suspects=suspects, rows=len(rows), has_labels=has_labels, notes=notes)
+
+
+def _by_label(records: Records, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:
+    answered = [(row, record) for row in rows if answer_of(record := record_of(row))]
+    labels = np.array([records.answers.normalise(answer_of(record)) for _, record in answered], object)
+    names, first, classes, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    if len(names) < 2:
+        notes.append("All the rows have the same answer, so there is none to compare it with.")
+        return
+    if len(answered) * len(names) > _MOST_CELLS:
+        raise _too_many(records, _MOST_CELLS // len(names))
+    probabilities = label_probabilities([prompt_of(record) for _, record in answered], classes, names.tolist())
+    best = probabilities.argmax(axis=1)
+    own = probabilities[np.arange(len(classes)), classes].astype(float)
+    if (best == classes).mean() < sizes.max() / len(classes) + 0.02:
+        notes.append("The prompts' words say little about their labels, so these scores are weak evidence.")
+    if_wrong = _WRONG_SHARE * (1 - own) / (len(names) - 1)
+    scores = if_wrong / (if_wrong + (1 - _WRONG_SHARE) * own)
+    for at in np.flatnonzero((best != classes) & (scores >= _LOWEST_SCORE)):
+        yield _suspect(answered[at][0], answer_of(answered[first[best[at]]][1]), scores[at])
+
+
+def _by_loss(pipeline: Pipeline, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:
+    pipeline = with_its_model(pipeline)
+    rendering = method(pipeline.method).describe(pipeline)
+    base = ModelSpec(base=method(pipeline.method).pin(pipeline, rendering), rendering=rendering, weights=None)
+    with Evaluator.start(pipeline, {BASE: base}) as evaluator:
+        results = evaluator.results({(BASE, "loss"): rows})[BASE, "loss"]
+    losses = [(found["total"] / found["tokens"], row) for row in rows if (found := results[row["id"]])]
+    if unread := len(rows) - len(losses):
+        notes.append(f"The model cannot read {counted(unread, 'row')} whole. See: tunegate check {pipeline.name}")
+    losses.sort(key=lambda each: -each[0])
+    for loss, row in losses[: max(_FEWEST_LISTED, round(_LISTED_SHARE * len(rows)))]:
+        yield _suspect(row, None, loss)
+
+
+def _suspect(row: Row, suggested: str | None, score: float) -> Suspect:
+    prompt, answer = gist(record_of(row))
+    return Suspect(file=row["source"], line=row["line"], prompt=prompt, answer=answer, suggested=suggested, score=score)
+
+
+def _too_many(records: Records, most: int) -> InputError:
+    return InputError(
+        f"There are {records.account.rows.kept:,} rows, and audit takes at most {most:,} of this kind.\n"
+        f"Audit a sample with --set data.max_examples={most}"
+    )
