@@ -1,6 +1,5 @@
 """`Answers`, which owns all that depends on what an answer is. Its own behaviour is that of free text."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,7 +9,7 @@ from pydantic import Field
 
 from tunegate.answers.calibration import Calibration
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_texts
-from tunegate.answers.spelling import canonical, is_broken_json, without_case_and_spaces
+from tunegate.answers.spelling import as_text, canonical, is_broken_json, without_case_and_spaces
 from tunegate.errors import InputError
 from tunegate.records import Record
 from tunegate.store.files import Stored
@@ -126,7 +125,7 @@ class Answers(Stored):
 
     def correction(self, given: Any) -> Correction:
         """What to record for a text, an object or a list that a person gives. Raises an InputError if it is unfit."""
-        text = given.strip() if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        text = as_text(given)
         if is_broken_json(text):
             raise InputError("This opens like JSON, and is not valid as that.")
         return Correction(text)

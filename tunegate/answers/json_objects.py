@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from tunegate.answers.base import Answers, Breakdown, Correction
-from tunegate.answers.spelling import fields_of, is_broken_json, json_object
+from tunegate.answers.spelling import as_text, fields_of, is_broken_json, json_object
 from tunegate.errors import InputError
 from tunegate.records import Record, answer_of
 from tunegate.store.tables import Texts
@@ -84,7 +84,7 @@ class JsonObjects(Answers):
 
     def correction(self, given: Any) -> Correction:
         """An object is recorded as the rows would spell it."""
-        text = given.strip() if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        text = as_text(given)
         if (value := json_object(text)) is None:
             if is_broken_json(text) or not (self.takes_text or text.startswith("{")):
                 raise InputError("The answers are JSON objects, and this is not valid as one.")

@@ -19,6 +19,11 @@ def without_case_and_spaces(answer: str) -> str:
     return "".join(answer.casefold().split())
 
 
+def as_text(given: Any) -> str:
+    """The text of an answer that a person gives as a text, an object or a list."""
+    return given.strip() if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+
+
 def parse_answer(text: str) -> Any:
     """The value of a JSON answer, in which 1.0 is 1. Raises ValueError for anything else, NaN and Infinity included."""
     try:

@@ -61,6 +61,16 @@ class Batching(Protocol):
         """The indexes of each batch's requests, and a decoder for that batch alone."""
 
 
+def _positions(states: Sequence[State], chunks: Sequence[list[int]]) -> list[int]:
+    """With the chunks side by side in one row, each token's position in its own sequence."""
+    return [len(state.tokens) + at for state, chunk in zip(states, chunks, strict=True) for at in range(len(chunk))]
+
+
+def _last_indexes(chunks: Sequence[list[int]]) -> list[int]:
+    """With the chunks side by side in one row, the index of each chunk's last token."""
+    return [end - 1 for end in accumulate(map(len, chunks))]
+
+
 @dataclass(frozen=True)
 class Ragged:
     """The chunks side by side in one row, without padding. Only attention takes the sequences apart.
@@ -70,14 +80,13 @@ class Ragged:
 
     def __call__(self, model: Model, states: Sequence[State], chunks: Sequence[list[int]]) -> Tensor:
         batch = _Batch(states, list(map(len, chunks)), windows(model))
-        places = [len(state.tokens) + at for state, size in zip(states, batch.sizes, strict=True) for at in range(size)]
         tensor, usual = partial(torch.tensor, device=model.device), model.config._attn_implementation
         model.config._attn_implementation = _BY_SEQUENCE
         try:
             logits_BV: Tensor = model(
                 input_ids=tensor([[token for chunk in chunks for token in chunk]]),
-                position_ids=tensor([places]),
-                logits_to_keep=tensor([end - 1 for end in accumulate(batch.sizes)]),
+                position_ids=tensor([_positions(states, chunks)]),
+                logits_to_keep=tensor(_last_indexes(chunks)),
                 use_cache=False,
                 ragged_batch=batch,
             ).logits[0]
@@ -183,10 +192,8 @@ class Tree:
         if self._depths:
             tokens = [token for chunk in chunks for token in chunk]
             owners = [index for index, chunk in enumerate(chunks) for _ in chunk]
-            depths = [
-                len(state.tokens) + at for state, own in zip(states, chunks, strict=True) for at in range(len(own))
-            ]
-            tips = [end - 1 for end in accumulate(map(len, chunks))]
+            depths = _positions(states, chunks)
+            tips = _last_indexes(chunks)
             earlier_QN = torch.stack([states[owner].cache for owner in owners])
             visible_QN = torch.cat([earlier_QN, (tensor(owners)[:, None] == tensor(owners)).tril()], 1)
         else:

@@ -4,6 +4,7 @@ A version's files are never rewritten, since their digest is its identity. So th
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -75,21 +76,21 @@ def answers(stored: AnyAnswers, held_out: Path) -> AnyAnswers:
 
     Its held-out rows stand in for its training rows. A label stays if one of them has it, or it is a few plain words.
     """
-    records = _sample(held_out)
+    every_record = records_of(tables.read(held_out))
     if stored.choices:
-        repeated = set(map(label_of, records_of(tables.read(held_out))))
+        repeated = set(map(label_of, every_record))
         return stored.without(lambda label: canonical(label) not in repeated and bool(_MAY_BE_PERSONAL.search(label)))
+    records = _answered(islice(every_record, _PROFILED_ROWS))
     return JsonObjects().learnt(records, records) if JsonObjects.fits(records) else FreeText()
 
 
 def profile(held_out: Path, system_prompt: str | None) -> Profile:
     """Up to 0.2.0, a version stored no profile, so it is made from the held-out rows."""
-    records = _sample(held_out)
+    records = list(islice(records_of(tables.read(held_out)), _PROFILED_ROWS))
     has_labels = (held_out.parent / str(Labels.file)).exists()
-    kind = Labels() if has_labels else resolve_answers("auto", records)
-    return Profile.of(islice(records_of(tables.read(held_out)), _PROFILED_ROWS), kind, system_prompt)
+    kind = Labels() if has_labels else resolve_answers("auto", _answered(records))
+    return Profile.of(records, kind, system_prompt)
 
 
-def _sample(held_out: Path) -> list[Record]:
-    records = islice(records_of(tables.read(held_out)), _PROFILED_ROWS)
+def _answered(records: Iterable[Record]) -> list[Record]:
     return [record for record in records if has_one_right_answer(record) and has_expected_answer(record)]
