@@ -66,7 +66,7 @@ def test_an_undecided_version_must_still_pass_every_check_and_then_stays_rejecte
     outcome = waiting.run(**WEAK, gate__checks=[{"metric": "loss", "max": 0}])
     assert (outcome.outcome, outcome.version, outcome.champion, outcome.undecided) == ("rejected", 3, 1, [])
     assert "above the maximum of 0" in waiting.json("history")["decisions"][2]["reason"]
-    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "declined", "rejected"])
+    assert (waiting.run(**WEAK).champion, verdicts(waiting)) == (1, ["promoted", "rejected", "rejected"])
 
 
 @pytest.mark.slow
