@@ -10,7 +10,9 @@ from tunegate.pipeline.erase import mark_descendants
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.prepare import render_records, shrinkage, split_examples
 from tunegate.pipeline.recall import PreviousRuns, find_previous_runs
+from tunegate.pipeline.renames import require_one_name
 from tunegate.pipeline.screen import screen_new_rows
+from tunegate.registry.pointer import mirrored_precedent
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version
 from tunegate.tasks.artifacts import publish_dropped, publishing_refusal, tell
@@ -21,8 +23,9 @@ from tunegate.wording import counted
 @step
 def ingest(pipeline: Pipeline) -> data.Records:
     """Read the sources into distinct records, and have the teacher answer those that lack an answer."""
+    Registry.of(pipeline).champion(repair=True)  # mirrors it, since the data is read as it read its own
     with publishing_refusal(pipeline):
-        records = data.ingest(pipeline, unanswered="ask")
+        records = data.ingest(pipeline, unanswered="ask", precedent=mirrored_precedent(pipeline))
     rows = records.account.rows
     sources = counted(len(records.sheets), "source")
     tell(f"Read {counted(rows.read, 'row')} from {sources}, and kept {rows.kept:,}.")
@@ -67,6 +70,7 @@ def split(pipeline: Pipeline, plan: RunPlan, examples: Examples, champion: Versi
     splits = split_examples(pipeline, examples, folder, origin, registry.latest())
     if problem := shrinkage(pipeline.data, examples.account.rows, splits.inventory(), folder):
         raise InputError(problem)
+    require_one_name(pipeline, examples.records, folder, registry.latest())
     tell(f"{splits.train_rows:,} rows are for training, and {splits.validation_rows:,} are held out for the gate.")
     return splits
 

@@ -189,6 +189,12 @@ def _leaves(value: Any) -> Iterator[str]:
             yield from _leaves(item)
 
 
+def messages_of(record: Record) -> list[Message]:
+    if "messages" not in record:
+        return []
+    return record["messages"]
+
+
 def answer_of(record: Record) -> str:
     """A conversation's last answer. Empty for any other record, and for an answer that only calls tools."""
     return record["messages"][-1]["content"] if "messages" in record else ""

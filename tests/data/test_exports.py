@@ -116,7 +116,14 @@ def rows_of(project, make, name="rows.jsonl"):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda n, q, a: {"text": q, "status": ["open", "closed"][n % 2]}, [{"text": "text"}]),
+        (
+            lambda n, q, a: {"text": q, "status": ["open", "closed"][n % 2]},
+            [{"prompt": "text", "completion": "status"}],
+        ),
+        (
+            lambda n, q, a: {"text": q, "count": n * n % 23, "shop": "Porto"},
+            [{"prompt": "text", "completion": "count"}, {"text": "text"}],
+        ),
         (lambda n, q, a: {"input_ids": [n, 1], "attention_mask": [1, 1], "labels": [n, 1]}, []),
         (lambda n, q, a: {"prompt": q, "model": f"m{n % 2}", "n": n, "shop": "Porto"}, []),
         (lambda n, q, a: {"prompt": q, "first": a, "second": BAD + a}, []),

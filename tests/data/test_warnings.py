@@ -38,17 +38,16 @@ def test_a_misspelt_file_is_answered_with_its_neighbour(project, log):
         project.ingest(log.capitalize()[:-1])
 
 
-def test_labels_that_differ_only_in_case_or_spacing_are_pointed_out(project):
+def test_check_says_which_spellings_it_has_merged_and_which_answers_are_no_labels(project):
     assert project.json("check")["notes"] == []
     answers = {"a": "fruit ", "b": "Animal", "c": "stone"}
     project.write("data/more.jsonl", [{"prompt": prompt, "completion": each} for prompt, each in answers.items()])
-    *spellings, one_off = project.json("check")["notes"]
-    assert "are no labels, since hardly any other row has them: data/more.jsonl:2, data/more.jsonl:3." in one_off
-    notes = sorted(note.partition(" is trained apart from ") for note in spellings)
-    assert [(odd, usual.split()[0]) for odd, _, usual in notes] == [
-        ("The answer “Animal” (1 row, first at data/more.jsonl:2)", "“animal”"),
-        ("The answer “fruit ” (1 row, first at data/more.jsonl:1)", "“fruit”"),
-    ]
+    spellings, one_off = project.json("check")["notes"]
+    assert "are no labels, since hardly any other row has them: data/more.jsonl:3." in one_off
+    assert spellings == (
+        "In 2 rows (first data/more.jsonl:1), a label has another spelling: "
+        "“fruit ” is read as “fruit”, “Animal” is read as “animal”."
+    )
 
 
 def test_too_few_held_out_rows_are_pointed_out_before_the_first_run(project):

@@ -86,8 +86,8 @@ def test_text_stays_text_in_a_spreadsheet(promoted):
         ("prompt\na pear\n", "out.csv", "no champion"),
     ],
 )
-def test_a_mistake_is_named(project, content, target, words):
-    assert words in predict(project, project.write("in.csv", content), target)["error"]
+def test_a_mistake_is_named(promoted, content, target, words):
+    assert words in predict(promoted, promoted.write("in.csv", content), target)["error"]
 
 
 def test_an_interrupted_call_is_resumed_unless_the_champion_has_changed(promoted):

@@ -1,22 +1,18 @@
 """`Answers`, which owns all that depends on what an answer is. Its own behaviour is that of free text."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
 from tunegate.answers.calibration import Calibration
+from tunegate.answers.renaming import Renaming
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_texts
-from tunegate.answers.spelling import as_text, canonical, is_broken_json, without_case_and_spaces
+from tunegate.answers.spelling import as_text, canonical, is_broken_json
 from tunegate.errors import InputError
 from tunegate.records import Record
 from tunegate.store.files import Stored
 from tunegate.store.tables import Texts
-from tunegate.wording import counted, quoted
-
-_MOST_SPELLINGS, _LONGEST_SPELLING, _LISTED = 1000, 80, 10
 
 
 class Correction(NamedTuple):
@@ -25,7 +21,7 @@ class Correction(NamedTuple):
     text: str
     """What to record."""
     is_respelled: bool = False
-    """Whether that is a known label, which was typed in another case or spacing."""
+    """Whether that is a known label, which was typed in another spelling."""
     is_new_label: bool = False
     new_keys: tuple[str, ...] = ()
 
@@ -79,6 +75,10 @@ class Answers(Stored):
         """The spelling in which two answers are compared."""
         return canonical(answer)
 
+    def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
+        """The usual spelling of each of the rows' answers that is a stray one. `served` has the champion's choices."""
+        return {}
+
     def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None] | None:
         """A function of an answer and of whether it is a correction, which says why its row is dropped, if it is.
 
@@ -96,7 +96,7 @@ class Answers(Stored):
 
     def warnings(self, rows: Callable[[], Iterator[tuple[str, str]]], classes: Collection[str]) -> Iterator[str]:
         """What the data's owner would want to mend. `rows` gives each row's place and answer."""
-        return islice(_stray_spellings(rows()), _LISTED)
+        return iter(())
 
     def diagnose(self, old: TextRows, held_out: AnsweredRows, new: AnsweredRows) -> str | None:
         """What is wrong with a batch of new rows, if it looks broken."""
@@ -113,6 +113,18 @@ class Answers(Stored):
         return self
 
     # Answering
+
+    def renamed(self, rename: Renaming) -> Self:
+        """A copy that knows its answers by the names under which they are served."""
+        return self
+
+    def own_spellings(self, expected: str, rename: Renaming) -> list[str]:
+        """What else the version may write that counts as this answer, since it was trained on other names."""
+        return rename.old_labels(expected)
+
+    def as_judged(self, written: str, expected: str, rename: Renaming) -> str:
+        """What the version wrote, as it is compared with the expected answer."""
+        return rename(written)
 
     @property
     def choices(self) -> list[str]:
@@ -139,24 +151,3 @@ class Answers(Stored):
 
 class FreeText(Answers):
     kind: Literal["text"] = "text"
-
-
-def _stray_spellings(rows: Iterator[tuple[str, str]]) -> Iterator[str]:
-    """A warning for each short answer that differs from a more common one only in case or spacing."""
-    counts, first_at = Counter[str](), dict[str, str]()
-    for where, answer in rows:
-        if len(counts) > _MOST_SPELLINGS or not (answer or counts):  # prose, or rows that have no answers
-            return
-        counts[answer] += 1
-        first_at.setdefault(answer, where)
-    alike: dict[str, list[str]] = defaultdict(list)
-    for answer, _ in counts.most_common():
-        if len(answer) <= _LONGEST_SPELLING:
-            alike[without_case_and_spaces(answer)].append(answer)
-    for usual, *others in alike.values():
-        for other in others:
-            yield (
-                f"The answer {quoted(other)} ({counted(counts[other], 'row')}, first at {first_at[other]}) is trained "
-                f"apart from {quoted(usual)} ({counted(counts[usual], 'row')}). "
-                "If they mean the same, spell them alike."
-            )

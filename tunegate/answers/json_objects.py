@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from tunegate.answers.base import Answers, Breakdown, Correction
+from tunegate.answers.renaming import Renaming
 from tunegate.answers.spelling import as_text, fields_of, is_broken_json, json_object
 from tunegate.errors import InputError
 from tunegate.records import Record, answer_of
@@ -81,6 +82,19 @@ class JsonObjects(Answers):
     def without(self, is_erased: Callable[[str], bool]) -> Self:
         lists = {name: list(filterfalse(is_erased, getattr(self, name))) for name in ("keys", "required", "paths")}
         return self.model_copy(update=lists)
+
+    def renamed(self, rename: Renaming) -> Self:
+        def path(dotted: str) -> str:
+            return ".".join(map(rename.key, dotted.split(".")))
+
+        lists = {name: list(map(rename.key, getattr(self, name))) for name in ("keys", "required")}
+        return self.model_copy(update=lists | {"paths": list(map(path, self.paths))})
+
+    def own_spellings(self, expected: str, rename: Renaming) -> list[str]:
+        if not rename:
+            return []
+        known = {name for path in self.paths for name in path.split(".")}
+        return [own] if (own := rename.with_old_keys(expected, known)) != expected else []
 
     def correction(self, given: Any) -> Correction:
         """An object is recorded as the rows would spell it."""

@@ -1,25 +1,28 @@
 """Answers that are one label from a closed set. The model chooses among them, with a calibrated confidence."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import filterfalse
 from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from tunegate.answers.base import Answers, Breakdown, Correction
+from tunegate.answers.renaming import LONGEST_LABEL, Renaming
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_labels
-from tunegate.answers.spelling import canonical, is_broken_json, json_object, without_case_and_spaces
+from tunegate.answers.spelling import canonical, is_broken_json, json_object, label_key
 from tunegate.errors import InputError
 from tunegate.records import Record, answer_of, has_one_right_answer, key, normalise, prompt_of, words
 from tunegate.store.tables import Texts
-from tunegate.wording import counted, excerpt, first_few
+from tunegate.wording import counted, excerpt, first_few, quoted
 
-_LONGEST_LABEL = 200
 _LABELLED_SHARE, _OTHER_SHARE = 0.8, 0.02
 _MOST_WORDS = 3  # in an answer that is no sentence
 _FEWEST_PROMPTS, _FEWEST_PROMPTS_OF_A_SENTENCE = 2, 3
 _LISTED = 10
+_BETWEEN_MEMBERS = re.compile(r"[#|;,+&]")
 
 
 class Labels(Answers):
@@ -40,15 +43,25 @@ class Labels(Answers):
         The other rows may have a rare label or a stray reply. But a long answer, a tool call, a JSON object of its own
         or a span of the prompt is something that a closed set could never give.
         """
-        labels = repeated_labels(sample)
-        others = [record for record in sample if label_of(record) not in labels]
+        labels = set(map(label_key, repeated_labels(sample)))
+        others = [record for record in sample if label_key(label_of(record)) not in labels]
         is_open = sum(map(_shows_an_open_set, others)) > _OTHER_SHARE * len(sample)
         return len(sample) - len(others) >= _LABELLED_SHARE * len(sample) and not is_open
+
+    def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
+        """The commonest spelling wins, unless the rows still have the champion's, on which applications rely."""
+        counts = Counter(answer for answer in answers if 0 < len(answer) <= LONGEST_LABEL)
+        ranked = sorted(counts, key=lambda answer: (answer.strip() not in served, -counts[answer], len(answer), answer))
+        usual = dict[str, str]()
+        found = {answer: usual.setdefault(label_key(answer), answer) for answer in ranked}
+        if not is_declared:
+            _require_one_order(usual.values())
+        return {answer: spelling for answer, spelling in found.items() if answer != spelling}
 
     def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None] | None:
         if is_declared and not repeated_labels(sample):
             raise InputError(
-                f"data.answers: no answer is a label, which is at most {_LONGEST_LABEL} characters long and is given "
+                f"data.answers: no answer is a label, which is at most {LONGEST_LABEL} characters long and is given "
                 "to several prompts.\nCheck data.columns, or set data.answers: text."
             )
         return lambda answer, is_correction: (
@@ -62,7 +75,6 @@ class Labels(Answers):
         return repeated_labels(records)
 
     def warnings(self, rows: Callable[[], Iterator[tuple[str, str]]], classes: Collection[str]) -> Iterator[str]:
-        yield from super().warnings(rows, classes)
         if places := [where for where, answer in rows() if answer and canonical(answer) not in classes]:
             yield (
                 f"The answers of {counted(len(places), 'row')} are no labels, since hardly any other row has them: "
@@ -85,12 +97,23 @@ class Labels(Answers):
     def choices(self) -> list[str]:
         return self.answers
 
+    def renamed(self, rename: Renaming) -> Self:
+        return self.model_copy(update={"answers": sorted(set(map(rename, self.answers)))})
+
+    def own_spellings(self, expected: str, rename: Renaming) -> list[str]:
+        alike = _by_served_key(tuple(self.answers), rename).get(label_key(expected), ())
+        return [label for label in alike if label != expected.strip()]
+
+    def as_judged(self, written: str, expected: str, rename: Renaming) -> str:
+        served = rename(written)
+        return expected if label_key(served) == label_key(expected) else served
+
     def correction(self, given: Any) -> Correction:
         text = super().correction(given).text
         if text in self.answers:
             return Correction(text)
-        typed = without_case_and_spaces(canonical(text))
-        alike = [label for label in self.answers if without_case_and_spaces(canonical(label)) == typed]
+        typed = label_key(text)
+        alike = [label for label in self.answers if label_key(label) == typed]
         if len(alike) == 1:
             return Correction(alike[0], is_respelled=True)
         if isinstance(given, dict) and not any(map(json_object, self.answers)):
@@ -108,7 +131,7 @@ def label_of(record: Record) -> str:
         return ""
     *before, last = record["messages"]
     is_alone = not any(message["role"] == "assistant" and "weight" not in message for message in before)
-    is_short = len(last["content"]) <= _LONGEST_LABEL and "reasoning_content" not in last
+    is_short = len(last["content"]) <= LONGEST_LABEL and "reasoning_content" not in last
     return canonical(last["content"]) if is_alone and is_short else ""
 
 
@@ -126,6 +149,32 @@ def repeated_labels(records: Iterable[Record]) -> set[str]:
         return _FEWEST_PROMPTS_OF_A_SENTENCE if len(words(label)) > _MOST_WORDS else _FEWEST_PROMPTS
 
     return {label for label, own in prompts.items() if len(own) >= fewest_prompts(label)}
+
+
+@lru_cache(maxsize=8)
+def _by_served_key(labels: tuple[str, ...], rename: Renaming) -> dict[str, list[str]]:
+    found = defaultdict[str, list[str]](list)
+    for label in labels:
+        found[label_key(rename(label))].append(label)
+    return found
+
+
+def _require_one_order(labels: Iterable[str]) -> None:
+    """Refuse labels that list the same members in another order. Only the data's owner knows if the order counts."""
+    first = dict[tuple[str, ...], str]()
+    reordered = dict[str, str]()
+    for label in labels:
+        members = _BETWEEN_MEMBERS.split(label_key(label).strip("[]"))
+        if all(members) and json_object(label) is None and not all(map(str.isdecimal, members)):
+            usual = first.setdefault((*sorted(members), *_BETWEEN_MEMBERS.findall(label)), label)
+            reordered |= {label: usual} if usual != label else {}
+    if reordered:
+        pairs = first_few([f"{quoted(label)} and {quoted(usual)}" for label, usual in reordered.items()], _LISTED)
+        raise InputError(
+            f"Some labels have the same parts in two orders, and would be trained as two labels: {pairs}.\n"
+            "If they are sets, sort them in the export, or map one order to the other in data.rename.\n"
+            "If the order has a meaning, set data.answers: labels."
+        )
 
 
 def _shows_an_open_set(record: Record) -> bool:

@@ -2,10 +2,14 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 _DEEPEST = 16
+_EMOJI_STYLE = "\ufe0f"
+_SPACE_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
+_ENDING = re.compile(r"\A([-+]?\d+)\.0{1,2}\Z|(?<![.。])[.。]\Z")
 _DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinity
 
 
@@ -15,8 +19,17 @@ def canonical(answer: str) -> str:
     return answer.strip() if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def without_case_and_spaces(answer: str) -> str:
-    return "".join(answer.casefold().split())
+def label_key(answer: str) -> str:
+    """What all spellings of one label share.
+
+    Case, spaces, Unicode form, invisible characters, a final full stop and the ".0" of a whole number do not count.
+    So 1.1 and 1.10 stay apart, as do C and C++.
+    """
+    text = unicodedata.normalize("NFKC", canonical(answer)).casefold()
+    if not text.isascii():
+        text = "".join(each for each in text if unicodedata.category(each) != "Cf" and each != _EMOJI_STYLE)
+    text = _SPACE_OUTSIDE_NUMBERS.sub("", " ".join(text.split()))
+    return _ENDING.sub(lambda found: found[1] or "", text) or answer
 
 
 def as_text(given: Any) -> str:

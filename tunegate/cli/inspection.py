@@ -47,8 +47,9 @@ def check(
         from tunegate.export.preflight import gguf_note, require_publishable
         from tunegate.models.trainable import experts_note
         from tunegate.pipeline.prepare import prepare_as_next_run, shrinkage
+        from tunegate.pipeline.renames import require_one_name
         from tunegate.pipeline.requests import add_requests
-        from tunegate.registry.pointer import mirrored_champion
+        from tunegate.registry.pointer import mirrored_champion, mirrored_latest
         from tunegate.registry.uris import require_supported_registry
         from tunegate.store.home import Home
 
@@ -59,6 +60,7 @@ def check(
         require_publishable(prepared.pipeline, prepared.rendering)
         if problem := shrinkage(pipeline.data, prepared.examples.account.rows, prepared.splits.inventory(), champion):
             raise InputError(problem)
+        require_one_name(pipeline, prepared.examples.records, champion, mirrored_latest(home))
         if champion:
             from tunegate.pipeline.train import require_can_follow  # slow to import
 

@@ -127,6 +127,8 @@ class Data(Section):
     ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(
         [], description="Columns that have no bearing on the rows."
     )
+    where: Text | None = Field(None, description="A JMESPath condition. Other rows are left out, and counted.")
+    rename: dict[Text, Text] = Field({}, description="New names for labels, or for the keys of JSON answers.")
     encoding: Text | None = Field(None, description="Of text files. Default: Unicode or Windows-1252, as detected.")
     system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
     answers: Literal["auto", "labels", "json", "text"] = Field(

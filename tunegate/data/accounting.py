@@ -21,10 +21,13 @@ DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP = "duplicate", "not_sampled", "overlaps
 IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
 MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
 UNMARKED, NOT_ASKED, CORRECTED = "unmarked", "not_asked", "corrected"
+FILTERED, HIDDEN, CUT_OFF, MARGIN = "filtered", "hidden", "cut_off", "header_or_footer"
 NOT_FAULTS = {
     *(DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE),
     *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED, CORRECTED),
+    *(FILTERED, HIDDEN, CUT_OFF, MARGIN),
 }
+_NOT_OFFERED = (DUPLICATE, NOT_ASKED, UNMARKED, FILTERED, HIDDEN)
 _QUOTED_DROPS = 5
 
 
@@ -82,7 +85,7 @@ class Account(BaseModel):
         dropped = Counter({count["values"]: count["counts"] for count in counts})
         faults = sum(count for reason, count in dropped.items() if reason not in NOT_FAULTS)
         # Shares multiply, because a step after sampling sees only the sample.
-        share = 1 - faults / max(1, self.rows.kept - dropped[DUPLICATE] - dropped[NOT_ASKED] - dropped[UNMARKED])
+        share = 1 - faults / max(1, self.rows.kept - sum(dropped[reason] for reason in _NOT_OFFERED))
         dropped[NOT_SAMPLED] += not_sampled
         rows = Rows(
             read=self.rows.read,
@@ -94,7 +97,7 @@ class Account(BaseModel):
     def faults(self, most: int | None = None) -> Iterator[Drop]:
         """The dropped rows that someone should look at."""
         table = tables.read(*self.drops)
-        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED])
+        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED, FILTERED])
         return islice(map(Drop.model_validate, tables.rows(table, ~is_meant)), most)
 
     def listing(self) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Reads every source into one table of distinct records.
 
 The rows of `data.validation_source`, the training sources and the endpoint's feedback are converted and concatenated in
-that order. Boolean masks over that table then drop, in turn: training rows that share a group or an id with the
+that order. Their answers get the names in `data.rename`, and each label one spelling. Boolean masks over that table
+then drop, in turn: training rows that share a group or an id with the
 validation source, exact duplicates, answers of the wrong kind, rows that a correction contradicts, and rows beyond
 `data.max_examples`. The teacher, if there is one, then handles the rows that have no answer.
 
@@ -13,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,9 +31,10 @@ from tunegate.data.convert import ColumnError, Reading
 from tunegate.data.exclusion import Exclusion, require_narrow
 from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.conversations import CHATS, PAIRS
+from tunegate.data.layouts import NO_PRECEDENT, ColumnLayout, Precedent
 from tunegate.data.reading import SheetSummary, SourceReader
+from tunegate.data.relabelling import Relabeller
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
-from tunegate.errors import InputError
 from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
@@ -40,6 +42,7 @@ from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
 
 INSPECTED_ROWS = 5000
+_ALSO_FOR_SCORING = {"encoding", "ignore", "where", "rename", "max_dropped", "vocab_size", "token_type", "answers"}
 _IDS = tables.schema(id=pa.int64())
 
 
@@ -68,6 +71,7 @@ class Records(BaseModel):
     """The columns that checks slice by. The table has each row's values in them under "labels"."""
     answers: AnyAnswers
     sheets: list[SheetSummary]
+    layouts: list[ColumnLayout] = []
     notes: list[str]
 
     def given_held_out(self) -> tables.Mask | None:
@@ -86,35 +90,46 @@ class Records(BaseModel):
         return _read_ids(self.model_labelled)
 
 
-def ingest(pipeline: Pipeline, exclusion: Exclusion | None = None, unanswered: Unanswered = "drop") -> Records:
+def ingest(
+    pipeline: Pipeline,
+    exclusion: Exclusion | None = None,
+    unanswered: Unanswered = "drop",
+    precedent: Precedent = NO_PRECEDENT,
+) -> Records:
+    """`precedent` is the champion's."""
     home = Home.of(pipeline)
     exclusion = exclusion or Exclusion.of(pipeline)
     slice_by = pipeline.gate.slice_by()
     kind = kind_of(pipeline)
-    reading = Reading(kind.arrange(pipeline.data, pipeline.root), kind, pipeline.split.group_by, slice_by, exclusion)
+    data = kind.arrange(pipeline.data, pipeline.root)
+    reading = Reading(data, kind, pipeline.split.group_by, slice_by, exclusion, precedent=precedent)
     return _collect(SourceReader(pipeline), reading, home.dropped, accounting.MIN_ROWS, unanswered)
 
 
 def ingest_check_data(
-    pipeline: Pipeline, sources: list[Source], columns: Columns | None, slice_by: list[str]
+    pipeline: Pipeline,
+    sources: list[Source],
+    columns: Columns | None,
+    slice_by: list[str],
+    precedent: Precedent = NO_PRECEDENT,
 ) -> Records:
     """Read rows that are only scored. The pipeline's columns and groups apply if these rows have them.
 
     The rows are read as preference pairs if the pipeline trains on pairs and they have both answers.
     """
     home, own = Home.of(pipeline), pipeline.data
-    likely = columns or own.columns
-    layouts = dict.fromkeys([(likely, pipeline.split.group_by), (likely, None), (columns, None)])
+    likely = [columns] if columns else [own.columns, None]
+    attempts = dict.fromkeys(product(likely, [pipeline.split.group_by, None]))
     kinds = [kind_of(pipeline), CHATS] if pipeline.traits.pairs else [kind_of(pipeline)]
-    shared = own.model_dump(include={"encoding", "ignore", "max_dropped", "vocab_size", "token_type", "answers"})
-    for kind, (tried, group_by) in product(kinds, layouts):
+    shared = own.model_dump(include=_ALSO_FOR_SCORING)
+    for kind, (tried, group_by) in product(kinds, attempts):
         data = Data(source=sources, columns=tried, **shared)
         try:
-            reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline)).for_scoring()
+            reading = Reading(data, kind, group_by, slice_by, Exclusion.of(pipeline), precedent=precedent).for_scoring()
             return _collect(SourceReader(pipeline), reading, home.dropped.with_suffix(".scored.jsonl"), 1, "drop")
         except ColumnError as error:
             problem = error
-    raise InputError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
+    raise ColumnError(f"{problem}\nA check names the columns of its own data in its key `columns`.")
 
 
 def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, unanswered: Unanswered) -> Records:
@@ -129,22 +144,26 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             tables.write(validation, RECORDS, read(data.validation_source or [], reading.for_scoring()))
             tables.write(training, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
             tables.write(feedback, RECORDS, reader.corrected_answers(reading, attachments))
+        reader.require_settled(reading)
         found = tables.read(validation, training, feedback)
-        ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
-        given = np.arange(len(ids)) < len(tables.read(validation))
-        corrected = ~given & np.isin(ids, tables.keys(tables.read(feedback), "id"))
         erased = Counter(drop["detail"] for drop in reader.drops if drop["reason"] == accounting.ERASED)
         require_narrow(erased, len(found) + erased.total(), "rows")
+        given = np.arange(len(found)) < len(tables.read(validation))
+        from_feedback = np.arange(len(found)) >= len(found) - len(tables.read(feedback))
 
-        overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
-        duplicate = ~overlap & _repeats(ids, groups)
+        relabeller = Relabeller(data, reading.precedent.labels, folder)
+        found = relabeller.renamed(found)
+        ids, groups, corrected, overlap, duplicate = _sorted_out(found, given, from_feedback)
         keep = ~overlap & ~duplicate
-        is_sampled = sample_of(ids, keep & ~corrected, INSPECTED_ROWS)
-        sample = _answered(pipeline, found, is_sampled)
+        sample = _answered(pipeline, found, sample_of(ids, keep & ~corrected, INSPECTED_ROWS))
         answers = resolve_answers(data.answers, sample)
+        if (respelled := relabeller.respelled(found, keep, answers)) is not found:
+            found = respelled
+            ids, groups, corrected, overlap, duplicate = _sorted_out(found, given, from_feedback)
+            keep = ~overlap & ~duplicate
         invalid = _invalid_answers(reading, answers, sample, found, keep, corrected)
         keep[list(invalid)] = False
-        is_correction = (np.arange(len(ids)) >= len(ids) - len(tables.read(feedback))) & np.isin(ids, ids[keep])
+        is_correction = from_feedback & np.isin(ids, ids[keep])
         may_conflict = np.isin(groups, groups[is_correction]) if reading.group_by is None else keep
         overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt, answers)
         keep &= ~overruled
@@ -156,8 +175,12 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         taught = Taught(found, np.zeros_like(keep), {}, 0)
         if data.teacher:
             taught = teach(pipeline, found, keep & ~given, reading.exclusion, unanswered)
-            found, ids = taught.table, tables.keys(taught.table, "id")
             keep[list(taught.drops)] = False
+            found = relabeller.renamed(taught.table)
+            inspected = sample_of(tables.keys(found, "id"), keep, INSPECTED_ROWS)
+            answers = resolve_answers(data.answers, _answered(pipeline, found, inspected))
+            found = relabeller.respelled(found, keep, answers)
+            ids = tables.keys(found, "id")
 
         drops = chain(
             reader.drops,
@@ -169,10 +192,9 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         account = Account.of(len(found) + len(reader.drops)).less(
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
-        account.settle(data.max_dropped, listing, least, reading.kind.about_rows)
+        account.settle(data.max_dropped, listing, least, reading.kind.about_rows or reader.why_few())
         origins = given + 2 * corrected + 4 * taught.answered  # three bit flags for each row
         meaning = np.stack([ids, groups, origins], axis=1)[keep][ids[keep].argsort()]
-        inspected = sample_of(ids, keep, INSPECTED_ROWS)
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
             attachments=tables.parts(reader.home.attachments),
@@ -188,10 +210,27 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             are_marked=pipeline.traits.marks,
             unit=reading.kind.unit,
             slice_by=list(reading.slice_by),
-            answers=resolve_answers(data.answers, _answered(pipeline, found, inspected)) if data.teacher else answers,
+            answers=answers,
             sheets=reader.sheets,
-            notes=reader.notes,
+            layouts=reader.layouts,
+            notes=reader.notes + relabeller.notes,
         )
+
+
+class _Sorted(NamedTuple):
+    ids: tables.Keys
+    groups: tables.Keys
+    corrected: tables.Mask
+    """The corrections, and the rows that equal one."""
+    overlap: tables.Mask
+    """The training rows that share a group or an id with `data.validation_source`."""
+    duplicate: tables.Mask
+
+
+def _sorted_out(found: pa.Table, given: tables.Mask, from_feedback: tables.Mask) -> _Sorted:
+    ids, groups = tables.keys(found, "id"), tables.keys(found, "group")
+    overlap = ~given & (np.isin(groups, groups[given]) | np.isin(ids, ids[given]))
+    return _Sorted(ids, groups, ~given & np.isin(ids, ids[from_feedback]), overlap, ~overlap & _repeats(ids, groups))
 
 
 def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size: int) -> tables.Mask:

@@ -1,6 +1,6 @@
 """Reads the sources into records, sheet by sheet. A large file that has not changed is not converted again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,21 +10,38 @@ from pydantic import BaseModel, ValidationError
 
 from tunegate.config.data import FeedbackSource, Source
 from tunegate.config.schema import Pipeline
-from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, NOT_FAULTS, UNMARKED, Drop, RowError, malformed, place
+from tunegate.data.accounting import (
+    CUT_OFF,
+    FILTERED,
+    HIDDEN,
+    MARGIN,
+    MARKED_BAD,
+    MARKED_TEST,
+    NOT_FAULTS,
+    UNMARKED,
+    Drop,
+    RowError,
+    malformed,
+    place,
+)
 from tunegate.data.convert import Converted, Converter, Reading
+from tunegate.data.flags import Flag, question_about, splitting
 from tunegate.data.formats.sheet import Sheet
+from tunegate.data.layouts import ColumnLayout, distinct, matching_layout
 from tunegate.data.shapes.dialects import SPLITS
+from tunegate.data.shapes.paths import as_step
 from tunegate.data.sources import open_sheets
 from tunegate.data.sources.feedback import corrections, reads_feedback, scores
 from tunegate.data.sources.files import split_in_name
+from tunegate.data.where import SYNTAX, Where
 from tunegate.errors import InputError
 from tunegate.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
 from tunegate.store.cache import cache_key
-from tunegate.store.files import atomic, digest_file
+from tunegate.store.files import atomic, digest_file, remove
 from tunegate.store.home import Home
-from tunegate.wording import counted, printable, quoted
+from tunegate.wording import counted, did_you_mean, printable, quoted
 
 _SMALLEST_CACHED_BYTES = 2**18
 _MOST_FAULTS = 50_000
@@ -33,6 +50,9 @@ _LEFT_OUT = {
     UNMARKED: "the answer is marked neither as good nor as bad, so the row is left out",
     MARKED_TEST: "a column marks it as test data, so it is left out. "
     "To judge on such rows, give them as data.validation_source",
+    CUT_OFF: "the answer was cut off, so the row is left out",
+    HIDDEN: "the row is hidden in its worksheet, as by a filter, so it is left out. To train on it, show it",
+    MARGIN: "the row is unlike the others, so it is left out as a further header row or a footer",
 }
 
 
@@ -50,6 +70,12 @@ class _Findings(BaseModel):
     summary: SheetSummary
     drops: list[Drop] = []
     notes: list[str] = []
+    layouts: list[ColumnLayout] = []
+    is_recalled: bool = False
+    flags: list[Flag] = []
+    in_condition: list[str] = []
+    """The names in `data.where` that it has a column for."""
+    about_rows: str = ""
     remarks: dict[str, tuple[int, str]] = {}
     """For each remark, how many rows it is about, and the place of the first."""
 
@@ -60,6 +86,13 @@ class _Findings(BaseModel):
             return cls.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
+
+    def agrees_with(self, earlier: Sequence[ColumnLayout]) -> bool:
+        """Whether these layouts would have the sheet read as it was."""
+        recalled = [(own, matching_layout(earlier, [*own.parts.values(), *own.unread])) for own in self.layouts]
+        return all(
+            found.parts.items() <= own.parts.items() if found else not self.is_recalled for own, found in recalled
+        )
 
     def remark(self, text: str, where: str) -> None:
         count, first = self.remarks.get(text, (0, where))
@@ -79,6 +112,37 @@ class SourceReader:
     @property
     def sheets(self) -> list[SheetSummary]:
         return [each.summary for each in self._findings]
+
+    @property
+    def layouts(self) -> list[ColumnLayout]:
+        return distinct([layout for each in self._findings for layout in each.layouts])
+
+    def why_few(self) -> str:
+        """How the sheets with a row or two were read, if that may be the cause of too few rows."""
+        few = [each for each in self._findings if each.summary.rows <= 2 and each.about_rows]
+        return " ".join(
+            f"{each.summary.name} has {counted(each.summary.rows, 'row')}. {each.about_rows}" for each in few[:1]
+        )
+
+    def require_settled(self, reading: Reading) -> None:
+        """Refuse a condition on columns that are not there, and flags that no setting explains."""
+        if reading.data.where and reading.is_training:
+            self._require_columns(Where(reading.data.where))
+        if flags := splitting(flag for each in self._findings for flag in each.flags):
+            raise InputError(f"{flags[0].source}: {question_about(flags, reading.data)}")
+
+    def _require_columns(self, where: Where) -> None:
+        found = {name for each in self._findings for name in each.in_condition}
+        if missing := [name for name in where.names if name not in found]:
+            hint = did_you_mean(missing[0], {name for each in self.sheets for name in each.unused})
+            raise InputError(f'data.where: no row has a column "{missing[0]}".{hint}\n{SYNTAX}')
+        for each in self._findings:
+            is_emptied = sum(drop.reason == FILTERED for drop in each.drops) == each.summary.rows > 0
+            if is_emptied and (lacking := [name for name in where.names if name not in each.in_condition]):
+                raise InputError(
+                    f'{each.summary.name}: it has no column "{lacking[0]}", so data.where leaves out all its rows.\n'
+                    f"Add the column, or allow for rows without it, as in: {as_step(lacking[0])} == `null` || …"
+                )
 
     @property
     def drops(self) -> list[dict[str, Any]]:
@@ -137,13 +201,16 @@ class SourceReader:
 
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         assert sheet.file
-        settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid"})
+        settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid", "where"})
         how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training]
         folder = self.home.renderings / cache_key(sheet.name, digest_file(sheet.file), how, reading.exclusion.digest)
-        if findings := tables.parts(folder) and _Findings.read(folder / "findings.json"):
+        findings = _Findings.read(folder / "findings.json") if tables.parts(folder) else None
+        if findings and (reading.data.columns or findings.agrees_with(reading.precedent.layouts)):
             self._findings.append(findings)
             self._notes += self._findings[-1].notes
         else:
+            for stale in tables.parts(folder):
+                remove(stale)
             earlier_notes = len(self._notes)
             tables.store(folder, RECORDS, self._converted(sheet, reading, attachments))
             self._findings[-1].notes = self._notes[earlier_notes:]
@@ -154,7 +221,7 @@ class SourceReader:
     def _converted(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         name = printable(sheet.name)
         converter = Converter(sheet, reading, attachments)
-        found = _Findings(summary=SheetSummary(name=name, rows=0, columns={}, unused=[]))
+        found = _Findings(summary=SheetSummary(name=name, rows=0, columns={}, unused=[]), about_rows=sheet.about_rows)
 
         def rows() -> Iterator[dict[str, Any]]:
             count = faults = 0
@@ -180,6 +247,11 @@ class SourceReader:
             shown = {part: printable(column) for part, column in converter.used.items()}
             found.summary = SheetSummary(
                 name=name, rows=count, columns=shown, unused=list(map(printable, converter.unused()))
+            )
+            found.layouts, found.is_recalled = converter.layouts, converter.is_recalled
+            found.flags, found.in_condition = (
+                converter.flags.flags(converter.used.values()),
+                converter.names_in_condition(),
             )
             self._findings.append(found)
 

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 from rich.text import Text
 
 from tunegate.answers.base import FreeText
-from tunegate.answers.spelling import without_case_and_spaces
 from tunegate.data.accounting import MIN_ROWS, Drop, Rows, place
 from tunegate.data.examples import examples_of
 from tunegate.data.ingest import Records
@@ -276,9 +275,7 @@ def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
     records = splits.records
     found = [*records.answers.warnings(partial(_answers, records), {each.label for each in labels})]
     found += _model_labelled(splits)
-    spellings = Counter(without_case_and_spaces(each.label) for each in labels)  # a stray one has its own warning
-    few = (each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL)
-    if rare := [each for each in few if spellings[without_case_and_spaces(each.label)] == 1]:
+    if rare := [each for each in reversed(labels) if each.held_out < _FEW_OF_A_LABEL]:
         names = first_few([f"{quoted(each.label, 60)} ({counted(each.rows, 'row')})" for each in rare], _LISTED)
         found.append(
             f"Too rare to judge, with fewer than {_FEW_OF_A_LABEL} held-out rows: {names}. "

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger, RowKeys, seen_by
+from tunegate.data.relabelling import Change, with_changed_answers
 from tunegate.data.split import keys_of
 from tunegate.records import Row, key
 from tunegate.store import tables
@@ -79,6 +80,9 @@ class EvalSet(BaseModel):
         rows = _rows(title, own, keys.clusters[: len(own)], seen)
         is_too_little = len(rows) < min(FEWEST_ROWS_LEFT, seen.sum())
         return cls(title=title, rows=[] if is_too_little else rows, slice_by=records.slice_by, wanted=wanted)
+
+    def with_answers(self, change: Change) -> "EvalSet":
+        return self.model_copy(update={"rows": [with_changed_answers(row, change) for row in self.rows]})
 
     def less(self, unreadable: set[int]) -> "EvalSet":
         if unreadable:

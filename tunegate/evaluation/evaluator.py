@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers.renaming import Renaming
 from tunegate.chat_server import ChatServer
 from tunegate.config.metrics import JUDGE, LIKELIHOODS, needs_generation
 from tunegate.config.schema import Pipeline
@@ -24,7 +25,7 @@ from tunegate.gate.metrics import Answer, applies, load_metric, turns_of
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, Predictions, RowScores, ScoredSet
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, RowScore, ScoreJob, ScoreKind, ScoreRequest
-from tunegate.records import RECORDS, Row, record_of
+from tunegate.records import RECORDS, Row, answer_of, has_one_right_answer, key, record_of, serialize
 from tunegate.store import tables
 from tunegate.store.cache import cache_key
 from tunegate.store.files import digest, digest_files
@@ -145,6 +146,7 @@ class Evaluator:
         device = worker.device()
         self._digests = {name: cache_key(pipeline.method, device, _digest(spec)) for name, spec in specs.items()}
         self._normalise = next(iter(specs.values())).answers.normalise
+        self._rename = Renaming(pipeline.data.rename)
 
     @classmethod
     @contextmanager
@@ -155,6 +157,8 @@ class Evaluator:
             yield cls(pipeline, specs, attachments, worker)
 
     def score_sets(self, eval_sets: Sequence[EvalSet]) -> list[StoredScores]:
+        if self._rename:  # a version's held-out rows have the names of their time
+            eval_sets = [each.with_answers(self._rename) for each in eval_sets]
         wanted: dict[ScoreKey, list[Row]] = defaultdict(list)
         for eval_set in eval_sets:
             for model, metrics in eval_set.wanted.items():
@@ -165,6 +169,46 @@ class Evaluator:
         return [self._stored_scores(eval_set, results) for eval_set in eval_sets]
 
     def results(self, wanted: Mapping[ScoreKey, list[Row]]) -> Results:
+        """Each model's results, under today's names for the answers, whatever names it was trained on.
+
+        Its loss is that of writing the answer under any name that it has for it, so that a rename or a merge neither
+        flatters the candidate nor counts as forgetting.
+        """
+        aliases = {
+            (model, row["id"]): self._aliases(model, row)
+            for (model, kind), rows in wanted.items()
+            for row in (rows if kind == "loss" else ())
+        }
+        extended = {score_key: list(rows) for score_key, rows in wanted.items()}
+        for (model, _), rows in aliases.items():
+            extended[model, "loss"] += rows
+        own = self._own_results(extended)
+
+        def translated(model: str, kind: ScoreKind, row: Row) -> Any:
+            results = own[model, kind]
+            if not (result := results[row["id"]]):
+                return result
+            if kind == "answers" and self._pipeline.traits.is_chat:
+                judged = self._specs[model].answers.as_judged
+                return [each | {"text": judged(each["text"], each["expected"], self._rename)} for each in result]
+            if kind == "loss" and (others := [results[each["id"]] for each in aliases[model, row["id"]]]):
+                totals = np.array([loss["total"] for loss in (result, *others) if loss])
+                return result | {"total": float(np.maximum(0, -np.logaddexp.reduce(-totals)))}
+            return result
+
+        return {each: {row["id"]: translated(*each, row) for row in rows} for each, rows in wanted.items()}
+
+    def _aliases(self, model: str, row: Row) -> list[Row]:
+        """The row with its last answer in each other spelling that the model has for it."""
+        record = record_of(row)
+        if not (answer_of(record) and has_one_right_answer(record)):
+            return []
+        *before, last = record["messages"]
+        spellings = self._specs[model].answers.own_spellings(last["content"], self._rename)
+        texts = [serialize(record | {"messages": [*before, last | {"content": each}]}) for each in spellings]
+        return [row | {"id": key(text), "record": text} for text in texts]
+
+    def _own_results(self, wanted: Mapping[ScoreKey, list[Row]]) -> Results:
         requests = []
         for score_key, rows in wanted.items():
             known = self._cached(score_key, rows)

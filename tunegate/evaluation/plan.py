@@ -19,6 +19,7 @@ from tunegate.gate.metrics import calls_in, load_metric, scorer_file
 from tunegate.gate.scores import CHOSEN_LOSS, LOSS
 from tunegate.models.base import Base
 from tunegate.records import is_unanswered, key, records_of
+from tunegate.registry.pointer import mirrored_precedent
 from tunegate.registry.version import Origin, VersionFolder
 from tunegate.store import tables
 from tunegate.store.files import digest, digest_file
@@ -71,7 +72,10 @@ def read_check_data(pipeline: Pipeline) -> dict[int, Records]:
     found = {}
     for place, check in enumerate(pipeline.gate.checks):
         if check.data:
-            found[place] = ingest_check_data(pipeline, check.data, check.columns, [check.by] if check.by else [])
+            slice_by = [check.by] if check.by else []
+            found[place] = ingest_check_data(
+                pipeline, check.data, check.columns, slice_by, mirrored_precedent(pipeline)
+            )
             require_measurable(pipeline, [check.metric], found[place])
     return found
 

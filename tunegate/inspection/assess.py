@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import product
 
 from pydantic import BaseModel
 
 from tunegate.config.gate import Gate
 from tunegate.config.metrics import LIKELIHOODS
 from tunegate.config.schema import Pipeline
+from tunegate.data.convert import ColumnError
 from tunegate.data.ingest import Records, ingest_check_data
+from tunegate.data.layouts import Precedent
 from tunegate.errors import InputError
 from tunegate.evaluation.comparison import check_sets
 from tunegate.evaluation.eval_set import EvalSet
@@ -65,7 +67,7 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         folders[CHAMPION] = registry.folder(champion)
     ledgers = [folder.ledger() for folder in folders.values()]
     if source:
-        records = _read_with_slices(pipeline, source)
+        records = _read_with_slices(pipeline, source, folders[CANDIDATE].precedent(pipeline.method))
         title = title_of([sheet.name for sheet in records.sheets])
         rows = records.table
         training_data = todays_records(pipeline, "Near-duplicates of training rows are found only by their wording")
@@ -131,12 +133,15 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     )
 
 
-def _read_with_slices(pipeline: Pipeline, source: str) -> Records:
-    """The file's rows, with the columns that checks slice by if it has them."""
-    if columns := pipeline.gate.slice_by():
-        with suppress(InputError):
-            return ingest_check_data(pipeline, [source], None, columns)
-    return ingest_check_data(pipeline, [source], None, [])
+def _read_with_slices(pipeline: Pipeline, source: str, precedent: Precedent) -> Records:
+    """The file's rows as the version read its own, with the columns that checks slice by if it has them."""
+    as_trained = pipeline.model_copy(update={"data": pipeline.data.model_copy(update={"columns": precedent.columns})})
+    for settings, slice_by in product([as_trained, pipeline], [pipeline.gate.slice_by(), []]):
+        try:
+            return ingest_check_data(settings, [source], None, slice_by, precedent)
+        except ColumnError as error:
+            problem = error
+    raise problem
 
 
 def _checked(policy: Gate, evidence: Evidence) -> Iterator[CheckResult]:

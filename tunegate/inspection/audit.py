@@ -15,6 +15,7 @@ from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec
 from tunegate.pipeline.prepare import with_its_model
 from tunegate.records import Row, answer_of, gist, has_expected_answer, prompt_of, record_of
+from tunegate.registry.pointer import mirrored_precedent
 from tunegate.store import tables
 from tunegate.wording import counted
 
@@ -46,7 +47,7 @@ class Audit(BaseModel):
 def audit(pipeline: Pipeline) -> Audit:
     if not pipeline.traits.is_chat:
         raise InputError(f"audit judges answers, and the rows of the method {pipeline.method} have none.")
-    records = ingest(pipeline)
+    records = ingest(pipeline, precedent=mirrored_precedent(pipeline))
     if records.account.rows.kept > _MOST_ROWS:
         raise _too_many(records, _MOST_ROWS)
     rows = sorted(tables.rows(tables.read(records.table)), key=lambda row: row["id"])  # their order has no effect

@@ -31,6 +31,7 @@ from tunegate.data.ledger import prompt_keys
 from tunegate.errors import InputError, TunegateError, brief, may_pass
 from tunegate.records import RECORDS, Record, answer_of, gist, key, normalise, opening, records_of, serialize, strings
 from tunegate.registry.connection import compact_embedded
+from tunegate.registry.pointer import mirrored_precedent
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
 from tunegate.registry.version import ATTACHMENTS, HELD_OUT, Version, VersionFolder
@@ -179,7 +180,7 @@ class _ErasedRows:
     def find(cls, pipeline: Pipeline, exclusion: Exclusion) -> Self:
         exclusion.erased = records = list[Record]()
         unsampled = pipeline.model_copy(update={"data": pipeline.data.model_copy(update={"max_examples": None})})
-        kept = tables.read(ingest(unsampled, exclusion, "keep").table)
+        kept = tables.read(ingest(unsampled, exclusion, "keep", mirrored_precedent(pipeline)).table)
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))

@@ -17,7 +17,7 @@ from tunegate.data.teacher import Unanswered
 from tunegate.errors import InputError, brief
 from tunegate.methods import method
 from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
-from tunegate.registry.pointer import mirrored_champion, mirrored_latest
+from tunegate.registry.pointer import mirrored_champion, mirrored_latest, mirrored_precedent
 from tunegate.registry.version import VersionFolder
 from tunegate.store.home import Home
 
@@ -91,7 +91,7 @@ def prepare(
     unanswered: Unanswered = "drop",
 ) -> Prepared:
     """The data steps in one call, with no server and no weights."""
-    records = ingest(pipeline, unanswered=unanswered)
+    records = ingest(pipeline, unanswered=unanswered, precedent=mirrored_precedent(pipeline))
     pipeline = with_its_model(pipeline)
     rendering = method(pipeline.method).describe(pipeline)
     examples = render_records(pipeline, records, rendering)
@@ -120,7 +120,7 @@ def with_its_model(pipeline: Pipeline) -> Pipeline:
 def todays_records(pipeline: Pipeline, otherwise: str) -> Records | None:
     """Today's records, or None with a warning if they cannot be read. `otherwise` opens that warning."""
     try:
-        return ingest(pipeline)
+        return ingest(pipeline, precedent=mirrored_precedent(pipeline))
     except InputError as error:
         logger.warning("%s, since today's data cannot be read: %s", otherwise, brief(error))
         return None

@@ -13,6 +13,7 @@ from tunegate.data.summary import Summary
 from tunegate.errors import InputError
 from tunegate.gate.judge import Judge
 from tunegate.pipeline.prepare import Prepared
+from tunegate.registry.pointer import mirrored_precedent
 from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.training.schedule import planned_steps, watching_interval
@@ -28,7 +29,11 @@ def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: boo
     rows = splits.validation_rows if JUDGE in gate.metrics() else 0
     for check in gate.checks:
         if check.metric == JUDGE and check.data:
-            rows += len(tables.read(ingest_check_data(pipeline, check.data, check.columns, []).table))
+            rows += len(
+                tables.read(
+                    ingest_check_data(pipeline, check.data, check.columns, [], mirrored_precedent(pipeline)).table
+                )
+            )
     comparisons = rows * (2 if has_champion else 1)
     if isinstance(train, GrpoTrain) and train.reward == JUDGE:
         comparisons += sum(_rewarded(train.with_changes(changes), splits) for changes in train.candidates or [{}])

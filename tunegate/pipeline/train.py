@@ -113,6 +113,7 @@ def train_candidate(
             context_length=context,
             system_prompt=plan.rendering.system_prompt,
             profile=profile,
+            layouts=splits.records.layouts,
             rendering=plan.rendering.digest(),
             own=plan.rendering.own,
             fingerprint=plan.training_fingerprint,

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tunegate.config.schema import Pipeline
+from tunegate.data.layouts import NO_PRECEDENT, Precedent
 from tunegate.errors import TunegateError
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store.files import Stored
@@ -62,3 +64,9 @@ def mirrored_latest(home: Home) -> VersionFolder | None:
     """The newest version on this disk."""
     folders = [path.parent for path in home.models.glob(f"versions/*/{REPORT}") if path.parent.name.isdecimal()]
     return VersionFolder(max(folders, key=lambda folder: int(folder.name))) if folders else None
+
+
+def mirrored_precedent(pipeline: Pipeline) -> Precedent:
+    """How the champion on this disk read its data."""
+    champion = mirrored_champion(Home.of(pipeline))
+    return champion.precedent(pipeline.method) if champion else NO_PRECEDENT

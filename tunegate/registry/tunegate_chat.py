@@ -119,6 +119,8 @@ def _plain(message: Json, text_arguments: bool) -> Json:
         raise ValueError(f"{role} is not a role")
     text = content if isinstance(content, str) else "".join(part["text"] for part in content)
     plain = {key: value for key, value in message.items() if value} | {"role": role, "content": text}
+    if "reasoning_content" in plain and not (text and "tool_calls" in plain):
+        plain["thinking"] = plain["reasoning_content"]
 
     def call(given: Json) -> Json:
         arguments = given["function"]["arguments"]

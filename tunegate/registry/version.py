@@ -9,9 +9,11 @@ from pydantic import BaseModel, Field, model_validator
 
 from tunegate.answers import KINDS, AnyAnswers
 from tunegate.answers.base import FreeText
+from tunegate.config.data import Columns
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
 from tunegate.data.examples import Rendering
+from tunegate.data.layouts import ColumnLayout, Precedent
 from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.profile import Profile
 from tunegate.gate.sequential import Looks
@@ -186,6 +188,8 @@ class Report(Stored):
     system_prompt: str | None
     profile: Profile | None = None
     """Read it through `VersionFolder.profile`, which makes one for a version that has none."""
+    layouts: list[ColumnLayout] = Field(default_factory=list)
+    """How its tables were read."""
     rendering: str | None = None
     """The digest of how its records became tokens."""
     own: dict[str, Any]
@@ -273,6 +277,14 @@ class VersionFolder:
     def profile(self) -> Profile:
         report = self.report()
         return report.profile or migration.profile(self.held_out, report.system_prompt)
+
+    def precedent(self, method: str | None = None) -> Precedent:
+        """How the version read its data. Another `method` reads other columns, and is bound only by the labels."""
+        report, labels = self.report(), self.answers().choices
+        if method not in (None, report.method):
+            return Precedent(labels=labels)
+        columns = report.settings["data"].get("columns")
+        return Precedent(report.layouts, labels, columns and Columns.model_validate(columns))
 
     def known_scores(self) -> KnownScores | None:
         return KnownScores.read(self.path / KNOWN_SCORES) if (self.path / KNOWN_SCORES).exists() else None

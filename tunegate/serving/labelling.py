@@ -6,10 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunegate.answers.base import Correction, FreeText
+from tunegate.answers.renaming import Renaming
 from tunegate.config.data import Columns
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
-from tunegate.data.shapes.columns import find
+from tunegate.data.shapes.paths import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.registry.pointer import mirrored_champion
@@ -68,7 +69,7 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
     typed = {}
     places = {}
     champion = mirrored_champion(home)
-    answers = champion.answers() if champion else FreeText()
+    answers = champion.answers().renamed(Renaming(pipeline.data.rename)) if champion else FreeText()
     layout = {"columns": Columns(prompt="id", completion="correction"), "encoding": None}
     for place, cells in read_rows(source, pipeline.data.model_copy(update=layout), home.tables):
         try:

@@ -8,13 +8,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
-from tunegate.config.data import Data
 from tunegate.config.paths import require_free_path
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError, malformed
@@ -23,14 +22,14 @@ from tunegate.errors import InputError
 from tunegate.records import Chat
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
-from tunegate.serving.row_files import Cells, as_written, read_rows, require_writable_format, write_rows
+from tunegate.serving.row_files import Cells, as_written, read_rows, read_sheets, require_writable_format, write_rows
 from tunegate.store.cache import cache_key
 from tunegate.store.files import digest_file, remove
 from tunegate.store.home import Home
 from tunegate.wording import counted
 
 logger = logging.getLogger(__name__)
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE, _PROFILED_ROWS = 64, 300
 _CUT_SHORT = "The answer is cut short, by endpoint.max_tokens or the context."
 _OPTIONAL_COLUMNS = ("reasoning", "tool_calls", "error")
 """Columns that the output has only if some row needs them."""
@@ -62,6 +61,26 @@ class _Predictor:
         """The columns to add, given the keys of all the results."""
         usual = ["answer", "confidence"] if self.folder.answers().choices else ["answer"]
         return usual + [name for name in _OPTIONAL_COLUMNS if name in found]
+
+    def chats(self, name: str, rows: Iterator[Cells | RowError]) -> Iterator[Chat | RowError]:
+        """Each row's conversation, or what is wrong with it. Raises at the end if no row had a prompt column."""
+        head = list(islice(rows, _PROFILED_ROWS))
+        readable = [cells for cells in head if not isinstance(cells, RowError)]
+        read = QuestionReader(self.pipeline.data, self.folder.precedent(), readable)
+        problem = None
+        has_prompts = False
+        for cells in chain(head, rows):
+            try:
+                chat = cells if isinstance(cells, RowError) else read(cells)
+                has_prompts |= not isinstance(cells, RowError)
+            except NoPromptError as error:
+                problem = error
+                chat = RowError("malformed", str(error).partition(".\n")[0])
+            except RowError as error:
+                chat, has_prompts = error, True
+            yield chat
+        if problem and not has_prompts:
+            raise InputError(f"{name}: {problem}")
 
     def results(self, chats: Iterable[Chat | RowError]) -> Generator[Cells]:
         """Each chat's added cells, in order."""
@@ -116,8 +135,8 @@ def predict_frame(pipeline: Pipeline, frame: Any, number: int | None) -> Any:
         return None if pd.isna(cell) else cell
 
     rows = ({str(name): plain(cell) for name, cell in row.items()} for row in frame.to_dict("records"))
-    chats = list(_chats(pipeline.data, "the frame", rows))
     predictor = _Predictor.of(pipeline, number)
+    chats = list(predictor.chats("the frame", rows))
     results = list(predictor.results(chats)) if chats else []
     added = predictor.columns({name for each in results for name in each})
     if failed := sum("error" in each for each in results):
@@ -141,11 +160,11 @@ def predict_file(
         for place, cells in read_rows(source, pipeline.data, home.tables):
             yield malformed(f"{place} {cells}") if isinstance(cells, RowError) else cells
 
-    columns, count = _survey(pipeline, source, rows())
     predictor = _Predictor.of(pipeline, number)
+    columns, delimiter, count = _survey(predictor, source)
     content = digest_file(source)
     settings = [
-        pipeline.data.model_dump(include={"columns", "encoding", "ignore"}),
+        pipeline.data.model_dump(include={"columns", "encoding", "ignore", "rename"}),
         pipeline.endpoint.model_dump(mode="json"),
     ]
     key = cache_key(content, source.suffixes, predictor.version.digests[-1], settings)
@@ -159,7 +178,7 @@ def predict_file(
         resumed = _complete_lines(kept)
         if resumed < count:
             on_progress(resumed, count)
-            chats = islice(_chats(pipeline.data, str(source), rows()), resumed, None)
+            chats = islice(predictor.chats(str(source), rows()), resumed, None)
             with kept.open("a", buffering=1) as file, closing(predictor.results(chats)) as fresh:
                 for done, result in enumerate(fresh, resumed + 1):
                     print(json.dumps(result), file=file)
@@ -168,7 +187,7 @@ def predict_file(
             remove(kept)
             raise InputError(f"{source} has changed while it was being answered. Start again.")
         added = predictor.columns({name for each in results() for name in each})
-        renamed = _renamed_clashes(columns, added)
+        renamed = _renamed_clashes(list(columns), added)
         failed = sum("error" in each for each in results())
 
         def answered() -> Iterator[Cells]:
@@ -177,42 +196,36 @@ def predict_file(
                 readable = {renamed.get(name, name): as_written(cell) for name, cell in own.items()}
                 yield readable | {name: result.get(name) for name in added}
 
-        write_rows(target, [*(renamed.get(name, name) for name in columns), *added], answered)
+        headings = {renamed.get(name, name): renamed.get(name, heading) for name, heading in columns.items()}
+        write_rows(target, headings | {name: name for name in added}, answered, delimiter)
         remove(kept)
     return Predicted(version=predictor.version.number, rows=count, failed=failed, resumed=resumed, out=target)
 
 
-def _survey(pipeline: Pipeline, source: Path, rows: Iterable[Cells | RowError]) -> tuple[list[str], int]:
-    """The file's columns and its number of rows. A file without prompts is refused before the model is loaded."""
-    columns: dict[str, None] = {}
+class _Survey(NamedTuple):
+    columns: dict[str, str]
+    """Each column's heading in the file, by its key in the rows."""
+    delimiter: str | None
+    rows: int
 
-    def noted() -> Iterator[Cells | RowError]:
-        for cells in rows:
-            columns.update(dict.fromkeys(() if isinstance(cells, RowError) else cells))
-            yield cells
 
-    if not (count := sum(1 for _ in _chats(pipeline.data, str(source), noted()))):
+def _survey(predictor: _Predictor, source: Path) -> _Survey:
+    """Go through the file once, so that one without prompts is refused before the model is loaded."""
+    columns: dict[str, str] = {}
+    delimiter = None
+
+    def rows() -> Iterator[Cells | RowError]:
+        nonlocal delimiter
+        for sheet in read_sheets(source, predictor.pipeline.data, Home.of(predictor.pipeline).tables):
+            delimiter = sheet.delimiter if ".csv" in map(str.lower, source.suffixes) else None
+            for _, cells in sheet.rows:
+                if not isinstance(cells, RowError):
+                    columns.update({name: sheet.header.get(name, name) for name in cells})
+                yield cells
+
+    if not (count := sum(1 for _ in predictor.chats(str(source), rows()))):
         raise InputError(f"{source} has no rows.")
-    return list(columns), count
-
-
-def _chats(data: Data, name: str, rows: Iterable[Cells | RowError]) -> Iterator[Chat | RowError]:
-    """Each row's conversation, or what is wrong with it. Raises at the end if no row had a column for its prompt."""
-    read = QuestionReader(data)
-    problem = None
-    has_prompts = False
-    for cells in rows:
-        try:
-            chat = cells if isinstance(cells, RowError) else read(cells)
-            has_prompts |= not isinstance(cells, RowError)
-        except NoPromptError as error:
-            problem = error
-            chat = RowError("malformed", str(error).partition(".\n")[0])
-        except RowError as error:
-            chat, has_prompts = error, True
-        yield chat
-    if problem and not has_prompts:
-        raise InputError(f"{name}: {problem}")
+    return _Survey(columns, delimiter, count)
 
 
 def _renamed_clashes(columns: list[Any], added: list[str]) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import pyarrow.parquet as pq
 
 from tunegate.config.data import Data
 from tunegate.data.accounting import RowError, place
+from tunegate.data.formats.grid import ErrorCell
+from tunegate.data.formats.prose import table_reader
 from tunegate.data.formats.readers import ROWS, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.formats.text import Decoded
@@ -26,12 +29,17 @@ Rows = Callable[[], Iterable[Cells]]
 """A function that returns the same rows at each call, so that a writer can make two passes."""
 
 
-def read_rows(path: Path, data: Data, temporary: Path) -> Iterator[tuple[str, Cells | RowError]]:
-    """Each row with its place. In a text file, each line is a row."""
+def read_sheets(path: Path, data: Data, temporary: Path) -> Iterator[Sheet]:
+    """The file's sheets, with all their rows and cells. In a text file that is no table, each line is a row."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name one file.")
-    file = File(str(path), path, data, lambda note: logger.warning("%s", note))
-    for sheet in read_file(file, ROWS.adding({".txt": _read_lines}), temporary):
+    file = File(str(path), path, data, lambda note: logger.warning("%s", note), keeps_all=True)
+    return read_file(file, ROWS.adding({".txt": lambda text: (table_reader(text) or _read_lines)(text)}), temporary)
+
+
+def read_rows(path: Path, data: Data, temporary: Path) -> Iterator[tuple[str, Cells | RowError]]:
+    """Each row with its place."""
+    for sheet in read_sheets(path, data, temporary):
         yield from ((place(sheet.name, line), cells) for line, cells in sheet.rows)
 
 
@@ -43,7 +51,7 @@ def _read_lines(file: File) -> Iterator[Sheet]:
 def as_written(cell: Any) -> Any:
     """Convert an input cell for writing. An unreadable cell becomes its error message."""
     if isinstance(cell, RowError):
-        return f"({cell})"
+        return cell.text if isinstance(cell, ErrorCell) else f"({cell})"
     return json.loads(cell) if isinstance(cell, PlainNumber) else cell
 
 
@@ -52,17 +60,14 @@ def require_writable_format(path: Path) -> None:
         raise InputError(f"{path}: the output's name ends in one of {', '.join(known)}.")
 
 
-def write_rows(path: Path, columns: list[str], rows: Rows) -> None:
+def write_rows(path: Path, columns: Mapping[str, str], rows: Rows, delimiter: str | None = None) -> None:
+    """`columns` has each key of the rows, with its heading in a spreadsheet. `delimiter` is for a .csv file."""
     if path.suffix.lower() in SPREADSHEETS:
-        write_spreadsheet(path, ([_flat(row.get(name)) for name in columns] for row in _after_header(columns, rows)))
+        cells = ([_flat(row.get(name)) for name in columns] for row in chain([dict(columns)], rows()))
+        write_spreadsheet(path, cells, delimiter or ",")
         return
     with atomic(path) as partial:
-        _WRITERS[path.suffix.lower()](partial, columns, rows)
-
-
-def _after_header(columns: list[str], rows: Rows) -> Iterator[Cells]:
-    yield {name: name for name in columns}
-    yield from rows()
+        _WRITERS[path.suffix.lower()](partial, list(columns), rows)
 
 
 def _flat(value: Any) -> Cell:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from tunegate.answers.renaming import Renaming
 from tunegate.config.schema import Pipeline
 from tunegate.data.profile import system_prompt_of, without_system_prompt
 from tunegate.data.templates.template import RejectedError
@@ -40,7 +41,8 @@ class ServedVersion:
                 f"Try it with: tunegate sample {pipeline.name} PROMPT"
             )
         spec = Registry.of(pipeline).spec(folder)
-        self.answers, self.profile = spec.answers, folder.profile()
+        self.rename = Renaming(pipeline.data.rename)
+        self.answers, self.profile = spec.answers.renamed(self.rename), folder.profile()
         is_from_settings = self.profile.system_prompt == folder.report().system_prompt
         self._prompt_in_rows = None if is_from_settings else self.profile.system_prompt
         self._sets_aside = spec.sets_aside_system_prompt
@@ -49,7 +51,7 @@ class ServedVersion:
             renderer = AnswerRenderer(spec.rendering)
             self.chat = renderer.chat
             self.form = ResponseFormat.of(renderer.chat)
-            self._decoding = renderer.decoding(self.answers)
+            self._decoding = renderer.decoding(spec.answers)
             self.engine = load_engine(pipeline, self.name, spec, folder.known_scores())
         self._max_length, self._max_tokens = spec.rendering.max_length, pipeline.endpoint.max_tokens
 
@@ -140,16 +142,24 @@ class Generation:
         self._window = self._decoded = 0
 
     async def stream(self) -> AsyncGenerator[tuple[Parts, list[Token]]]:
-        """What each token adds. The last step has no token, and gives what was held back."""
+        """What each token adds. The last step has no token, and gives what was held back.
+
+        Under `data.rename`, that is all of the text, since only a whole answer can be renamed.
+        """
+        rename, held = self.version.rename, ""
         async with aclosing(self.version.engine.generate(self._request)) as tokens:
             async for token in tokens:
                 self.tokens.append(token)
-                self.parts += (parts := self._parser.feed(self._new_text()))
+                parts = self._parser.feed(self._new_text())
+                if rename:
+                    held, parts.content = held + parts.content, ""
+                self.parts += parts
                 yield parts, [token]
                 if self._parser.is_stopped or token.id in self._request.stops:
                     break
         parts = self._parser.feed(self._new_text(is_last=True))
         parts += self._parser.finish()
+        parts.content = rename(held + parts.content)
         self.parts += parts
         yield parts, []
 

@@ -25,9 +25,9 @@ def require_new_spreadsheet(path: Path) -> None:
         raise InputError(f"{path} already exists, and may hold your corrections. Remove it, or choose another name.")
 
 
-def write_spreadsheet(path: Path, rows: Iterable[Sequence[Cell]]) -> None:
+def write_spreadsheet(path: Path, rows: Iterable[Sequence[Cell]], csv_delimiter: str = ",") -> None:
     """The first row is the header."""
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    delimiter = {".csv": csv_delimiter, ".tsv": "\t"}.get(path.suffix.lower())
     try:
         with atomic(path) as partial:
             if delimiter:

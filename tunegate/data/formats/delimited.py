@@ -9,19 +9,16 @@ from operator import itemgetter
 from typing import Literal
 
 from tunegate.data.accounting import RowError, malformed
-from tunegate.data.formats.sheet import (
-    HEADER_WITHIN,
-    MAX_RECORD_CHARACTERS,
-    File,
-    Sheet,
-    cut_short,
-    rate_headers,
-    too_large,
-    under_header,
-)
+from tunegate.data.formats.grid import HEADER_WITHIN, ErrorCell, GridRow, rate_headers, sheet_of
+from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Sheet, cut_short, too_large
 from tunegate.data.formats.text import Decoded
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.DOTALL)
+# As Excel and Google Sheets save them, in English, German, French and Spanish.
+_ERRORS = frozenset(
+    "#N/A #REF! #VALUE! #DIV/0! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR! #NV #BEZUG! #WERT! #ZAHL! "
+    "#VALEUR! #NOM? #NOMBRE! #N/D #¡REF! #¡VALOR! #¡DIV/0! #¿NOMBRE?".split()
+)
 _NO_DELIMITER = "\x1f"  # a control character, since the csv module needs some delimiter
 
 
@@ -50,7 +47,8 @@ def read_delimited(file: File) -> Iterator[Sheet]:
     header = next(rows)[1]
     if isinstance(header, RowError):
         raise cut_short(file.name, f"its header {header}")
-    yield Sheet(file.name, under_header(file.name, header, rows))
+    sheet = sheet_of(file.name, header, rows, keeps_all=file.keeps_all)
+    yield replace(sheet, delimiter=None if dialect.delimiter == _NO_DELIMITER else dialect.delimiter)
 
 
 def _find_header(head: list[str], file: File) -> tuple[_Dialect, int]:
@@ -89,9 +87,7 @@ def _quotes_are_text(lines: Iterable[str], dialect: _Dialect) -> bool:
     return breaks_rules
 
 
-def _rows(
-    name: str, lines: Iterable[str], dialect: _Dialect, skipped: int
-) -> Iterator[tuple[int, list[str] | RowError]]:
+def _rows(name: str, lines: Iterable[str], dialect: _Dialect, skipped: int) -> Iterator[GridRow]:
     taken: list[str] = []
 
     def watched() -> Iterator[str]:
@@ -119,6 +115,10 @@ def _rows(
             width = width or len(cells)
             if len(cells) < width and taken[-1].strip() and not taken[-1].endswith("\n"):
                 raise cut_short(name, f"line {start} ends in the middle of a row")
-            yield start, cells
+            has_errors = start > skipped + 1 and not _ERRORS.isdisjoint(cells)
+            yield (
+                start,
+                [ErrorCell(each, "a cell") if each in _ERRORS else each for each in cells] if has_errors else cells,
+            )
         start += len(taken)
         taken.clear()

@@ -10,7 +10,7 @@ from tunegate.data.formats.delimited import read_delimited
 from tunegate.data.formats.json_rows import read_json
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, is_hidden
 from tunegate.data.formats.text import Decoded
-from tunegate.data.shapes.columns import find
+from tunegate.data.shapes.paths import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.wording import quoted

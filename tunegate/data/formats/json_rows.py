@@ -5,14 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tunegate.data.accounting import RowError, malformed, place
+from tunegate.data.accounting import MIN_ROWS, RowError, malformed, place
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, cut_short, too_large
 from tunegate.data.formats.text import Decoded
-from tunegate.data.shapes.turns import is_turn
+from tunegate.data.shapes.columns import listed
+from tunegate.data.shapes.paths import recognised
+from tunegate.data.shapes.turns import is_turn, turns_in
 from tunegate.data.shapes.values import parse_json, parse_json_at
 from tunegate.errors import InputError
 
 MAX_DOCUMENT_BYTES = 512 * 2**20
+_LISTS_OF_ROWS = ("data", "rows", "records", "examples", "items", "instances", "train")
+_ABOUT_ROWS = "In JSON, a row is an object, in a list or on a line of its own."
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*(,\s*)?")
 # An opening bracket alone on its line, a list of anything but messages, or an object around such a list.
@@ -24,7 +28,10 @@ def read_json(file: File) -> Iterator[Sheet]:
     text = Decoded(file)
     head = text.start(MAX_RECORD_CHARACTERS + 1).strip()
     is_document = _DOCUMENT.match(head) or (".jsonl" not in file.name.lower() and "\n" not in head)
-    yield Sheet(file.name, _document_rows(file, text) if is_document else _line_rows(file.name, text))
+    if is_document:
+        yield Sheet(file.name, _document_rows(file, text), about_rows=_ABOUT_ROWS)
+    else:
+        yield Sheet(file.name, _line_rows(file.name, text))
 
 
 def _is_conversation(value: Any) -> bool:
@@ -56,7 +63,7 @@ def _line_rows(name: str, text: Decoded) -> Iterator[Row]:
 
 
 def _document_rows(file: File, text: Decoded) -> Iterator[Row]:
-    """A list of rows, an object around one such list, or objects one after another."""
+    """A list of rows, an object that holds the rows, or objects one after another."""
     if file.path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise InputError(f"{file.name}: the limit for one JSON document is 512 MiB. Save it as JSON Lines.")
     document = text.start(-1)
@@ -65,7 +72,8 @@ def _document_rows(file: File, text: Decoded) -> Iterator[Row]:
         for start, end, value in _values(document):
             line += document.count("\n", counted, start)
             counted = start
-            if rows := _wrapped_rows(value):
+            is_alone = start == _skip(_SPACE, document, 0) and not document[end:].strip()
+            if rows := _named_rows(value) or (is_alone and _rows_inside(file, value)):
                 file.note(f"{file.name}: its rows are inside an object, so they are numbered by place, not by line.")
                 yield from ((number, _sized(file.name, number, row)) for number, row in enumerate(rows, 1))
             elif end - start > MAX_RECORD_CHARACTERS:
@@ -100,14 +108,60 @@ def _skip(pattern: re.Pattern[str], document: str, at: int) -> int:
     return match.end() if match else at
 
 
-def _wrapped_rows(value: Any) -> list[Any] | None:
-    if not isinstance(value, dict):
+def _is_list_of_rows(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(row, dict) for row in value) and not _is_conversation(value)
+
+
+def _named_rows(value: Any) -> list[Any] | None:
+    lists = [value[key] for key in _LISTS_OF_ROWS if key in value] if isinstance(value, dict) else []
+    return lists[0] if len(lists) == 1 and _is_list_of_rows(lists[0]) else None
+
+
+def _rows_inside(file: File, value: Any) -> list[Any] | None:
+    """The rows of a file that is a single object, unless that is one row itself."""
+    if not isinstance(value, dict) or turns_in(value):
         return None
-    lists = [
-        value[key] for key in ("data", "rows", "records", "examples", "items", "instances", "train") if key in value
-    ]
-    is_wrapper = len(lists) == 1 and isinstance(lists[0], list) and all(isinstance(row, dict) for row in lists[0])
-    return lists[0] if is_wrapper and not _is_conversation(lists[0]) else None
+    if rows := _data_frame_rows(value):
+        return rows
+    if recognised(list(value), file.data.columns) or any(map(_is_conversation, value.values())):
+        return None
+    lists = dict(_lists_of_rows(value, ""))
+    longest = max(lists.values(), key=len, default=[])
+    # A short list beside the rows describes them, as that of the labels does.
+    if len(rivals := [path for path, rows in lists.items() if 5 * len(rows) > len(longest)]) > 1:
+        raise InputError(
+            f"{file.name}: any of {listed(rivals)} could be its rows.\nSave the one to train on as a file of its own."
+        )
+    return longest
+
+
+def _lists_of_rows(value: dict[str, Any], above: str) -> Iterator[tuple[str, list[Any]]]:
+    if rows := _named_rows(value):
+        yield above.rstrip("."), rows
+        return
+    for key, inner in value.items():
+        if isinstance(inner, dict):
+            yield from _lists_of_rows(inner, f"{above}{key}.")
+        elif inner and _is_list_of_rows(inner):
+            yield f"{above}{key}", inner
+
+
+def _data_frame_rows(value: dict[str, Any]) -> list[Any] | None:
+    """The rows of a table as pandas saves it: split, by column or by index. Rows may also have their ids as keys."""
+    names, data, parts = value.get("columns"), value.get("data"), list(value.values())
+    if isinstance(names, list) and isinstance(data, list):
+        is_table = all(isinstance(row, list) and len(row) == len(names) for row in data)
+        return [dict(zip(map(str, names), row, strict=True)) for row in data] if is_table else None
+    if parts and all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
+        is_table = not any(isinstance(part[0], dict) or is_turn(part[0]) for part in parts)
+        return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)] if is_table else None
+    if not (parts and all(isinstance(part, dict) and part for part in parts)):
+        return None
+    index = parts[0].keys()
+    is_numbered = all(map(str.isdecimal, index))
+    if all(part.keys() == index for part in parts) and (is_numbered or len(index) >= max(MIN_ROWS, len(parts))):
+        return [{name: part[at] for name, part in value.items()} for at in index]
+    return parts if len(parts) >= MIN_ROWS or all(map(str.isdecimal, value)) else None
 
 
 def _sized(name: str, number: int, row: dict[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,11 @@ class Readers:
     folder: Callable[[File], Sheet | None] = lambda folder: None
     """The reader for a local folder whose files are rows."""
 
+    @property
+    def reads_class_folders(self) -> bool:
+        """A method that reads each text file as a document has no use for labels."""
+        return self.by_suffix.get(".txt") is read_text
+
     def of(self, name: str) -> Reader | None:
         return self.by_suffix.get(PurePath(name.lower().removesuffix(".gz")).suffix)
 

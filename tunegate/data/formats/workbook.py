@@ -3,7 +3,8 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal
@@ -11,22 +12,17 @@ from itertools import pairwise
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-from tunegate.data.accounting import RowError, malformed
-from tunegate.data.formats.sheet import (
-    HEADER_WITHIN,
-    File,
-    Row,
-    Sheet,
-    rate_headers,
-    require_modest_inflation,
-    under_header,
-)
+from tunegate.data.accounting import HIDDEN, RowError, malformed
+from tunegate.data.formats.grid import HEADER_WITHIN, ErrorCell, GridRow, rate_headers, sheet_of
+from tunegate.data.formats.sheet import File, Sheet, require_modest_inflation
 from tunegate.errors import InputError, brief
 
 _LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[\$[^\]]*\]|[$€£¥ ()+%-])*'
 _NUMBER = re.compile(rf"({_LITERAL})([#,]*)(0*)(?:\.(0*)(#*))?({_LITERAL})")
 _DATE_PART = re.compile(r'"[^"]*"|\\.|\[\$[^\]]*\]|am/pm|y+|m+|d+|h+|s+|.', re.IGNORECASE)
 _DATE_CODES = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a", "am/pm": "%p"}
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
+_HIDDEN_ROW = re.compile(rb'<(?:\w+:)?row [^<>]*hidden="(?:1|true)"[^<>]*>')
 _MOST_ROWS, _MOST_COLUMNS = 1_048_576, 2000
 # Excel shows these two in the reader's own locale, which the file does not record.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
@@ -54,7 +50,7 @@ def read_workbook(file: File) -> Iterator[Sheet]:
             for title in sorted(set(book.sheetnames) - {grid.title for grid in chosen}):
                 why = "lacks the columns" if title in {grid.title for grid in grids} else "is hidden or empty"
                 file.note(f"{file.name}: worksheet {title} was skipped. It {why}.")
-            yield from (Sheet(grid.name, grid.rows()) for grid in chosen)
+            yield from (grid.sheet() for grid in chosen)
 
 
 class _Grid:
@@ -62,7 +58,7 @@ class _Grid:
         self.title = sheet.title
         self.name = f"{file.name}[{sheet.title}]"
         sheet.reset_dimensions()  # some writers state a size that is too small, which would hide rows
-        self._sheet = sheet
+        self._sheet, self._keeps_all = sheet, file.keeps_all
         self._head = [cells for _, cells in self._read(1, HEADER_WITHIN, None)]
         texts = [[cell if isinstance(cell, str) else "" for cell in cells] for cells in self._head] or [[]]
         ratings = list(rate_headers(texts, file.data.columns))
@@ -70,15 +66,46 @@ class _Grid:
         self.known = ratings[self._at][0]
         self.header = texts[self._at] if any(texts[self._at]) else []
 
-    def rows(self) -> Iterator[Row]:
-        width = max(at for at, cell in enumerate(self.header) if cell) + 1
+    def sheet(self) -> Sheet:
+        # Cells to the right of the header are remarks: unlike in a CSV file, they cannot have shifted there.
+        widest = self._head[self._at :] if self._keeps_all else [self.header]
+        width = max(at for cells in widest for at, cell in enumerate(cells) if cell) + 1
         if width > _MOST_COLUMNS:
             raise InputError(
                 f"{self.name}: its header has {width:,} columns, and the limit is {_MOST_COLUMNS:,}.\n"
                 "Delete the cells to the right of the table."
             )
-        # Cells to the right of the header are remarks: unlike in a CSV file, they cannot have shifted there.
-        return under_header(self.name, self.header[:width], self._read(self._at + 2, None, width))
+        header = (self.header + [""] * width)[:width]
+        rows = self._as_displayed(self._read(self._at + 2, None, width))
+        return sheet_of(self.name, header, rows, keeps_all=self._keeps_all)
+
+    def _as_displayed(self, rows: Iterable[tuple[int, list[Any]]]) -> Iterator[GridRow]:
+        """A merged cell counts for each of its rows, and a row that a filter hides is left out."""
+        merged, hidden = self._layout()
+        spanning: dict[int, tuple[int, Any]] = {}  # by column: the last row of a merged cell, and its content
+        for number, cells in rows:
+            is_filled = any(cells)
+            for column, (last, content) in spanning.items():
+                if is_filled and number <= last:
+                    cells[column] = content
+            spanning |= {column: (last, cells[column]) for column, last in merged[number] if column < len(cells)}
+            is_left_out = is_filled and number in hidden and not self._keeps_all
+            yield number, RowError(HIDDEN, "is hidden in the worksheet") if is_left_out else cells
+
+    def _layout(self) -> tuple[defaultdict[int, list[tuple[int, int]]], set[int]]:
+        """The column and last row of each merged cell, by its first row, and the rows that are hidden.
+
+        openpyxl's read-only mode tells neither. A collapsed group of rows is only folded away, and does not count.
+        """
+        from openpyxl.utils import column_index_from_string
+
+        with self._sheet._get_source() as source:
+            xml = source.read()
+        merged = defaultdict[int, list[tuple[int, int]]](list)
+        for column, first, last in _MERGED.findall(xml):
+            merged[int(first)].append((column_index_from_string(column.decode()) - 1, int(last)))
+        tags = (tag for tag in _HIDDEN_ROW.findall(xml) if not re.search(rb'outlineLevel="[1-9]', tag))
+        return merged, {int(found[1]) for tag in tags if (found := re.search(rb' r="(\d{1,9})"', tag))}
 
     def _read(self, first: int, last: int | None, width: int | None) -> Iterator[tuple[int, list[Any]]]:
         """The numbered rows. Without `last`, the empty row that openpyxl repeats to fill a gap is skipped."""
@@ -109,7 +136,7 @@ def shown(cell: Any) -> str | RowError:
     if value is None:
         return ""
     if cell.data_type == "e":
-        return malformed(f"cell {cell.coordinate} shows the error {value}")
+        return ErrorCell(value, f"cell {cell.coordinate}")
     if isinstance(value, str):
         return re.sub(r"_x(00[01][0-9A-F])_", lambda escape: chr(int(escape[1], 16)), value)
     if isinstance(value, bool):

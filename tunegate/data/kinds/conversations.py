@@ -14,23 +14,15 @@ from tunegate.data.formats.readers import ROWS
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.questions import NoPromptError, is_blank, prompt_shape, question_of
 from tunegate.data.shapes.chats import Parts, chat_or_text, last_answer_alone, with_request
-from tunegate.data.shapes.columns import (
-    Cells,
-    Shape,
-    ShapeError,
-    columns_in,
-    configured,
-    detect,
-    is_about_the_row,
-    listed,
-    locate,
-)
+from tunegate.data.shapes.columns import ShapeError, by_name, configured, detect, listed
 from tunegate.data.shapes.content import Remark
 from tunegate.data.shapes.dialects import MARKS
-from tunegate.data.shapes.marks import BAD_MARK, MARK, verdict_of
+from tunegate.data.shapes.marks import BAD_MARK, MARK
 from tunegate.data.shapes.pairs import pair_of
+from tunegate.data.shapes.paths import Shape, columns_in, locate
+from tunegate.data.shapes.profiles import Sample, is_about_the_row
 from tunegate.data.shapes.turns import listed_turns, role_of
-from tunegate.data.shapes.values import as_text
+from tunegate.data.shapes.values import as_text, verdict_of
 from tunegate.records import Chat, Message, Record
 from tunegate.store.attachments import Collector
 from tunegate.wording import quoted
@@ -62,25 +54,28 @@ def with_optional_answers(kind: Kind) -> Kind:
     )
 
 
-def _detect_questions(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> Shape:
+def _detect_questions(sample: Sample, columns: Columns | None, ignore: Collection[str]) -> Shape:
     """Detect a shape that may lack answers. An unrecognised column is an error, since it might hold the answers."""
-    names = list(cells)
+    names = sample.names
     if columns and columns.lacks_answer:
         return configured(names, columns)
     if columns:
         answers = (name for part, name in columns.by_part().items() if part.startswith("completion"))
         if not columns.completion or any(locate(name, names) for name in answers):
-            return detect(cells, columns, ignore)
+            return detect(sample, columns, ignore)
         shape = configured(names, columns.model_copy(update={"completion": None}))
     else:
         try:
-            if "text" not in (shape := detect(cells, None, ignore)):
+            shape = detect(sample, None, ignore)
+            # A column of labels may as well sort the prompts that are to be answered.
+            is_labelled = "completion" in shape and shape["completion"] not in by_name(sample.first)["completion"]
+            if "text" not in shape and not (is_labelled and sample.column(shape["completion"]).hint == "label"):
                 return shape
         except ShapeError as error:
             if error.readings:
                 raise
         try:
-            shape = prompt_shape({name: cell for name, cell in cells.items() if name not in ignore})
+            shape = prompt_shape(sample.without(ignore))
         except NoPromptError as error:
             raise ShapeError(str(error)) from None
     read = {name for place in shape.values() for name in columns_in(place, names)}
@@ -102,15 +97,17 @@ def _awaits_answer(parts: Parts) -> bool:
     return "prompt" in parts and not any(as_text(cell).strip() for cell in answers)
 
 
-def _detect_marks(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> Shape:
+def _detect_marks(sample: Sample, columns: Columns | None, ignore: Collection[str]) -> Shape:
     if columns and columns.label:
-        return {MARK if part == "label" else part: place for part, place in detect(cells, columns, ignore).items()}
+        return {MARK if part == "label" else part: place for part, place in detect(sample, columns, ignore).items()}
     named = {*ignore, *(columns.by_part().values() if columns else ())}
-    found = MARKS.among(tuple(name for name in cells if name not in named and not name.lower().endswith("weight")))
+    found = MARKS.among(
+        tuple(name for name in sample.names if name not in named and not name.lower().endswith("weight"))
+    )
     marks = [name for meaning in ("is_good", "label", "is_bad", "rating") for name in found.get(meaning, ())]
     if len(marks) > 1:
         raise ShapeError(f"any of {listed(marks)} could be the mark.\n{_NAME_IT}")
-    shape = detect({name: cell for name, cell in cells.items() if name not in marks}, columns, ignore)
+    shape = detect(sample.without(marks), columns, ignore)
     return shape | {BAD_MARK if MARKS(name) == "is_bad" else MARK: name for name in marks}
 
 

@@ -15,8 +15,9 @@ from tunegate.data.formats.sheet import File, Row, Sheet, cut_short
 from tunegate.data.formats.text import Decoded
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.shapes.chats import text_of
-from tunegate.data.shapes.columns import Cells, text_column
+from tunegate.data.shapes.columns import text_column
 from tunegate.data.shapes.content import said_as_json
+from tunegate.data.shapes.profiles import Sample
 from tunegate.errors import InputError
 from tunegate.records import OPENING, TokenIds
 from tunegate.store.attachments import Collector, key_of
@@ -48,9 +49,9 @@ def _refuse_token_ids(file: File) -> Iterator[Sheet]:
     raise InputError(f"{file.name}: a file of token ids does not say how many there are. Set data.vocab_size.")
 
 
-def _detect(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> dict[str, str]:
-    found = {"text": text_column(list(cells), columns, ("text", "content", "document"))}
-    return found | ({"continues": _CONTINUES} if _CONTINUES in cells else {})
+def _detect(sample: Sample, columns: Columns | None, ignore: Collection[str]) -> dict[str, str]:
+    found = {"text": text_column(sample.names, columns, ("text", "content", "document"))}
+    return found | ({"continues": _CONTINUES} if _CONTINUES in sample.names else {})
 
 
 DOCUMENTS = Kind(
@@ -125,7 +126,7 @@ def _arrange(data: Data, root: Path) -> Data:
 TOKEN_IDS = Kind(
     "token ids",
     Readers({".bin": _read_ids}),
-    lambda names, *_: {name: name for name in names},
+    lambda sample, *_: {name: name for name in sample.names},
     _build_ids,
     about_rows="A row is a block of about 4,000 ids.",
     arrange=_arrange,

@@ -8,8 +8,9 @@ from typing import Any
 from tunegate.config.data import Columns, Data
 from tunegate.data.blocks import Codes
 from tunegate.data.formats.readers import Readers
-from tunegate.data.shapes.columns import Cells, Shape
 from tunegate.data.shapes.content import Remark
+from tunegate.data.shapes.paths import Shape
+from tunegate.data.shapes.profiles import Sample
 from tunegate.records import Record
 from tunegate.store.attachments import Attachments, Collector
 
@@ -18,8 +19,8 @@ from tunegate.store.attachments import Attachments, Collector
 class Kind:
     name: str
     readers: Readers
-    detect: Callable[[Cells, Columns | None, Collection[str]], Shape]
-    """Finds the column for each part of a record in a row, given the columns that are there for other settings."""
+    detect: Callable[[Sample, Columns | None, Collection[str]], Shape]
+    """Finds the column for each part of a record, given the columns that are there for other settings."""
     build: Callable[[dict[str, Any], Collector, Remark], Record]
     """Builds a record from its parts."""
     has_answers: bool = False

@@ -14,8 +14,10 @@ from tunegate.data.formats.columnar import read_arrow, read_parquet
 from tunegate.data.formats.image_folder import read_image_folder
 from tunegate.data.formats.readers import Readers
 from tunegate.data.kinds.kind import Kind
-from tunegate.data.shapes.columns import Cells, ShapeError, find, listed, text_column
+from tunegate.data.shapes.columns import ShapeError, listed, text_column
 from tunegate.data.shapes.content import Remark, said_as_json
+from tunegate.data.shapes.paths import find
+from tunegate.data.shapes.profiles import Sample
 from tunegate.errors import brief
 from tunegate.records import Picture
 from tunegate.store.attachments import Collector, key_of
@@ -23,8 +25,8 @@ from tunegate.store.attachments import Collector, key_of
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP")
 
 
-def _detect(cells: Cells, columns: Columns | None, ignore: Collection[str]) -> dict[str, str]:
-    names = list(cells)
+def _detect(sample: Sample, columns: Columns | None, ignore: Collection[str]) -> dict[str, str]:
+    names = sample.names
     caption = {"caption": text_column(names, columns, ("text", "caption", "prompt"))}
     for parts in (("vae", "width", "height"), ("image",)):
         found = {part: name for part in parts if (name := find(part, names))}

@@ -36,6 +36,8 @@ from tunegate.records import Chat, Record, Text
 from tunegate.wording import quoted
 
 Parts = dict[str, Any]
+_SEPARATOR = re.compile(r"\s+(?:#{3,}|-{3,}|={3,}|[-=]>)\s*\Z")
+_STOP_WORD = re.compile(r"\s+(?:END|STOP|#{3,})\s*\Z")
 _ENDS_IN_A_TOKEN = re.compile(rf"(?:{SEQUENCE_TOKEN})\Z")
 
 
@@ -62,7 +64,7 @@ def chat_of(parts: Parts, remark: Remark) -> Chat:
     if "messages" in parts:
         parts = with_request(parts, "messages")
         return with_turns(parts, _flagged(listed_turns(parts["messages"], "the messages"), parts.get("flags")), remark)
-    parts = with_request(parts, "prompt")
+    parts = without_separators(with_request(parts, "prompt"), remark)
     columns = {part.removeprefix(FIELD): cell for part, cell in parts.items() if part.startswith(FIELD)}
     if columns and not any(as_text(cell).strip() for cell in columns.values()):
         remark("all the cells of the answer are empty, which is trained as an object of nulls")
@@ -71,6 +73,29 @@ def chat_of(parts: Parts, remark: Remark) -> Chat:
         as_json_object(columns) if columns else parts["completion"], prompt, remark, parts.get("reasoning")
     )
     return with_turns(parts, _flagged(prompt + answer, parts.get("flags")), remark)
+
+
+def without_separators(parts: Parts, remark: Remark) -> Parts:
+    """Take off the separator and the stop word of a file that was made for a completion model, as for GPT-3.
+
+    Such an answer starts with a space. A chat template has tokens of its own for both.
+    """
+    prompt, answer = parts["prompt"], parts.get("completion")
+    if not isinstance(prompt, str):
+        return parts
+    is_spaced = isinstance(answer, str) and answer.startswith(" ")
+    if not (is_spaced or "###" in prompt[-12:]):
+        return parts
+    separator = _SEPARATOR.search(prompt[-20:])
+    separator = separator if separator and (is_spaced or "\n" in separator[0]) else None
+    stop = _STOP_WORD.search(answer[-20:]) if isinstance(answer, str) and (is_spaced or separator) else None
+    if not (separator or stop):
+        return parts
+    remark("the prompt's separator or the answer's stop word is taken off, since the chat template has its own")
+    bare = {"prompt": prompt.removesuffix(separator[0]) if separator else prompt}
+    if isinstance(answer, str):
+        bare["completion"] = answer.removesuffix(stop[0] if stop else "").strip()
+    return parts | bare
 
 
 def last_answer_alone(parts: Parts, remark: Remark) -> Chat:

@@ -6,48 +6,41 @@ The result is a `Shape`, which maps each part of a record to a column or a JMESP
 - If `data.columns` is set, it is used as given, and nothing is inferred.
 - Column names are looked up in the synonym tables of `dialects.py`. A name with other common meanings, such as
   "article" or "options", counts only if the cell looks the part.
-- If the names do not settle it, the cells are searched for chat turns, as in a log of requests and responses.
+- The reading that the names give stands only if no other fits the columns' content as well (`readings.py`).
+- If the names give none, the cells are searched for chat turns, as in a log, and then for texts with labels.
 - A text column is plain text to train on, if all the other columns are metadata or ignored.
 
 Training on the wrong column would fail silently, so ambiguity is never resolved by a guess. It raises a `ShapeError`
-with the possible readings, and the user has to name the columns. Detection sees only the first row that has a given set
-of columns, so that row has to be typical.
+with the possible readings, and the user has to name the columns.
 """
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import jmespath
-from jmespath.exceptions import JMESPathError
-
 from tunegate.config.data import Columns
-from tunegate.data.accounting import RowError, malformed
 from tunegate.data.shapes.dialects import (
     COLUMNS,
-    MARKS,
     RARER_COLUMNS,
     RIGHT_OPTION,
     ROLES,
     TURN_KEYS,
+    plain,
 )
 from tunegate.data.shapes.options import OPTION_PART, option_columns, options_in
-from tunegate.data.shapes.turns import ANSWERING, role_of, structure, turns_in
+from tunegate.data.shapes.paths import Cells, Shape, locate
+from tunegate.data.shapes.profiles import Sample, is_about_the_row
+from tunegate.data.shapes.readings import is_plain_text, labelled_texts, rivals
+from tunegate.data.shapes.turns import ANSWERING, role_of, turns_in
 from tunegate.wording import did_you_mean, first_few
 
-Cells = Mapping[str, Any]
-Shape = dict[str, str]
-"""The column, or the path into the row, for each part of a record."""
 BESIDE_A_PROMPT = ("input", "passage", "options", "system", "history", "tools")
 # The names of metadata columns. Next to `text`, any other column might be its answer.
-_ABOUT_THE_ROW = re.compile(
-    r"(.*_)?(id|idx|index|uuid|url|source|title|date|time|timestamp|at|meta|metadata|language|lang|author|file|path)"
-    r"|unnamed_\d+|index_level_\d+|"
-)
 _ABOUT_THE_PAIR = re.compile("chosen|rejected|score|rating|margin")
 _SHORTEST_PASSAGE = 20
+_HELD = {"id": "ids", "date": "dates", "flag": "flags", "verdict": "verdicts", "labels": "a few repeated values"}
+_HELD |= {"words": "single words", "list": "lists", "prose": "prose", "nothing": "nothing"}
 _REQUIRED = ("prompt", "completion", "messages", "text", "chosen", "rejected")
 
 
@@ -68,80 +61,6 @@ class ShapeError(Exception):
         return len(self.readings) > 1
 
 
-def plain(name: str) -> str:
-    """A column's name without its case and spacing."""
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
-
-
-def is_about_the_row(name: str) -> bool:
-    """Whether a column is metadata, such as an id, a date or the name of a split."""
-    return bool(_ABOUT_THE_ROW.fullmatch(plain(name))) or MARKS(name) in ("split", "subset", "is_test", "is_train")
-
-
-def find(wanted: str, names: Collection[str]) -> str | None:
-    """The column of this name. Case and spacing only count where they tell two columns apart."""
-    if wanted in names:
-        return wanted
-    matches = [name for name in names if plain(name) == plain(wanted) != ""]
-    return matches[0] if len(matches) == 1 else None
-
-
-def locate(wanted: str, names: Collection[str]) -> str | None:
-    """The column of this name, or else `wanted` as a JMESPath expression, if it starts from one of the columns."""
-    is_path = _path(wanted) and columns_in(wanted, names)
-    return wanted if wanted in names or is_path else find(wanted, names)
-
-
-def columns_in(place: str, names: Collection[str]) -> list[str]:
-    """The columns that a column's name, or a path, reads."""
-    if place in names:
-        return [place]
-    return [name for name in names if name and re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", place)]
-
-
-def ignored_columns(ignore: Collection[str], names: Collection[str]) -> set[str]:
-    """The columns that `data.ignore` names, or that its paths read."""
-    return {name for each in ignore for name in columns_in(locate(each, names) or "", names)}
-
-
-def cell_at(place: str, cells: Cells) -> Any:
-    """The value in a column, or at the end of a path. A path also leads into a cell that has JSON as text."""
-    if place in cells:
-        return cells[place]
-    row = {name: _opened(cells[name]) for name in columns_in(place, cells)}
-    try:
-        return _path(place).search(row)
-    except (JMESPathError, TypeError) as error:
-        raise malformed(f"the path {place[:200]} fails on it: {str(error).partition(',')[0]}") from None
-
-
-def _opened(cell: Any) -> Any:
-    is_structure = isinstance(cell, RowError) or (isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"))
-    return structure(cell, "a cell that a path leads into") if is_structure else cell
-
-
-@lru_cache(maxsize=256)
-def _path(text: str) -> Any:
-    """The compiled expression. None for a bare name, and for text that is no expression."""
-    try:
-        path = jmespath.compile(text)
-    except (JMESPathError, RecursionError):
-        return None
-    return None if re.fullmatch(r"\w+", text) else path
-
-
-def recognised(names: Sequence[str], columns: Columns | None) -> int:
-    """How many of these cells look like the names of columns to read."""
-    if columns:
-        return sum(bool(find(wanted, names) or _root(wanted) in names) for wanted in columns.by_part().values())
-    return len(COLUMNS.among(tuple(names)))
-
-
-def _root(place: str) -> str | None:
-    start = re.match(r'"([^"]+)"|\w+', place) if _path(place) else None
-    return start and (start[1] or start[0])
-
-
 def by_name(cells: Cells) -> dict[str, list[str]]:
     """For each part of a record, the columns whose names say that they hold it."""
     found = {part: list[str]() for part in (*COLUMNS.meanings.values(), *RARER_COLUMNS.meanings.values())}
@@ -156,6 +75,13 @@ def by_name(cells: Cells) -> dict[str, list[str]]:
     return found | {f"{OPTION_PART}{letter}": [name] for letter, name in options.items()}
 
 
+def with_named_parts(shape: Shape, cells: Cells, parts: Sequence[str]) -> Shape:
+    """The shape, with each of these parts that it lacks and that another column is called after."""
+    found = by_name({name: cell for name, cell in cells.items() if name not in shape.values()})
+    wanted = [part for part in parts if "prompt" in shape or ("messages" in shape and part in ("system", "tools"))]
+    return shape | {part: found[part][0] for part in wanted if found[part] and part not in shape}
+
+
 def _may_be(part: str, cell: Any) -> bool:
     """Whether a cell's content confirms an ambiguous column name: "article" may be a passage or a product number."""
     if not cell:
@@ -167,9 +93,9 @@ def _may_be(part: str, cell: Any) -> bool:
     return part != "messages" or bool(turns_in(cell))
 
 
-def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pairs: bool = False) -> Shape:
-    """The shape of the rows that have these columns. `cells` is the first of them."""
-    names = list(cells)
+def detect(sample: Sample, columns: Columns | None, ignore: Collection[str], *, pairs: bool = False) -> Shape:
+    """The shape of the rows that have these columns. `ignore` has those that other settings explain."""
+    cells, names = sample.first, sample.names
     if columns and bool(columns.chosen) != pairs:
         wanted = "needs chosen and rejected" if pairs else "takes no chosen and rejected. For those, set method: dpo"
         raise ShapeError(f"the pipeline's method {wanted}.\nCorrect data.columns.")
@@ -182,7 +108,10 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
         return _pair(cells, found, ignore)
     if found["chosen"] and found["rejected"] and not (found["completion"] or found["messages"]):
         one_side = ({"prompt": found["prompt"][0]} if found["prompt"] else {}) | {"completion": found["chosen"][0]}
-        raise ShapeError("these are preference pairs.\nSet method: dpo, or train on one side.", one_side)
+        raise ShapeError(
+            "these are preference pairs.\nSet method: dpo, or train on one side.",
+            with_named_parts(one_side, cells, BESIDE_A_PROMPT),
+        )
     _require_whole_conversations(cells, found)
     if any(_ends_in_an_answer(cells[name]) for name in found["messages"]):
         found["completion"] = list(filter(COLUMNS, found["completion"]))
@@ -190,7 +119,8 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
         prompt, answer = found["messages"][0], found["completion"][0]
         if not _is_response(cells[answer]) or _ends_in_an_answer(cells[prompt]):
             problem = f"{listed([answer])} may or may not be the answer to {listed([prompt])}."
-            raise ShapeError(problem, {"prompt": prompt, "completion": answer}, {"messages": prompt})
+            readings = {"prompt": prompt, "completion": answer}, {"messages": prompt}
+            raise ShapeError(problem, *(with_named_parts(each, cells, BESIDE_A_PROMPT) for each in readings))
         return _one_each(found | {"prompt": found["messages"]}, "prompt", "completion", "system", "tools")
     if found["messages"] and _is_a_text_to_work_on(cells, found, ignore):
         raise ShapeError(f"no answer column among {listed(names)}.", needs_advice=True)
@@ -206,12 +136,15 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
                 found["prompt"] = found[stand_in]
                 found[stand_in] = []
         if found["prompt"]:
-            options = [part for part in found if part.startswith(OPTION_PART)]
-            return _one_each(found, "prompt", "completion", "reasoning", *BESIDE_A_PROMPT, *options)
+            return _by_names(sample, found, ignore)
     if shape := _by_content(cells, found):
         return shape
-    telling = [name for name in names if not is_about_the_row(name) and name not in ignore]
-    if found["text"] and telling == found["text"]:
+    beside = [name for part in BESIDE_A_PROMPT for name in found[part] if found["prompt"] or part != "input"]
+    if not found["completion"] and (shape := labelled_texts(sample, [*ignore, *beside])):
+        found |= {part: [name] for part, name in shape.items()}
+        found["input"] = [name for name in found["input"] if name != shape["prompt"]]
+        return _by_names(sample, found, ignore)
+    if found["text"] and is_plain_text(found["text"][0], sample, ignore):
         return _one_each(found, "text")
     prompts = found["prompt"] + found["input"] + found["text"]
     if found["completion"]:
@@ -221,6 +154,24 @@ def detect(cells: Cells, columns: Columns | None, ignore: Collection[str], *, pa
     else:
         missing = "prompt or answer"
     raise ShapeError(f"no {missing} column among {listed(names)}.", needs_advice=True)
+
+
+def _by_names(sample: Sample, found: dict[str, list[str]], ignore: Collection[str]) -> Shape:
+    """The reading with the columns in `found`, unless the columns' content speaks for another."""
+    unnamed = (sample.column(name) for name in sample.names if not (COLUMNS(name) or name in ignore))
+    found["reasoning"] = found["reasoning"] or [c.place for c in unnamed if (c.hint, c.holds) == ("reasoning", "prose")]
+    found["prompt"].sort(key=lambda name: not sample.column(name).is_varied)
+    options = [part for part in found if part.startswith(OPTION_PART)]
+    shape = _one_each(found, "prompt", "completion", "reasoning", *BESIDE_A_PROMPT, *options)
+    are_turns = any(turns_in(sample.first[shape[part]]) for part in ("prompt", "completion"))
+    if not are_turns and (others := rivals(shape, sample, ignore)[:3]):
+        differing = [shape[part] for part in shape if any(other.get(part) != shape[part] for other in others)]
+        differing += [name for other in others for name in other.values() if name not in shape.values()]
+        held = "; ".join(
+            f"{listed([name])} holds {_HELD[sample.column(name).holds]}" for name in dict.fromkeys(differing)
+        )
+        raise ShapeError(f"the columns can be read in more than one way: {held}.", *others, shape)
+    return shape
 
 
 def text_column(names: Sequence[str], columns: Columns | None, usual: Sequence[str]) -> str:
@@ -300,7 +251,8 @@ def _pair(cells: Cells, found: dict[str, list[str]], ignore: Collection[str]) ->
         raise ShapeError(f"no {' or '.join(missing)} column among {listed(list(cells))}.", needs_advice=True)
     if not found["prompt"] and (unknown := [name for name in others if not _ABOUT_THE_PAIR.search(plain(name))]):
         sides = {part: found[part][0] for part in ("chosen", "rejected")}
-        raise ShapeError(f"{listed(unknown[:1])} may or may not be the prompt.", {"prompt": unknown[0]} | sides, sides)
+        with_prompt = with_named_parts({"prompt": unknown[0]} | sides, cells, BESIDE_A_PROMPT)
+        raise ShapeError(f"{listed(unknown[:1])} may or may not be the prompt.", with_prompt, sides)
     return _one_each(found, "prompt", "chosen", "rejected", *BESIDE_A_PROMPT)
 
 

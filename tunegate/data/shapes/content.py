@@ -1,18 +1,27 @@
 """Reads what one turn holds: its text, reasoning, tool calls and results, and whether it is trained."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunegate.data.accounting import RowError, malformed, unsure
-from tunegate.data.shapes.dialects import ABOUT_THE_LOSS, PART_KEYS, PARTS, TURN_KEYS, VERDICTS
+from tunegate.data.accounting import CUT_OFF, RowError, malformed, unsure
+from tunegate.data.shapes.dialects import ABOUT_THE_LOSS, ENDINGS, PART_KEYS, PARTS, TURN_KEYS, VERDICTS, is_rating
+from tunegate.data.shapes.profiles import is_about_the_row
 from tunegate.data.shapes.turns import Turn, fields
-from tunegate.data.shapes.values import as_flag, as_object, as_text
+from tunegate.data.shapes.values import Typed, as_flag, as_object, as_switch, as_text, is_verdict
 from tunegate.wording import quoted
 
-Remark = Callable[[str], None]
-"""A callback that collects a note for the user on how a row was read."""
+
+class TurnFlag(NamedTuple):
+    """A key of an answer that is not read, and whose value is a flag, a verdict or a rating."""
+
+    key: str
+    value: str
+
+
+Remark = Callable[[str | TurnFlag], None]
+"""A callback that collects a note for the user on how a row was read, or a flag to be counted."""
 ANSWER = "an answer"
 _PYTHON = re.compile(r"\[?\[?\{'|\[\[?'|\[\w+Message\(")
 _KEYS_OF_TEXT = {"type", "text", "value", "content", "annotations", "logprobs", "citations", "cache_control"}
@@ -128,3 +137,26 @@ def is_trained(turn: Turn) -> bool:
                 "Remove it, and give the answers that are only context weight: 0."
             )
     return trained
+
+
+def is_private(turn: Turn) -> bool:
+    """Whether a turn is a help desk's note, which the customer never saw."""
+    has = fields(turn, TURN_KEYS)
+    return bool(as_switch(has.get("private"))) or as_switch(has.get("public")) is False
+
+
+def flags_of(turn: Turn) -> Iterator[TurnFlag]:
+    """The flags of an answer that is trained. Raises if one of them says that it was cut off."""
+    metadata = [inner for key, inner in turn.items() if key.endswith("metadata") and isinstance(inner, dict)]
+    for key, value in (item for each in (turn, *metadata) for item in each.items()):
+        if ENDINGS(key) == "why" and ENDINGS(value) == "cut":
+            raise RowError(CUT_OFF, f'"{key}" is {quoted(value)}')
+        if type(value) in (int, float, Typed):
+            is_flag = is_rating(key) or (key.startswith(("is_", "has_")) and not TURN_KEYS(key))
+        else:
+            is_word = isinstance(value, str) and (as_switch(value) is not None or is_verdict(value))
+            is_flag = (
+                (is_word or isinstance(value, bool)) and TURN_KEYS(key) in (None, "role") and not is_about_the_row(key)
+            )
+        if is_flag:
+            yield TurnFlag(key, as_text(value))

@@ -13,6 +13,16 @@ def squashed(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def plain(name: str) -> str:
+    """A column's name without its case and spacing."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def words_in(name: str) -> list[str]:
+    """The words of a name, in snake case or camel case."""
+    return plain(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name)).split("_")
+
+
 class Names:
     """A synonym table. With `Names(prompt="question query")`, a call with "Query" returns "prompt"."""
 
@@ -58,6 +68,23 @@ RARER_COLUMNS = Names(
     rejected="rejected_messages",
 )
 """These count only if no column in COLUMNS has their part."""
+HINTS = Names(
+    label="label labels category categories intent intents class topic topics tag tags team sentiment",
+    completion="answers responses completions resolution summary highlights translation sql tgt target_text truth",
+    prompt="dialogue dialog conversation chat transcript goal message body sentence sentence1 premise review comment "
+    "tweet email ticket description utterance src source_text",
+    input="subject headline hypothesis sentence2 details",
+    reasoning="cot chain_of_thought thought thoughts reasoning thinking",
+    guess="suggestion suggestions suggested prediction predictions predicted pred",
+    chosen="good better best winner win positive pos right",
+    rejected="bad worse worst loser lose negative neg incorrect wrong",
+)
+"""Names, and words in names, that only count where the column's content fits. A `guess` is a model's own answer."""
+ABOUT_THE_ROW = re.compile(
+    r"ids?|idx|index|uuid|url|source|title|date|time|timestamp|at|meta|metadata|language|lang|author|file|path"
+    r"|users?|username|handle|by|annotator|model|version|license|hash|unnamed_\d+|index_level_\d+|"
+)
+"""The last word in the name of a column of metadata."""
 OPTION = re.compile(r"(?:option|choice|answer|op)?([a-j])|(?:option|choice|ending|answer|ans|sol)(\d)")
 """The name of a column with one option of a multiple-choice question."""
 RIGHT_OPTION = Names(completion="correct correct_answer correct_option answer_key gold label")
@@ -82,6 +109,15 @@ VERDICTS = Names(
     good="true yes good up thumbs_up like liked correct chosen accepted positive helpful",
     bad="false no bad down thumbs_down dislike disliked incorrect wrong rejected negative unhelpful not_helpful",
 )
+REVIEWS = Names(
+    good="accept approve approved valid verified reviewed pass passed ok keep final published success succeeded public",
+    bad="reject ignore ignored skip skipped invalid unverified unreviewed fail failed drop discard discarded draft "
+    "pending deleted cancelled canceled declined denied flagged error needs_review in_review private internal note",
+)
+"""What a review says of a row. It may as well be said of the row's subject, so it is never acted on unasked."""
+_RATINGS = re.compile(r"ratings?|score|stars?|votes?|reward|feedback|quality|grade|csat|satisfaction|helpfulness")
+ENDINGS = Names(why="finish_reason stop_reason done_reason", cut="length max_tokens max_output_tokens content_filter")
+"""The key that says why a model stopped, and its values for an answer that is not whole."""
 
 ROLES = Names(
     system="system developer system_message",
@@ -103,6 +139,8 @@ TURN_KEYS = Names(
     trained="weight loss train loss_weight loss_mask loss_scale training trainable train_on_turn compute_loss learn",
     untrained="masked is_masked no_loss ignore_loss skip_loss ignore",
     label="label feedback rating thumbs",
+    private="private is_private private_note is_private_note",
+    public="public is_public",
     media="images image image_url audio audios video videos attachments files",
 )
 ABOUT_THE_LOSS = re.compile("(?<![a-z])(?:loss|mask|train|weight)|Loss|Mask|Train|Weight")
@@ -141,3 +179,7 @@ TEMPLATED = re.compile(r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\
 MEDIA_PLACEHOLDER = re.compile(r"<\|?(?:image|img|audio|video)(?:[_ ]\d+|_pad)?\|?>")
 STANDS_FOR_MEDIA = re.compile(r"\A<(?:image|audio|video)>|<(?:image|audio|video)>\Z|<img>[^<]+\.\w+</img>")
 """Matches a prompt that is about a picture or a sound, whatever the columns say."""
+
+
+def is_rating(name: str) -> bool:
+    return any(map(_RATINGS.fullmatch, words_in(name)[-2:])) and not ABOUT_THE_ROW.fullmatch(words_in(name)[-1])

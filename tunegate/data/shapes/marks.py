@@ -1,23 +1,24 @@
-"""Side columns that change what a row means, such as its split, a rating or an image.
+"""Side columns whose meaning is sure, such as a row's split, a thumb down or an image.
 
-Each is either honoured, or reported by name in a remark or an error.
+Each is either honoured, or reported by name in a remark or an error. `data/flags.py` has those that are not sure.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-from tunegate.data.accounting import MARKED_BAD, MARKED_TEST, RowError, unsure
-from tunegate.data.shapes.columns import BESIDE_A_PROMPT, Cells, Shape, by_name, cell_at
+from tunegate.data.accounting import CUT_OFF, MARKED_BAD, MARKED_TEST, RowError, unsure
+from tunegate.data.shapes.columns import BESIDE_A_PROMPT, by_name
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.dialects import COLUMNS, MARKS, MEDIA_PLACEHOLDER, SPLITS, VERDICTS, squashed
+from tunegate.data.shapes.dialects import COLUMNS, ENDINGS, MARKS, MEDIA_PLACEHOLDER, squashed
 from tunegate.data.shapes.options import OPTION_PART
-from tunegate.data.shapes.values import as_flag, as_text
+from tunegate.data.shapes.paths import Cells, Shape, cell_at, columns_in
+from tunegate.data.shapes.profiles import NUMBER, Sample, split_of, text_at
+from tunegate.data.shapes.values import as_flag, as_text, verdict_of
 from tunegate.records import Record, strings
 from tunegate.wording import quoted
 
 MARK, BAD_MARK = "mark", "bad mark"
 """The parts of a row that say whether its answer is good, or whether it is bad, for a method that learns from both."""
-_THUMBS = {"👍": True, "👎": False, "-1": False, "-1.0": False}
 _SHORTEST_PASSAGE = 30
 
 
@@ -25,62 +26,71 @@ class Marks:
     """The unread columns of rows that have one shape, sorted by what they may mean."""
 
     def __init__(
-        self, unread: Sequence[str], shape: Shape, sample: Sequence[Cells], *, is_configured: bool, is_training: bool
+        self, unread: Sequence[str], shape: Shape, sample: Sample, *, is_configured: bool, is_training: bool
     ) -> None:
         """With `is_configured` (`data.columns` is set), an unread part of the prompt is a remark and not an error."""
         self._is_configured = is_configured
         self._named = dict(MARKS.among(tuple(unread)))
-        flags = self._named.pop("flags", [])
-        pair_flags = flags if "chosen" in shape else []  # on a preference pair, a loss mask keeps or drops the row
-        self._named["is_good"] = self._of("is_good") + pair_flags
-        # A column that is called "subset" may as well name a department, of which one is "dev".
-        subsets = [name for name in self._of("subset") if all(split_of(cells[name]) for cells in sample)]
-        self._splits = [*self._of("split"), *subsets, *_nested_splits(unread, sample)] if is_training else []
-        self._named |= {"split": [], "subset": []} | ({} if is_training else {"is_test": [], "is_train": []})
-        filled = {
-            name: [cells[name] for cells in sample if not _is_empty(cells[name])]
-            for name in self._of("label", "rating")
-        }
-        distinct = {name: len(set(map(_spelt, values))) for name, values in filled.items()}
+        is_pair = "chosen" in shape
+        if is_pair:  # a loss mask then keeps or drops the row
+            self._named["is_good"] = self._of("is_good", "flags")
+        # A pair says by itself which answer is bad. With `data.columns`, a thumb may as well rate a product.
+        thumbs = [] if is_pair or is_configured else self._of("rating")
+        self._named["rating"] = [name for name in thumbs if not any(map(NUMBER.fullmatch, sample.column(name).values))]
         # A label is a class if it has more than two values, or if the answers are those two values by other names.
-        self._named["label"] = [
-            name for name in self._of("label") if distinct[name] <= 2 and not _names_the_answer(name, shape, sample)
-        ]
-        self._ratings = [name for name in self._of("rating") if distinct[name] > 1]
-        if "chosen" in shape:  # a pair says by itself which answer is bad
-            self._named["rating"] = self._ratings = []
+        answer = sample.column(shape["completion"]) if "completion" in shape else None
+        labels = [each for each in map(sample.column, self._of("label")) if len(set(map(_spelt, each.values))) <= 2]
+        self._named["label"] = [each.place for each in labels if not (answer and each.is_twin_of(answer))]
         if shape.keys() & {MARK, BAD_MARK}:
             self._named |= {"is_good": [], "is_bad": [], "label": [], "rating": []}
-            self._ratings = []
-        self._is_like_kto = shape.get("completion", "completion") == "completion" and "chosen" not in shape
+        self._is_like_kto = shape.get("completion", "completion") == "completion" and not is_pair
+
+        leaves = {place: name.rpartition(".")[2] for place, name in sample.places.items()}
+        marked = [
+            place for place, key in leaves.items() if MARKS(key) and set(columns_in(place, sample.names)) <= set(unread)
+        ]
+        splits = [place for place in marked if MARKS(leaves[place]) == "split" or sample.column(place).is_split]
+        self._splits = {place: MARKS(leaves[place]) for place in splits} if is_training else {}
+        self._endings = [place for place, name in sample.places.items() if _is_an_ending(name, place, shape)]
+        verdicts = map(sample.column, self._of("is_good", "is_bad", "label", "rating"))
+        self.honoured = {*splits, *(each.place for each in verdicts if None not in map(verdict_of, each.values))}
+        """The places whose values need no further question."""
 
         parts = {
-            name: part for part, names in by_name({name: sample[0][name] for name in unread}).items() for name in names
+            name: part
+            for part, names in by_name({name: sample.first[name] for name in unread}).items()
+            for name in names
         }
         self._parts = {name: f"its {part}" for name, part in parts.items() if part in BESIDE_A_PROMPT}
         self._parts |= {name: "an option" for name, part in parts.items() if part.startswith(OPTION_PART)}
         self._parts |= dict.fromkeys(self._of("calls"), "a tool call")
-        passages = [name for name in unread if parts.get(name) in (None, "text") and _is_passage(name, shape, sample)]
+        passages = [
+            name for name in unread if parts.get(name) in (None, "text") and _is_passage(name, shape, sample.rows)
+        ]
         self._parts |= dict.fromkeys(passages, "a passage")
         self._guessed = {name for name in passages if not COLUMNS(name)}
 
     def __bool__(self) -> bool:
-        return bool(self._parts or self._splits or any(self._named.values()))
+        return bool(self._parts or self._splits or self._endings or any(self._named.values()))
 
     def require_usable(self, cells: Cells) -> None:
-        """Leave out a row that is marked as test data, or as a bad answer."""
-        tests = [place for place in self._splits if split_of(cell_at(place, cells)) == "test"]
-        tests += [name for name in self._of("is_test") if as_flag(cells[name])]
-        if tests := tests + [name for name in self._of("is_train") if as_flag(cells[name]) is False]:
-            raise RowError(MARKED_TEST, f"{_says(tests[0], cells)}. {_how_to_ignore(tests[0])}")
+        """Leave out a row that is marked as test data, as a bad answer, or as one that was cut off."""
+        for place, meaning in self._splits.items():
+            text = text_at(place, cells)
+            if split_of(text) == "test" or (meaning, as_flag(text)) in (("is_test", True), ("is_train", False)):
+                raise RowError(MARKED_TEST, f"{_says(place, cells)}. {_how_to_ignore(place)}")
+        for place in self._endings:
+            if ENDINGS(text_at(place, cells)) == "cut":
+                raise RowError(CUT_OFF, _says(place, cells))
         bad = [name for name in self._of("is_good") if verdict_of(cells[name]) is False]
         bad += [name for name in self._of("is_bad") if verdict_of(cells[name])]
-        bad += [name for name in self._of("rating") if self._is_a_thumb_down(cells[name])]
+        bad += [name for name in self._of("rating") if verdict_of(cells[name]) is False]
         for name in (name for name in self._of("label") if verdict_of(cells[name]) is False):
             if not (self._is_like_kto and _spelt(cells[name]) == "false"):
                 raise unsure(
                     f"{_says(name, cells)}, which may mark the answer as bad.\n"
-                    f"To leave out such rows, name it as label in data.columns. {_how_to_ignore(name)}."
+                    f"To leave out such rows, set data.where, or name it as label in data.columns. "
+                    f"{_how_to_ignore(name)}."
                 )
             bad.append(name)
         if bad:
@@ -101,54 +111,19 @@ class Marks:
                         f"{problem}.\nPut it into the conversation, or into data.columns. {_how_to_ignore(name)}."
                     )
                 remark(f"{problem}. Name it in data.columns. {_how_to_ignore(name)}")
-        for name in self._ratings:
-            if _is_number(cells[name]) or verdict_of(cells[name]) is False:
-                remark(f'"{name}" may rate the answer, which is trained whatever it says. {_how_to_ignore(name)}')
-
-    def _is_a_thumb_down(self, cell: Any) -> bool:
-        """Whether a rating is a thumbs-down. Never with `data.columns`, where it may rate a product, as in a review."""
-        return verdict_of(cell) is False and not _is_number(cell) and not self._is_configured
 
     def _of(self, *meanings: str) -> list[str]:
         return [name for meaning in meanings for name in self._named.get(meaning, ())]
 
 
-def split_of(cell: Any) -> str | None:
-    """`train` or `test`, if a cell says so, or starts so as in test_sft."""
-    return SPLITS(cell) or SPLITS(_spelt(cell).partition("_")[0])
-
-
-def verdict_of(cell: Any) -> bool | None:
-    """Whether a cell says good or bad, if it says either."""
-    flag = as_flag(cell)
-    word = VERDICTS(cell)
-    if flag is not None:
-        return flag
-    if word:
-        return word == "good"
-    return _THUMBS.get(_spelt(cell))
-
-
-def _names_the_answer(name: str, shape: Shape, sample: Sequence[Cells]) -> bool:
-    """Whether a two-valued column maps one to one onto the answers, and so is a class and not a quality mark."""
-    pairs = {(_spelt(cells.get(shape.get("completion", ""))), _spelt(cells[name])) for cells in sample}
-    return len(pairs) == len(dict(pairs)) == 2 < len(sample)
-
-
-def _nested_splits(unread: Sequence[str], sample: Sequence[Cells]) -> list[str]:
-    """The paths to a mark of the split among a row's metadata."""
-    objects = ((name, cells[name]) for cells in sample for name in unread if isinstance(cells[name], dict))
-    return sorted(
-        {f"{name}.split" for name, cell in objects if "split" in cell and name.isascii() and name.isidentifier()}
-    )
+def _is_an_ending(name: str, place: str, shape: Shape) -> bool:
+    """Whether a key says why a model stopped. OpenAI's Responses API has that under incomplete_details."""
+    is_named = ENDINGS(name.rpartition(".")[2]) == "why" or name.endswith("incomplete_details.reason")
+    return is_named and place not in shape.values()
 
 
 def _spelt(cell: Any) -> str:
     return str(cell).strip().lower()
-
-
-def _is_number(cell: Any) -> bool:
-    return _spelt(cell)[-1:].isdigit()
 
 
 def _says(name: str, cells: Cells) -> str:

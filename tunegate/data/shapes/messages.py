@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tunegate.data.accounting import RowError, malformed
+from tunegate.data.accounting import MARKED_BAD, RowError, malformed
 from tunegate.data.shapes.content import (
     ANSWER,
     Content,
     Remark,
     as_one_part,
+    flags_of,
     has_parts,
+    is_private,
     is_trained,
     kind_of_part,
     said_as_json,
@@ -36,6 +38,8 @@ def convert_turns(turns: list[Any], remark: Remark) -> list[Message]:
     messages = conversation.messages
     while messages and (messages[-1]["role"] != "assistant" or "weight" in messages[-1]):
         messages.pop()
+    if not messages and conversation.has_private_notes:
+        raise RowError(MARKED_BAD, "its only answers are private notes")
     if not messages:
         raise RowError("empty", "has no answer to train on")
     for message in messages:  # a greeting that opens the conversation answers nothing
@@ -72,7 +76,7 @@ class _Conversation:
         self._remark = remark
         self._calls = 0
         self._reasoning = ""
-        self._has_tags = self._has_parts = False
+        self._has_tags = self._has_parts = self.has_private_notes = False
         self._unanswered: list[tuple[Any, dict[str, Any]]] = []  # the id that the data gave each call, and the call
 
     def add(self, turn: Turn) -> None:
@@ -81,6 +85,10 @@ class _Conversation:
             self.messages.append({"role": role, "content": as_text(content)})  # the fast path for plain turns
             return
         turn = {"role": "user", **turn} if turn.keys() == {"parts"} else unnested(turn)  # Gemini's default
+        if is_private(turn):  # it is no context either, since the model will never be given one
+            self.has_private_notes = True
+            self._remark("a private note is left out of the conversation")
+            return
         role = role_of(turn)
         has = fields(turn, TURN_KEYS)
         content = has.get("content")
@@ -151,6 +159,9 @@ class _Conversation:
             raise RowError("empty", "the answer is empty")
         if not is_trained(turn):
             message["weight"] = 0
+        else:
+            for flag in flags_of(turn):
+                self._remark(flag)
         self.messages.append(message)
 
     def _call(self, call: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

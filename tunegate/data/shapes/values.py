@@ -7,8 +7,11 @@ from typing import Any, Self
 from uuid import UUID
 
 from tunegate.data.accounting import RowError, malformed
+from tunegate.data.shapes.dialects import REVIEWS, VERDICTS
 
 MAX_NESTING = 64
+_SWITCHES = {"yes": True, "y": True, "x": True, "✓": True, "no": False, "n": False}
+_THUMBS = {"👍": True, "👎": False, "-1": False, "-1.0": False}
 
 
 class Typed(float):
@@ -108,6 +111,24 @@ def as_flag(value: Any) -> bool | None:
     """True or false, as any format spells them. None for all else."""
     spelt = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(spelt)
+
+
+def as_switch(value: Any) -> bool | None:
+    """A flag, also as people type one."""
+    return _SWITCHES.get(value.strip().lower(), as_flag(value)) if isinstance(value, str) else as_flag(value)
+
+
+def verdict_of(cell: Any) -> bool | None:
+    """Whether a cell says good or bad, if it says either."""
+    if word := VERDICTS(cell):
+        return word == "good"
+    return _THUMBS.get(str(cell).strip(), as_flag(cell))
+
+
+def is_verdict(text: str) -> bool:
+    """Whether a text is what a review says of a row. Positive and negative are usual labels, and do not count."""
+    is_word = REVIEWS(text) or VERDICTS(text) or (text in _THUMBS and not text.startswith("-"))
+    return bool(is_word) and text.lower() not in ("positive", "negative")
 
 
 def as_structure(value: Any, what: str) -> Any:

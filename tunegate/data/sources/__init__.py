@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunegate.config.data import Data, HubSource, SqlSource
+from tunegate.data.formats.class_folders import class_files, read_class_folders
 from tunegate.data.formats.readers import Readers, read_file
 from tunegate.data.formats.sheet import File, Sheet
 from tunegate.data.sources import files, hub, sql
@@ -24,7 +25,7 @@ def open_sheets(
 ) -> Iterator[Sheet]:
     """Each sheet must be read to its end before the next is asked for, since its file may be a temporary copy."""
     if isinstance(source, SqlSource):
-        yield sql.query(source)
+        yield from sql.query(source)
         return
     if isinstance(source, HubSource) or hub.is_dataset(source, root):
         found = hub.download(source if isinstance(source, HubSource) else HubSource(hub=source), note, has_enough)
@@ -39,5 +40,11 @@ def open_sheets(
         if source in named and (missed := files.missed_by_suffix(source, named, root, readers)):
             names = first_few(missed, 10)
             note(f'"{source}" does not match {names}. To read every data file in a folder, name the folder.')
+        if readers.reads_class_folders and "://" not in source:
+            local = [File(name, path, data, note) for name, path in found]
+            if rows := class_files(local):
+                yield read_class_folders(rows)
+            taken = {file.path for file in rows}
+            found = ((file.name, file.path) for file in local if file.path not in taken)
     for name, path in found:
         yield from (replace(sheet, file=path) for sheet in read_file(File(name, path, data, note), readers, temporary))

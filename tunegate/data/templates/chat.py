@@ -21,6 +21,7 @@ from tunegate.errors import InputError
 from tunegate.records import Chat, Message
 
 _OTHER_TEMPLATE = "Choose another model, or name a template in model.chat_template."
+_NO_REASONING = "the template leaves out reasoning, so that is not trained"
 _SKIPPED = r"(?:<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>"
 _PROMPT_END = re.compile(rf"(?:{_SKIPPED}|(?P<open><think>\s*))\Z")
 _TURN_START = re.compile(rf"\A\s*(?:{_SKIPPED})")
@@ -79,7 +80,7 @@ class ChatFormat:
 
     def turns(self, chat: Chat) -> tuple[list[RenderedTurn], tuple[str, ...]]:
         """The turns to train on, and remarks on what had to be changed. Raises `RejectedError`."""
-        chat, added = self._with_system_prompt(chat)
+        chat, added = self._with_system_prompt(self._with_reasoning_apart(chat))
         fit = self._checked_fit(chat)
         turns = [RenderedTurn(t.prompt, t.answer, t.position - added) for t in self._turns(chat, fit.dialect)]
         # The stand-in cannot show what a template does to particular words, such as cutting at </think>.
@@ -91,7 +92,7 @@ class ChatFormat:
 
     def prompt(self, chat: Chat) -> str:
         """The text that the model reads before it answers, exactly as in training."""
-        chat, _ = self._with_system_prompt(chat)
+        chat, _ = self._with_system_prompt(self._with_reasoning_apart(chat))
         fit = self._checked_fit({**chat, "messages": [*chat["messages"], Message(role="assistant", content="a")]})
         return self.template(fit.dialect.translate(chat["messages"]), chat.get("tools"), prompt=True)
 
@@ -106,6 +107,24 @@ class ChatFormat:
         fits = map(self._fit, outlines)
         plain, tools = (fit.dialect if isinstance(fit, Fit) and not fit.lost else None for fit in fits)
         return replace(plain or next(dialects()), text_arguments=bool(tools and tools.text_arguments))
+
+    def _with_reasoning_apart(self, chat: Chat) -> Chat:
+        """Move reasoning out of think tags, if the template has a place for it. Otherwise the tags are trained."""
+
+        def is_tagged(message: Message) -> bool:
+            return message["role"] == "assistant" and "</think>" in message["content"]
+
+        def apart(message: Message) -> Message:
+            bare, reasoning = take_reasoning(message)
+            return {**bare, "reasoning_content": reasoning} if reasoning else bare
+
+        if not (any(map(is_tagged, chat["messages"])) and self._keeps_reasoning()):
+            return chat
+        return {**chat, "messages": [apart(each) if is_tagged(each) else each for each in chat["messages"]]}
+
+    def _keeps_reasoning(self) -> bool:
+        fit = self._fit(Outline((MessageOutline("user"), MessageOutline("assistant", has_reasoning=True))))
+        return isinstance(fit, Fit) and _NO_REASONING not in fit.remarks
 
     def _with_system_prompt(self, chat: Chat) -> tuple[Chat, int]:
         if self._system_prompt is None or chat["messages"][0]["role"] == "system":
@@ -200,7 +219,7 @@ def _inspect(chat: Chat, turns: list[RenderedTurn], dialect: Dialect) -> Fit:
                 else:
                     lost.append("tool results" if message["role"] == "tool" else f"{message['role']} messages")
             if at == turn.position and message.get("reasoning_content", "") not in text:
-                remarks.append("the template leaves out reasoning, so that is not trained")
+                remarks.append(_NO_REASONING)
     return Fit(dialect, tuple(dict.fromkeys(lost)), tuple(dict.fromkeys(remarks)))
 
 

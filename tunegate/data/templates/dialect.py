@@ -43,6 +43,9 @@ class Dialect:
                 {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
                 for call in message["tool_calls"]
             ]
+        # gpt-oss and LFM2 know reasoning by this name. gpt-oss refuses it beside both text and a call.
+        if "reasoning_content" in message and not (message["content"] and "tool_calls" in message):
+            spoken["thinking"] = message["reasoning_content"]
         if self.content_parts:
             spoken["content"] = [{"type": "text", "text": message["content"]}]
         return spoken

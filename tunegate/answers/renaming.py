@@ -1,0 +1,59 @@
+"""`data.rename`: new names for labels, and for the keys of JSON answers."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+
+from tunegate.answers.spelling import label_key
+from tunegate.errors import InputError
+
+_STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?')
+LONGEST_LABEL = 200
+
+
+class Renaming:
+    """A function from an answer to the same answer under the new names. Applying it twice changes nothing more."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = {old: new for old, new in names.items() if old != new}
+        self._labels = {label_key(old): new for old, new in self._names.items()}
+        for old, new in self._names.items():
+            if (later := self._labels.get(label_key(new), new)) != new:
+                raise InputError(
+                    f'data.rename: "{old}" becomes "{new}", which becomes "{later}".\n'
+                    "Give each old name its final one. To swap two names, change the rows."
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def __call__(self, answer: str) -> str:
+        if not self._names:
+            return answer
+        if len(answer) <= LONGEST_LABEL and (new := self._labels.get(label_key(answer))):
+            return new
+        return _with_keys(answer, self._names)
+
+    def key(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def old_labels(self, answer: str) -> list[str]:
+        """The old names that this answer stands for."""
+        return [old for old, new in self._names.items() if new == answer]
+
+    def with_old_keys(self, answer: str, known: Collection[str]) -> str:
+        """A JSON answer as a version would write it that knows these keys."""
+        return _with_keys(answer, {new: old for old, new in self._names.items() if old in known and new not in known})
+
+
+def _with_keys(answer: str, names: Mapping[str, str]) -> str:
+    """Rename the keys of a JSON answer at any depth, and leave every other character as it is."""
+
+    def renamed(string: re.Match[str]) -> str:
+        name = json.loads(string[1], strict=False) if string[2] else ""
+        return json.dumps(names[name], ensure_ascii=False) + string[2] if name in names else string[0]
+
+    try:
+        return _STRING.sub(renamed, answer) if answer.lstrip().startswith(("{", "[")) else answer
+    except ValueError:  # it is not JSON after all
+        return answer

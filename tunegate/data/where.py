@@ -1,0 +1,86 @@
+"""`data.where`: a JMESPath condition on a row.
+
+A CSV file has only text, so values are compared by what they spell. `4` equals "4.0", `true` equals "TRUE" and "yes",
+and case and surrounding spaces do not count. One condition then selects the same rows in every format.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jmespath
+from jmespath.exceptions import JMESPathError
+from jmespath.visitor import TreeInterpreter
+
+from tunegate.data.accounting import RowError, malformed
+from tunegate.data.shapes.paths import Cells, find, opened
+from tunegate.data.shapes.values import as_switch
+from tunegate.errors import InputError
+
+SYNTAX = "Text stands in single quotes, and a number or true in backticks: status == 'approved' && rating >= `4`"
+_READS_ITS_LEFT_SIDE = ("subexpression", "index_expression", "pipe", "flatten")
+
+
+class Where:
+    def __init__(self, expression: str) -> None:
+        try:
+            self._tree = jmespath.compile(expression).parsed
+        except (JMESPathError, RecursionError):
+            raise InputError(f"data.where is not valid JMESPath.\n{SYNTAX}") from None
+        self.names = list(dict.fromkeys(_columns(self._tree)))
+        """The columns that it reads, as it spells them."""
+        self._interpreter = _LooseInterpreter()
+
+    def columns(self, names: Collection[str]) -> dict[str, str]:
+        """The column among these for each of its names that has one."""
+        return {own: found for own in self.names if (found := find(own, names)) is not None}
+
+    def holds(self, cells: Cells, columns: dict[str, str]) -> bool:
+        try:
+            row = {own: _value(cells[name]) for own, name in columns.items()}
+            return not self._interpreter._is_false(self._interpreter.visit(self._tree, row))
+        except (JMESPathError, TypeError) as error:
+            raise malformed(f"data.where fails on it: {str(error).partition(',')[0]}") from None
+
+
+class _LooseInterpreter(TreeInterpreter):  # type: ignore[misc]
+    def visit_comparator(self, node: dict[str, Any], value: Any) -> bool | None:
+        left, right = (_spelt(self.visit(child, value)) for child in node["children"])
+        is_ordered = type(left) is type(right) and isinstance(left, float | str)
+        if node["value"] in ("eq", "ne") or is_ordered:
+            return bool(self.COMPARATOR_FUNC[node["value"]](left, right))
+        return None
+
+    def _is_false(self, value: Any) -> bool:
+        return not _spelt(value)
+
+
+def _value(cell: Any) -> Any:
+    try:
+        return opened(cell)
+    except RowError:
+        if isinstance(cell, RowError):
+            raise
+        return cell  # text that only starts with a bracket
+
+
+def _spelt(value: Any) -> Any:
+    """A value as it is compared: a flag or a number is a float, and a blank cell is null."""
+    if (flag := as_switch(value)) is not None:
+        return float(flag)
+    if value is None or isinstance(value, list | dict):
+        return value
+    text = str(value).strip().casefold()
+    is_number = re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})([.,]\d+)?", text)  # 007 and a long id are text
+    return float(text.replace(",", ".")) if is_number else None if text in ("", "nan") else text
+
+
+def _columns(node: Any) -> Iterator[str]:
+    """The names that an expression looks up in the row itself."""
+    if not isinstance(node, dict) or node["type"] == "expref":
+        return
+    if node["type"] == "field":
+        yield node["value"]
+    is_chained = node["type"] in _READS_ITS_LEFT_SIDE or node["type"].endswith("projection")
+    for child in node["children"][: 1 if is_chained else None]:
+        yield from _columns(child)
