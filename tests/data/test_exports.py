@@ -121,7 +121,7 @@ def rows_of(project, make, name="rows.jsonl"):
             [{"prompt": "text", "completion": "status"}],
         ),
         (
-            lambda n, q, a: {"text": q, "count": n * n % 23, "shop": "Porto"},
+            lambda n, q, a: {"text": q, "count": n * n * n, "shop": "Porto"},
             [{"prompt": "text", "completion": "count"}, {"text": "text"}],
         ),
         (lambda n, q, a: {"input_ids": [n, 1], "attention_mask": [1, 1], "labels": [n, 1]}, []),

@@ -83,11 +83,14 @@ def test_text_stays_text_in_a_spreadsheet(promoted):
         ("prompt\n", "out.csv", "no rows"),
         ("prompt\na pear\n", "out.pdf", "ends in one of"),
         ("prompt\na pear\n", "data/out.csv", "inside data.source"),
-        ("prompt\na pear\n", "out.csv", "no champion"),
     ],
 )
 def test_a_mistake_is_named(promoted, content, target, words):
     assert words in predict(promoted, promoted.write("in.csv", content), target)["error"]
+
+
+def test_there_has_to_be_a_champion(project):
+    assert "no champion" in predict(project, project.write("in.csv", "prompt\na pear\n"))["error"]
 
 
 def test_an_interrupted_call_is_resumed_unless_the_champion_has_changed(promoted):

@@ -144,7 +144,12 @@ class Converter:
         ]
         if refused and len(refused) * 2 >= len(layouts):
             cells, problem = refused[0]
-            error = ColumnError(f"{self._sheet.name}: {self._explain(cells, problem)}")
+            cause = (
+                f"\nIt is read as one row. {self._sheet.about_rows}"
+                if self._sheet.about_rows and len(layouts) == 1
+                else ""
+            )
+            error = ColumnError(f"{self._sheet.name}: {self._explain(cells, problem)}{cause}")
             if not recognised(list(cells), self._columns):  # there may be no header, and then the names are a row
                 error.public = _STRING.sub('"…"', str(error))
             raise error

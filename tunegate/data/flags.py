@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from tunegate.config.data import Data
 from tunegate.data.shapes.advice import as_yaml
 from tunegate.data.shapes.content import TurnFlag
-from tunegate.data.shapes.dialects import REVIEWS, is_rating, plain
+from tunegate.data.shapes.dialects import COLUMNS, REVIEWS, VERDICTS, is_rating, plain, words_in
 from tunegate.data.shapes.paths import Cells, as_step
 from tunegate.data.shapes.profiles import FEWEST_ROWS, NUMBER, Sample, is_about_the_row, text_at
 from tunegate.data.shapes.values import as_switch, is_verdict, verdict_of
@@ -58,10 +58,15 @@ class Flag(BaseModel):
             return f"{path} >= `{math.floor(middle) + 1 if all(map(float.is_integer, numbers)) else middle:g}`"
         words = [value for value in ranked if is_verdict(value) and as_switch(value) is None]
         if good := [value for value in words if REVIEWS(value) == "good" or verdict_of(value)]:
-            return " || ".join(f"{path} == '{value}'" for value in good).join("()" if len(good) > 1 else ("", ""))
+            either = " || ".join(f"{path} == '{value}'" for value in good)
+            return f"({either})" if len(good) > 1 else either
         if words:
             return " && ".join(f"{path} != '{value}'" for value in words)
-        return path if as_switch(ranked[0]) else f"!{path}" if path.isidentifier() else f"!({path})"
+        last_word = words_in(self.name)[-1]
+        meaning = REVIEWS(last_word) or VERDICTS(last_word)
+        if meaning == "good" or (meaning is None and as_switch(ranked[0])):
+            return path
+        return f"!{path}" if path.isidentifier() else f"!({path})"
 
 
 class FlagCounter:
@@ -86,7 +91,7 @@ class FlagCounter:
             else:
                 is_numbering = is_about_the_row(column.name) and all(map(str.isdecimal, distinct))
                 may_be = len(distinct) <= _MOST_VALUES and not is_numbering and column.holds not in ("prose", "date")
-            if may_be:
+            if may_be and not (COLUMNS(column.name) and len(sample.rows) < FEWEST_ROWS):
                 watched.append(self._flag(column.place, sample.path_of(column)))
         return watched
 
@@ -105,10 +110,10 @@ class FlagCounter:
             if key not in self._ignore and len((flag := self._flag(key, None)).counts) <= _MOST_VALUES:
                 flag.counts[value.strip().lower()] += 1
 
-    def flags(self, read: Collection[str] = ()) -> list[Flag]:
-        """Less those that restate the answer, as a label's number does, that other rows `read`, or that are none."""
+    def flags(self) -> list[Flag]:
+        """Less those that only restate the answer, as a label's number does, and those that proved to be no flags."""
         found = []
-        for flag in (each for each in self._flags.values() if each.name not in read or not each.path):
+        for flag in self._flags.values():
             is_whole = len(flag.counts) <= _MOST_VALUES
             blanks = (self._rows if flag.path else self._answers) - flag.counts.total() if is_whole else 0
             is_twin = flag.path and flag.name not in self._unlike_the_answer and not blanks
@@ -146,8 +151,9 @@ def _remedies(flags: list[Flag], data: Data) -> Iterator[str]:
     if conditions := [flag.condition() for flag in flags[:_LISTED] if flag.path]:
         condition = " && ".join([f"({data.where})", *conditions] if data.where else conditions)
         yield f"To train on some rows only, say which, as in data.where: {json.dumps(condition, ensure_ascii=False)}"
-    if conditions := [flag.condition() for flag in flags[:_LISTED] if not flag.path]:
-        path = json.dumps(f"messages[?role == 'user' || {' && '.join(conditions)}]", ensure_ascii=False)
+    if of_turns := [flag for flag in flags[:_LISTED] if not flag.path]:
+        kept = " && ".join(f"({as_step(flag.name)} == `null` || {flag.condition()})" for flag in of_turns)
+        path = json.dumps(f"messages[?{kept}]", ensure_ascii=False)
         yield f"To leave out some turns, give them weight: 0, or select the others as in data.columns.messages: {path}"
     names = ", ".join(map(as_yaml, dict.fromkeys([*data.ignore, *(flag.name for flag in flags)])))
     yield f"If {'it has' if len(flags) == 1 else 'they have'} no bearing, set data.ignore: [{names}]"

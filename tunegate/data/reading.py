@@ -250,7 +250,7 @@ class SourceReader:
             )
             found.layouts, found.is_recalled = converter.layouts, converter.is_recalled
             found.flags, found.in_condition = (
-                converter.flags.flags(converter.used.values()),
+                converter.flags.flags(),
                 converter.names_in_condition(),
             )
             self._findings.append(found)

@@ -51,6 +51,9 @@ class _LooseInterpreter(TreeInterpreter):  # type: ignore[misc]
             return bool(self.COMPARATOR_FUNC[node["value"]](left, right))
         return None
 
+    def visit_not_expression(self, node: dict[str, Any], value: Any) -> bool:
+        return self._is_false(self.visit(node["children"][0], value))
+
     def _is_false(self, value: Any) -> bool:
         return not _spelt(value)
 

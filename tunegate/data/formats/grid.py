@@ -16,6 +16,7 @@ from tunegate.data.shapes.profiles import CODE, DATE, FEWEST_ROWS, NUMBER, holds
 HEADER_WITHIN = 30
 GridRow = tuple[int, Sequence[Any] | RowError]
 _MOST_FURTHER_HEADERS, _MOST_FOOTERS, _COMPARED_ROWS = 3, 8, 100
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?( \w+)?:?|sum:?|count:?")
 _FORMS = (DATE, NUMBER, CODE)
 
 
@@ -139,7 +140,10 @@ class _Pattern:
         return end
 
     def _is_alien(self, texts: list[str]) -> bool:
-        """Whether a row has words in place of an id, or has one cell of another form and is unusual in a second."""
+        """Whether a row has words in place of an id, or a cell of another form and a second unusual one.
+
+        For a row that calls itself a total, one unusual cell will do.
+        """
         other_forms = unusual = 0
         for text, column in zip(chain(texts, repeat("")), self._columns, strict=False):
             values = list(filter(None, column))
@@ -152,7 +156,8 @@ class _Pattern:
                 unusual += all(column)
             else:
                 unusual += text not in values if content == "labels" else content == "prose" and " " not in text
-        return other_forms > 0 and other_forms + unusual > 1
+        is_total = _TOTAL.fullmatch(next(filter(None, texts), ""))
+        return other_forms + unusual > 0 if is_total else other_forms > 0 and other_forms + unusual > 1
 
 
 def _form(text: str) -> re.Pattern[str] | None:

@@ -70,7 +70,7 @@ def _is_data(names: list[str], sample: Sequence[Cells]) -> bool:
 def _readings(sample: Sample, pairs: bool) -> Iterator[Shape]:
     found = by_name(sample.first)
     beside = [name for part in found if part in BESIDE_A_PROMPT or part.startswith(OPTION_PART) for name in found[part]]
-    readings = list(likely(sample, beside, found["input"] + found["passage"], pairs=pairs))
+    readings = likely(sample, beside, found["input"] + found["passage"], pairs=pairs)
     yield from (with_named_parts(each, sample.first, BESIDE_A_PROMPT) for each in readings)
     if pairs:
         return

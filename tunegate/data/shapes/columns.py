@@ -29,7 +29,7 @@ from tunegate.data.shapes.dialects import (
     plain,
 )
 from tunegate.data.shapes.options import OPTION_PART, option_columns, options_in
-from tunegate.data.shapes.paths import Cells, Shape, locate
+from tunegate.data.shapes.paths import Cells, Shape, columns_in, locate
 from tunegate.data.shapes.profiles import Sample, is_about_the_row
 from tunegate.data.shapes.readings import is_plain_text, labelled_texts, rivals
 from tunegate.data.shapes.turns import ANSWERING, role_of, turns_in
@@ -77,7 +77,8 @@ def by_name(cells: Cells) -> dict[str, list[str]]:
 
 def with_named_parts(shape: Shape, cells: Cells, parts: Sequence[str]) -> Shape:
     """The shape, with each of these parts that it lacks and that another column is called after."""
-    found = by_name({name: cell for name, cell in cells.items() if name not in shape.values()})
+    read = {name for place in shape.values() for name in columns_in(place, cells)}
+    found = by_name({name: cell for name, cell in cells.items() if name not in read})
     wanted = [part for part in parts if "prompt" in shape or ("messages" in shape and part in ("system", "tools"))]
     return shape | {part: found[part][0] for part in wanted if found[part] and part not in shape}
 
@@ -153,6 +154,8 @@ def detect(sample: Sample, columns: Columns | None, ignore: Collection[str], *, 
         missing = "answer"
     else:
         missing = "prompt or answer"
+    if missing == "answer" and any(sample.column(name).hint == "label" for name in names):
+        raise ShapeError(f"cannot be sure of the answer column among {listed(names)}.", needs_advice=True)
     raise ShapeError(f"no {missing} column among {listed(names)}.", needs_advice=True)
 
 

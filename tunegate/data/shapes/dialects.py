@@ -110,9 +110,11 @@ VERDICTS = Names(
     bad="false no bad down thumbs_down dislike disliked incorrect wrong rejected negative unhelpful not_helpful",
 )
 REVIEWS = Names(
-    good="accept approve approved valid verified reviewed pass passed ok keep final published success succeeded public",
+    good="accept approve approved valid verified reviewed pass passed ok keep final published success succeeded "
+    "public active",
     bad="reject ignore ignored skip skipped invalid unverified unreviewed fail failed drop discard discarded draft "
-    "pending deleted cancelled canceled declined denied flagged error needs_review in_review private internal note",
+    "pending deleted cancelled canceled declined denied flagged error needs_review in_review private internal note "
+    "archived",
 )
 """What a review says of a row. It may as well be said of the row's subject, so it is never acted on unasked."""
 _RATINGS = re.compile(r"ratings?|score|stars?|votes?|reward|feedback|quality|grade|csat|satisfaction|helpfulness")

@@ -3,6 +3,7 @@
 Each is either honoured, or reported by name in a remark or an error. `data/flags.py` has those that are not sure.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,12 +47,15 @@ class Marks:
         self._is_like_kto = shape.get("completion", "completion") == "completion" and not is_pair
 
         leaves = {place: name.rpartition(".")[2] for place, name in sample.places.items()}
-        marked = [
-            place for place, key in leaves.items() if MARKS(key) and set(columns_in(place, sample.names)) <= set(unread)
-        ]
-        splits = [place for place in marked if MARKS(leaves[place]) == "split" or sample.column(place).is_split]
+        free = (place for place in leaves if set(columns_in(place, sample.names)) <= set(unread))
+        splits = [place for place in free if MARKS(leaves[place]) == "split" or sample.column(place).is_split]
         self._splits = {place: MARKS(leaves[place]) for place in splits} if is_training else {}
-        self._endings = [place for place, name in sample.places.items() if _is_an_ending(name, place, shape)]
+        self._endings = [
+            place for place, key in leaves.items() if ENDINGS(key) == "why" and place not in shape.values()
+        ]
+        # OpenAI's Responses API has it in an object that is null for a whole answer.
+        details = (re.match(r"(.*\.)?incomplete_details", place) for place in leaves)
+        self._endings += {f"{found[0]}.reason" for found in details if found}
         verdicts = map(sample.column, self._of("is_good", "is_bad", "label", "rating"))
         self.honoured = {*splits, *(each.place for each in verdicts if None not in map(verdict_of, each.values))}
         """The places whose values need no further question."""
@@ -114,12 +118,6 @@ class Marks:
 
     def _of(self, *meanings: str) -> list[str]:
         return [name for meaning in meanings for name in self._named.get(meaning, ())]
-
-
-def _is_an_ending(name: str, place: str, shape: Shape) -> bool:
-    """Whether a key says why a model stopped. OpenAI's Responses API has that under incomplete_details."""
-    is_named = ENDINGS(name.rpartition(".")[2]) == "why" or name.endswith("incomplete_details.reason")
-    return is_named and place not in shape.values()
 
 
 def _spelt(cell: Any) -> str:

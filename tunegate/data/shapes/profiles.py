@@ -24,7 +24,7 @@ CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w#.:-]+|\S*(@|://)\S+", re.ASCII)
 FEWEST_ROWS = 8
 """Fewer tell too little about a column, so its name decides."""
 USABLE_SHARE = 0.8
-_PROFILED_ROWS, _SEARCHED_ROWS, _DEEPEST, _MOST_PLACES = 300, 100, 7, 300
+_PROFILED_ROWS, _DEEPEST, _MOST_PLACES = 300, 7, 300
 _SPLIT_MARKS = ("split", "subset", "is_test", "is_train")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
@@ -102,15 +102,13 @@ class Column:
 
     @property
     def is_split(self) -> bool:
-        """Whether it says which rows are test data. A "subset" may as well be a department, of which one is "dev"."""
-        meaning = MARKS(self.name.rpartition(".")[2])
+        """Whether it says which rows are test data: by its name, or since it has only words such as train and test."""
+        meaning, splits = MARKS(self.name.rpartition(".")[2]), set(map(split_of, set(self.values)))
         if meaning in ("is_test", "is_train"):
             return self.holds in ("flag", "nothing")
-        return (
-            all(map(split_of, self.cells))
-            if meaning == "subset"
-            else meaning == "split" and any(map(split_of, self.cells))
-        )
+        if meaning == "split":
+            return splits != {None}
+        return None not in splits and ("train" in splits or meaning == "subset")
 
     def is_twin_of(self, other: "Column") -> bool:
         """Whether the two have the same classes under other names, as a label and its number do."""
@@ -127,12 +125,12 @@ class Sample:
     """The first rows of a sheet that have one set of columns."""
 
     def __init__(self, rows: Sequence[Cells]) -> None:
-        self.rows = rows[:_PROFILED_ROWS]
+        self.rows, self._all = rows[:_PROFILED_ROWS], rows
         self.first, self.names = rows[0], list(rows[0])
         self._profiles: dict[str, Column] = {}
 
     def without(self, names: Collection[str]) -> "Sample":
-        rows = ({name: cell for name, cell in row.items() if name not in names} for row in self.rows)
+        rows = ({name: cell for name, cell in row.items() if name not in names} for row in self._all)
         return Sample(list(rows)) if names else self
 
     def column(self, place: str, name: str | None = None) -> Column:
@@ -145,12 +143,16 @@ class Sample:
     @cached_property
     def places(self) -> dict[str, str]:
         """The name of each column, and of each path into one, that leads to text, a number or a list of those."""
-        cells = ((name, parsed(cell)) for row in self.rows[:_SEARCHED_ROWS] for name, cell in row.items())
+        cells = ((name, parsed(cell)) for row in self._all for name, cell in row.items())
         found: dict[str, str] = {}
         for name, cell in cells:
             if len(found) < _MOST_PLACES:
                 found.update(islice(_leaves(cell, name, name, 0), _MOST_PLACES))
-        return found
+        # An empty list or a null in one row may be an object in the others.
+        inner = {
+            place[: step.start()] for place in found if place not in self.first for step in re.finditer(r"[.[]", place)
+        }
+        return {place: name for place, name in found.items() if place not in inner}
 
     def path_of(self, column: Column) -> str:
         return as_step(column.place) if column.place in self.names else column.place

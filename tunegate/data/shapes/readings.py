@@ -12,44 +12,61 @@ from tunegate.data.shapes.profiles import FEWEST_ROWS, NUMBER, Column, Sample, i
 
 _ANSWERS = ("completion", "label")
 _PROMPTS = ("prompt", "text")
+_ABOUT_A_ROW, _CLASSES = ("id", "date"), ("labels", "flag")
+_ADVISED = 3
 
 
 def rivals(shape: Shape, sample: Sample, ignore: Collection[str]) -> list[Shape]:
     """The readings that fit at least as well as the one that the names give."""
-    prompt, answer = sample.column(shape["prompt"]), sample.column(shape["completion"])
     if len(sample.rows) < FEWEST_ROWS:
         return []
+    read = {part: sample.column(place) for part, place in shape.items()}
     unread = [each for each in _flat(sample, [*shape.values(), *ignore]) if each.is_usable]
+    changes = [*_other_answers(read, unread), *_other_prompts(read, unread)]
+    found = [{part: place for part, place in shape.items() if place not in each.values()} | each for each in changes]
+    # An id or a date is no part of a conversation whose prompt is a whole message.
+    stray = [part for part, each in read.items() if part not in ("prompt", "completion") and each.holds in _ABOUT_A_ROW]
+    if stray and _is_message(read["prompt"]):
+        found.append({part: place for part, place in shape.items() if part not in stray})
+    return found
+
+
+def _other_prompts(read: dict[str, Column], unread: list[Column]) -> Iterator[Shape]:
+    prompt, answer = read["prompt"], read["completion"]
+    asked = [each for part, each in read.items() if part not in ("completion", "reasoning", "system")]
     texts = [each for each in unread if _is_message(each) and not (each.contains(prompt) and each.contains(answer))]
-    classes = [each for each in unread if each.holds in ("labels", "flag") and not each.is_twin_of(answer)]
-    asked = {part: sample.column(place) for part, place in shape.items() if part not in ("completion", "reasoning")}
-    is_labelled_text = COLUMNS(prompt.name) == "text"
-    found = []
-
-    if not any(each.is_varied for each in asked.values()):
-        is_instruction = prompt.holds == "prose" and "input" not in shape
-        found += [shape | {"input" if is_instruction else "prompt": each.place} for each in texts]
-        if _is_message(answer) and prompt.holds != "prose":
-            labels = [each for each in (*unread, prompt) if each.is_usable and each.holds in ("labels", "flag")]
-            found += [{"prompt": answer.place, "completion": each.place} for each in labels]
-    elif is_labelled_text or not any(map(_is_message, asked.values())):
+    if prompt.holds in _ABOUT_A_ROW:
+        texts += [each for each in read.values() if each is not answer and each.holds == "prose" and each.is_varied]
+    if prompt.holds in _ABOUT_A_ROW or not any(each.is_varied for each in asked):
+        is_instruction = prompt.holds == "prose" and "input" not in read
+        yield from ({"input" if is_instruction else "prompt": each.place} for each in texts)
+        if _is_message(answer) and prompt.holds != "prose":  # the wrong way round
+            labels = [each for each in (*unread, *read.values()) if each.is_usable and each.holds in _CLASSES]
+            yield from ({"prompt": answer.place, "completion": each.place} for each in labels)
+    elif COLUMNS(prompt.name) == "text" or not any(map(_is_message, asked)):
         is_handle = is_about_the_row(prompt.name)
-        found += [shape | {"prompt": each.place} for each in texts if is_handle or each.hint in _PROMPTS]
+        yield from ({"prompt": each.place} for each in texts if is_handle or each.hint in _PROMPTS)
 
-    if answer.holds in ("id", "date", "verdict") and not any(each.contains(answer) for each in asked.values()):
-        others = [each for each in unread if each.holds not in ("id", "date") and not each.is_twin_of(answer)]
-    elif is_labelled_text:
+
+def _other_answers(read: dict[str, Column], unread: list[Column]) -> Iterator[Shape]:
+    """Beside a question, a column of labels only sorts the rows. Beside a mere text, it may well be the answer."""
+    answer, beside = read["completion"], [each for part, each in read.items() if part not in ("prompt", "completion")]
+    others = [each for each in unread if not each.is_twin_of(answer)]
+    classes = [each for each in others if each.holds in _CLASSES]
+    is_extracted = any(each.contains(answer) for each in (read["prompt"], *beside))
+    if answer.holds in (*_ABOUT_A_ROW, "verdict") and not is_extracted:
+        others += [each for each in beside if answer.holds != "verdict" and _is_message(read["prompt"])]
+        others = [each for each in others if each.is_usable and each.holds not in _ABOUT_A_ROW]
+        if answer.holds != "verdict" and read["prompt"].is_usable and read["prompt"].holds in _CLASSES:
+            texts = (each for each in beside if each.holds == "prose" and each.is_varied)
+            yield from ({"prompt": each.place, "completion": read["prompt"].place} for each in texts)
+    elif COLUMNS(read["prompt"].name) == "text":
         others = [
             each for each in classes if each.hint == "label" or (answer.holds == "words" and not each.is_metadata)
         ]
     else:
         others = [each for each in classes if answer.holds == "flag" and plain(each.name) == "label"]
-    found += [shape | {"completion": each.place} for each in sorted(others, key=_rank)]
-
-    stray = [part for part, each in asked.items() if part != "prompt" and each.holds in ("id", "date")]
-    if stray and _is_message(prompt):
-        found.append({part: place for part, place in shape.items() if part not in stray})
-    return found
+    yield from ({"completion": each.place} for each in sorted(others, key=_rank))
 
 
 def labelled_texts(sample: Sample, taken: Collection[str]) -> Shape | None:
@@ -83,38 +100,53 @@ def is_plain_text(text: str, sample: Sample, ignore: Collection[str]) -> bool:
     return all(name == text or name in ignore or is_metadata(name) for name in sample.names)
 
 
-def likely(sample: Sample, beside: Collection[str], stand_ins: list[str], *, pairs: bool) -> Iterator[Shape]:
+def likely(sample: Sample, beside: Collection[str], stand_ins: list[str], *, pairs: bool) -> list[Shape]:
     """The readings to advise, best first, if the names do not give one. `stand_ins` may be the prompt if none is."""
-    found = [each for each in sample.columns() if each.place not in beside and not each.is_metadata]
-    has_own_answers = any(each.hint in _ANSWERS for each in found)
-    columns = [each for each in found if each.is_usable and not (each.hint == "guess" and has_own_answers)]
+    free = [each for each in sample.columns() if each.place not in beside and not each.is_split]
+    has_own_answers = any(each.hint in _ANSWERS for each in free)
+    usable = [each for each in free if each.is_usable and not (each.hint == "guess" and has_own_answers)]
+    columns = [each for each in usable if not each.is_metadata and each.hint != "reasoning"]
     sides = [[each for each in columns if side in (each.hint, _first_hint(each))] for side in ("chosen", "rejected")]
-    columns = [each for each in columns if each.hint != "reasoning" and not (pairs and each in sides[0] + sides[1])]
-    answers = [each for each in columns if each.hint in _ANSWERS]
-    others = [each for each in columns if each not in answers]
+    others = [each for each in columns if each.hint not in _ANSWERS and not (pairs and each in sides[0] + sides[1])]
     named = [each for each in others if each.hint in _PROMPTS and each.is_varied and each.holds != "list"]
     named.sort(key=lambda each: (each.holds != "prose", each.hint != "prompt"))
     prompts = named or list(filter(_is_message, others)) or list(map(sample.column, stand_ins))
-    if not prompts:
-        return
-    prompt, rest = prompts[0], [each for each in others if each is not prompts[0]]
     if pairs:
-        if len(sides[0]) == len(sides[1]) == len(prompts) == 1:
-            yield {"prompt": prompt.place, "chosen": sides[0][0].place, "rejected": sides[1][0].place}
-        return
-    unread = list(filter(_is_message, rest))
-    if not answers and len(unread) == 1 and unread[0].hint in (None, "text"):
-        is_known_way_round = named or (_asks(prompt) and not _asks(unread[0]))
-        answers, unread = unread if is_known_way_round else [], []
-    elif not answers:
-        answers = [each for each in rest if each.holds in ("labels", "list", "flag", "verdict")]
-        answers = answers or [each for each in rest if len(rest) == 1 and not unread]
-        answers = [each for each in answers if each.hint != "guess"] or answers
-    # An unexplained column of prose might be the answer, so no label is advised while there is one.
-    if [each.hint for each in unread] in ([], ["input"]):
-        best = sorted(_by_name_not_number(list(filter(_is_message, answers)) or answers), key=_rank)
-        start = {"prompt": prompt.place} | ({"input": unread[0].place} if unread else {})
-        yield from (start | {"completion": _answer_place(each, sample)} for each in best[:3])
+        is_clear = len(sides[0]) == len(sides[1]) == len(prompts) == 1
+        return (
+            [{"prompt": prompts[0].place, "chosen": sides[0][0].place, "rejected": sides[1][0].place}]
+            if is_clear
+            else []
+        )
+    if not prompts:
+        return []
+    prompt, rest = prompts[0], [each for each in others if each is not prompts[0]]
+    texts = list(filter(_is_message, rest))
+    start = {"prompt": prompt.place}
+    if [each.hint for each in texts] == ["input"]:
+        start["input"] = texts.pop().place
+    hinted = [each for each in columns if each.hint in _ANSWERS]
+    if replies := list(filter(_is_message, hinted)):
+        return [start | {"completion": each.place} for each in replies[:_ADVISED]]
+    labels = _labels(hinted, rest) or [each for each in usable if each.holds == "labels" and prompt.hint == "text"]
+    labelled = [start | {"completion": _answer_place(each, sample)} for each in labels[:_ADVISED]]
+    if not texts:
+        return labelled or [start | {"completion": each.place} for each in rest if len(rest) == 1]
+    # A second column of prose may be the prompt, or the answer.
+    is_answer = len(texts) == 1 and (named or (_asks(prompt) and not _asks(texts[0])))
+    replied = [start | {"completion": each.place} for each in texts if is_answer and each.hint in (None, "text")]
+    if not hinted:
+        return replied
+    return labelled + (replied or [labelled[0] | {"prompt": each.place} for each in texts[:1]])
+
+
+def _labels(hinted: list[Column], others: list[Column]) -> list[Column]:
+    """The columns that may be the labels, best first. A flag or a guess counts only if nothing else does."""
+    classes = hinted + [each for each in others if each.holds in ("labels", "list", "flag", "verdict")]
+    best = [
+        each for each in classes if each in hinted or not (each.holds in ("flag", "verdict") or each.hint == "guess")
+    ]
+    return sorted(_by_name_not_number(best or classes), key=_rank)
 
 
 def _flat(sample: Sample, taken: Collection[str]) -> list[Column]:
