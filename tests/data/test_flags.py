@@ -44,6 +44,11 @@ def remedy(project, source, setting, **settings):
         ("checked", "no", "yes"),
         ("csat_score", 2, 5),
         ("quality", 0.1, 0.9),
+        ("keep", "f", "t"),
+        ("geprüft", "FALSCH", "WAHR"),
+        ("flagged_by_user", 1, 0),
+        ("rating", "1 star", "5 stars"),
+        ("Stars", "★", "★★★★★"),
     ],
 )
 def test_a_flag_that_splits_the_rows_is_refused_with_two_remedies_that_work(project, name, column, bad, good):
@@ -73,7 +78,14 @@ def test_a_flag_that_a_setting_explains_or_that_restates_the_answer_is_no_questi
 
 @pytest.mark.parametrize(
     ("flags", "is_sure"),
-    [({"private": True}, True), ({"public": False}, True), ({"internal": True}, False), ({"type": "note"}, False)],
+    [
+        ({"private": True}, True),
+        ({"public": False}, True),
+        ({"internal": True}, False),
+        ({"type": "note"}, False),
+        ({"metadata": {"private": True}}, True),
+        ({"spam": 1}, False),
+    ],
 )
 def test_a_note_among_the_turns_is_left_out_or_is_asked_about(project, flags, is_sure):
     def turns(row):
@@ -130,6 +142,9 @@ def test_an_answer_that_was_cut_off_is_left_out_in_any_log_however_late_it_comes
         ("Rejected ", "fine", "Kept != 'rejected'"),
         ("7", "007", "kept == '007'"),
         ("2024-12-31", "2025-01-02", "kept >= '2025-01-01'"),
+        ("499", "1,200", "kept >= `500`"),
+        ("1.1", "1.10", "kept == '1.10'"),
+        ("Rejected", "fine", "!contains(['rejected'], kept)"),
         ("", "a", "kept != `null`"),
         ('{"by": "bot"}', '{"by": "Ana"}', "kept.by != 'bot'"),
     ],
@@ -159,3 +174,62 @@ def test_a_file_without_the_conditions_column_is_not_lost_and_may_still_be_score
     assert project.ingest(sources, data__where=f"status == `null` || {where}").account.rows.dropped["filtered"] == 10
     scored = [ingest_check_data(project.pipeline(data__where=where), [source], None, []) for source in sources]
     assert [each.account.rows.kept for each in scored] == [160, 30]
+
+
+@pytest.mark.parametrize(
+    "values", [lambda n: n / 41, lambda n: "NULL" if n == 5 else n % 2, lambda n: "N/A" if n == 5 else n % 5 + 1]
+)
+def test_a_rating_with_many_values_or_a_gap_is_asked_about(project, values):
+    source = project.write("t.jsonl", [row | {"reward": values(n)} for n, row in enumerate(ROWS)])
+    assert remedy(project, source, "ignore") == ["reward"]
+
+
+def test_a_condition_settles_only_the_key_that_it_tests(project):
+    source = project.write("t.jsonl", [row | {"meta": {"lang": "en", "approved": n > 9}} for n, row in enumerate(ROWS)])
+    where = remedy(project, source, "where", data__where="meta.lang == 'en'")
+    assert trained(project, source, data__where=where) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("bad", "good"),
+    [
+        ({"approved": 0}, {"approved": 1}),
+        ({"score": "1"}, {"score": "5"}),
+        ({"feedback": {"rating": "thumbsDown"}}, {"feedback": {"rating": "thumbsUp"}}),
+    ],
+)
+def test_a_flag_on_each_rows_only_answer_is_mended_by_a_condition_on_the_row(project, bad, good):
+    def turns(n, row):
+        said = {"from": "gpt", "value": row["completion"], **(bad if n < 10 else good)}
+        return {"conversations": [{"from": "human", "value": row["prompt"]}, said]}
+
+    source = project.write("t.jsonl", [turns(n, row) for n, row in enumerate(ROWS)])
+    assert trained(project, source, data__where=remedy(project, source, "where")) == WANTED
+
+
+def test_only_the_answers_own_ending_counts_and_it_can_be_ignored(project):
+    judged = project.write("t.jsonl", [row | {"judge": {"finish_reason": "length"}} for row in ROWS])
+    assert trained(project, judged) == ROWS
+    assert (
+        trained(project, saved(project, "t.csv", "finish_reason", "length", "stop"), data__ignore="finish_reason")
+        == ROWS
+    )
+    chats = [
+        [{"role": "user", "content": row["prompt"]}, {"role": "agent", "content": row["completion"], "private": True}]
+        for row in ROWS
+    ]
+    assert (
+        trained(project, project.write("t.jsonl", [{"messages": each} for each in chats]), data__ignore="private")
+        == ROWS
+    )
+
+
+def test_the_scores_on_a_pairs_answers_are_no_question(project):
+    def side(text, score):
+        return [{"role": "assistant", "content": text, "score": score}]
+
+    pairs = [
+        row | {"chosen": side(row["chosen"], n % 3 + 5), "rejected": side(row["rejected"], 1)}
+        for n, row in enumerate(tiny.preferences(30))
+    ]
+    assert project.ingest(project.write("t.jsonl", pairs), method="dpo").account.rows.kept == 30

@@ -14,8 +14,8 @@ import yaml
 from projects import exchange
 
 from tunegate import InputError
+from tunegate.data.columns.layouts import Precedent
 from tunegate.data.ingest import ingest
-from tunegate.data.layouts import Precedent
 
 EXPORTS = Path(__file__).parent / "exports"
 SAYINGS = {"has still not arrived": "delivery", "broke on": "repair", "money back": "refund"}
@@ -292,10 +292,56 @@ def test_a_table_as_it_is_really_saved_has_the_same_rows(project, name):
     assert trained(project, project.write(name, SAVED[name])) == LABELLED
 
 
-def test_an_unusual_first_or_last_row_is_no_header_or_footer(project):
-    rows = [{"text": "Help", "label": "legal"}, *TICKETS, {"text": "Total refund now", "label": "legal"}]
-    numbered = [{"id": n, **row} for n, row in enumerate(rows)]
-    assert len(trained(project, tiny.write_csv(project.root / "t.csv", numbered))) == 38
+ORDERS = [{"question": f"Where is order AB{1000 + n}?", "answer": f"AB{1000 + n}"} for n in range(36)]
+NO_ORDER = {"question": "Where is my order?", "answer": "missing"}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": n, **row} for n, row in enumerate([{"text": "Help", "label": "legal"}, *TICKETS])],
+        [*TICKETS, {"text": "Total refund now", "label": "legal"}],
+        [NO_ORDER, *ORDERS, NO_ORDER | {"question": "Where is my parcel?"}],
+        [{"id": "seed" if n == 2 else f"q{n}", **row} for n, row in enumerate(TICKETS)],
+        [
+            *({"text": row["text"], "target": row["label"], "order_id": 1000 + n} for n, row in enumerate(TICKETS)),
+            *({"text": f"Are you open at {n}?", "target": "hours", "order_id": "walk-in"} for n in range(6)),
+        ],
+    ],
+)
+def test_an_unusual_first_or_last_row_is_no_header_or_footer(project, rows):
+    assert len(trained(project, tiny.write_csv(project.root / "t.csv", rows))) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("beside", "first"),
+    [
+        (lambda n, text: {"aspect": text.split()[-1 - n % 3]}, {"input": "aspect"}),
+        (lambda n, text: {"corrected": "repair" if n % 9 == 0 else ""}, {}),
+    ],
+)
+def test_a_column_that_the_label_may_depend_on_is_not_passed_over(project, beside, first):
+    source = project.write("t.jsonl", [row | beside(n, row["text"]) for n, row in enumerate(TICKETS)])
+    assert advised(refusal(project, source))[0] == {"prompt": "text", "completion": "label", **first}
+
+
+def test_thoughts_are_asked_about_and_a_word_that_only_looks_like_a_stop_word_stays(project):
+    source = project.write(
+        "t.jsonl", [row | {"reviewer_thoughts": f"Row {n} is fine."} for n, row in enumerate(QUESTIONS)]
+    )
+    assert [each.get("reasoning") for each in advised(refusal(project, source))] == ["reviewer_thoughts", None]
+    rows = [row | {"completion": f" CASE WHEN x > {n} THEN 1 END"} for n, row in enumerate(ANSWERED)]
+    assert trained(project, project.write("t.jsonl", rows)) == rows
+
+
+def test_folders_of_documents_are_asked_about_and_one_for_unlabelled_texts_is_no_class(project):
+    for n, row in enumerate(TICKETS):
+        project.write(f"docs/{['dev', 'sales', 'unsup'][n % 3]}/{n}.txt", f"Dear shop,\n\n{row['text']}")
+    assert "may be classes, or may only sort documents" in refusal(project, "docs")
+    assert Counter(row["completion"] for row in trained(project, "docs", data__answers="labels")) == {
+        "dev": 12,
+        "sales": 12,
+    }
 
 
 @pytest.mark.parametrize(
@@ -305,7 +351,7 @@ def test_an_unusual_first_or_last_row_is_no_header_or_footer(project):
         ("t.txt", FRAME.to_csv(sep="\t", index=False, header=False), "no header"),
         ("t.md", "".join(f"{row['text']}\n" for row in TICKETS), "a row is a section"),
         ("t.json", json.dumps({"question": ["a", "b"], "answer": ["c"]}), "t.json has 1 row. In JSON, a row is an"),
-        ("t.json", json.dumps({"may": TICKETS, "june": TICKETS}), 'any of "may", "june" could be its rows'),
+        ("t.json", json.dumps({"may": TICKETS, "june": TICKETS[:3]}), 'any of "may", "june" could be its rows'),
         (
             "t.csv",
             FRAME.assign(other="x").to_csv(index=False).replace("other", "text"),
@@ -323,6 +369,11 @@ def test_folders_that_are_no_classes_or_are_declared_plain_text_stay_plain_text(
     assert {*map(tuple, project.records("notes"))} == {("text",)}
     declared = project.records(str(EXPORTS / "folder-for-each-class"), data__columns={"text": "text"})
     assert {*map(tuple, declared)} == {("text",)}
+
+
+def test_paragraphs_with_commas_are_no_table(project):
+    paragraphs = ["Description, uses", *(f"Item {n} is new, and cheap." for n in range(30))]
+    assert project.records(project.write("t.txt", "\n\n".join(paragraphs))) == [{"text": each} for each in paragraphs]
 
 
 def test_a_collapsed_group_of_rows_is_trained(project):
@@ -353,9 +404,11 @@ def test_next_weeks_file_is_read_as_the_champions_was_whatever_columns_it_has_ga
     assert [sheet.columns for sheet in sheets] == [{"prompt": "text", "completion": "label"}] * 2
 
 
-def test_next_weeks_file_may_not_lose_its_answers_or_gain_a_part_of_the_prompt_unasked(project):
+def test_next_weeks_file_may_not_lose_or_shift_a_column_or_gain_a_part_of_the_prompt_unasked(project):
     with pytest.raises(InputError, match='no column "label", which the champion read as the completion'):
         as_next_week(project, TICKETS, [{"text": row["question"]} for row in QUESTIONS])
+    with pytest.raises(InputError, match='"text" holds a few repeated values, where the champion read prose'):
+        as_next_week(project, TICKETS, [{"text": row["label"], "label": row["text"]} for row in TICKETS])
     with_context = [row | {"context": "The stock list."} for row in QUESTIONS[18:]]
     with pytest.raises(InputError, match='"context" seems to hold its input'):
         as_next_week(project, QUESTIONS, with_context)

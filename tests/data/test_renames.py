@@ -9,8 +9,8 @@ from projects import exchange, support_rows
 
 from tunegate import InputError
 from tunegate.answers.spelling import label_key
+from tunegate.data.columns.layouts import Precedent
 from tunegate.data.ingest import ingest
-from tunegate.data.layouts import Precedent
 from tunegate.records import answer_of, records_of
 from tunegate.store import tables
 
@@ -38,6 +38,8 @@ def test_these_are_different_labels():
         "1",
         "10",
         "1 0",
+        "10²",
+        "102",
         "1.000",
         "01",
         "-1",
@@ -123,3 +125,12 @@ def test_a_new_label_and_files_of_other_topics_are_no_rename(project, new):
     old = [row for row in SUPPORT[:240] if row["completion"] != new]
     for second in (SUPPORT[240:], [row for row in SUPPORT if row["completion"] == new]):
         assert len(weeks(project, old, second)["labels"]) == len(INTENTS)
+
+
+def test_a_rename_that_would_repeat_a_key_is_refused_and_one_that_matches_nothing_is_pointed_out(project):
+    source = project.write("t.jsonl", [row | {"completion": f'{{"a": {n}, "b": 0}}'} for n, row in enumerate(ROWS)])
+    with pytest.raises(InputError, match="the same key twice"):
+        project.ingest(source, data__rename={"a": "b"})
+    assert (
+        project.ingest(data__rename={"frut": "food", "animal": "beast"}).notes[-1] == 'data.rename: no row has "frut".'
+    )

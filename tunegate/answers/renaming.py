@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
 
 from tunegate.answers.spelling import label_key
 from tunegate.errors import InputError
@@ -32,7 +34,24 @@ class Renaming:
             return answer
         if len(answer) <= LONGEST_LABEL and (new := self._labels.get(label_key(answer))):
             return new
-        return _with_keys(answer, self._names)
+        return answer if self.merges_keys(answer) else _with_keys(answer, self._names)
+
+    def merges_keys(self, answer: str) -> bool:
+        """Whether renaming would give an object of a JSON answer the same key twice."""
+        clashes = []
+
+        def note(pairs: list[tuple[str, Any]]) -> None:
+            names = {name for name, _ in pairs}
+            clashes.append(len(set(map(self.key, names))) < len(names))
+
+        with suppress(ValueError, RecursionError):
+            json.loads(answer if answer.lstrip().startswith(("{", "[")) else "0", object_pairs_hook=note)
+        return any(clashes)
+
+    def names_in(self, answer: str) -> Iterator[str]:
+        """The old names that an answer has."""
+        label = label_key(answer) if len(answer) <= LONGEST_LABEL else None
+        return (old for old in self._names if label_key(old) == label or json.dumps(old, ensure_ascii=False) in answer)
 
     def key(self, name: str) -> str:
         return self._names.get(name, name)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _DEEPEST = 16
+_EXPONENTS = {ord(raised): f"^{digit}" for digit, raised in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}  # 10² is not 102
 _EMOJI_STYLE = "\ufe0f"
 _SPACE_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
 _ENDING = re.compile(r"\A([-+]?\d+)\.0{1,2}\Z|(?<![.。])[.。]\Z")
@@ -25,7 +26,7 @@ def label_key(answer: str) -> str:
     Case, spaces, Unicode form, invisible characters, a final full stop and the ".0" of a whole number do not count.
     So 1.1 and 1.10 stay apart, as do C and C++.
     """
-    text = unicodedata.normalize("NFKC", canonical(answer)).casefold()
+    text = unicodedata.normalize("NFKC", canonical(answer).translate(_EXPONENTS)).casefold()
     if not text.isascii():
         text = "".join(each for each in text if unicodedata.category(each) != "Cf" and each != _EMOJI_STYLE)
     text = _SPACE_OUTSIDE_NUMBERS.sub("", " ".join(text.split()))

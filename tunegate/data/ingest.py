@@ -26,14 +26,14 @@ from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError, malformed
+from tunegate.data.columns.layouts import NO_PRECEDENT, ColumnLayout, Precedent
 from tunegate.data.contradictions import contradicted
-from tunegate.data.convert import ColumnError, Reading
 from tunegate.data.exclusion import Exclusion, require_narrow
 from tunegate.data.kinds import kind_of
 from tunegate.data.kinds.conversations import CHATS, PAIRS
-from tunegate.data.layouts import NO_PRECEDENT, ColumnLayout, Precedent
 from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.relabelling import Relabeller
+from tunegate.data.sheet_plan import ColumnError, Reading
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
 from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunegate.config.data import Data
-from tunegate.data.layouts import NO_PRECEDENT, ColumnLayout, Precedent, closest
+from tunegate.data.columns.detection import BESIDE_A_PROMPT, by_name, listed, with_named_parts
+from tunegate.data.columns.layouts import NO_PRECEDENT, ColumnLayout, Precedent, closest
+from tunegate.data.columns.paths import Cells, Shape, cell_at, ignored_columns
+from tunegate.data.columns.profiles import FEWEST_ROWS, Sample
 from tunegate.data.shapes.chats import Parts, prompt_turns, untrained, with_request, with_turns, without_separators
-from tunegate.data.shapes.columns import BESIDE_A_PROMPT, by_name, listed, with_named_parts
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.dialects import COLUMNS, TURN_KEYS, plain, words_in
+from tunegate.data.shapes.dialects import COLUMNS, TURN_KEYS, is_about_the_row, plain, words_in
 from tunegate.data.shapes.options import OPTION_PART
-from tunegate.data.shapes.paths import Cells, Shape, cell_at, ignored_columns
-from tunegate.data.shapes.profiles import FEWEST_ROWS, Sample, is_about_the_row
 from tunegate.data.shapes.turns import fields, listed_turns, role_of, unnested
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError

@@ -24,16 +24,17 @@ from tunegate.data.accounting import (
     malformed,
     place,
 )
-from tunegate.data.convert import Converted, Converter, Reading
-from tunegate.data.flags import Flag, question_about, splitting
+from tunegate.data.columns.flags import Flag, question_about, splitting
+from tunegate.data.columns.layouts import ColumnLayout, distinct, matching_layout
+from tunegate.data.columns.paths import as_step
+from tunegate.data.columns.where import SYNTAX, Where
+from tunegate.data.convert import Converted, Converter
 from tunegate.data.formats.sheet import Sheet
-from tunegate.data.layouts import ColumnLayout, distinct, matching_layout
 from tunegate.data.shapes.dialects import SPLITS
-from tunegate.data.shapes.paths import as_step
+from tunegate.data.sheet_plan import Reading
 from tunegate.data.sources import open_sheets
 from tunegate.data.sources.feedback import corrections, reads_feedback, scores
 from tunegate.data.sources.files import split_in_name
-from tunegate.data.where import SYNTAX, Where
 from tunegate.errors import InputError
 from tunegate.records import RECORDS, Record, key, opening, serialize, strings
 from tunegate.store import tables
@@ -244,14 +245,14 @@ class SourceReader:
                     found.remark(printable(remark), place(source, line))
                 row["source"], row["line"] = source, line
                 yield row
-            shown = {part: printable(column) for part, column in converter.used.items()}
+            shown = {part: printable(column) for part, column in converter.plan.used.items()}
             found.summary = SheetSummary(
-                name=name, rows=count, columns=shown, unused=list(map(printable, converter.unused()))
+                name=name, rows=count, columns=shown, unused=list(map(printable, converter.plan.unused()))
             )
-            found.layouts, found.is_recalled = converter.layouts, converter.is_recalled
+            found.layouts, found.is_recalled = converter.plan.layouts, converter.plan.is_recalled
             found.flags, found.in_condition = (
-                converter.flags.flags(),
-                converter.names_in_condition(),
+                converter.plan.flags.flags(),
+                converter.plan.names_in_condition(),
             )
             self._findings.append(found)
 

@@ -12,6 +12,7 @@ from tunegate.answers.base import Answers
 from tunegate.answers.renaming import Renaming
 from tunegate.config.data import Data
 from tunegate.data.accounting import place
+from tunegate.errors import InputError
 from tunegate.records import RECORDS, Row, answer_of, key, records_of, serialize
 from tunegate.store import tables
 from tunegate.wording import counted, first_few, printable, quoted
@@ -39,10 +40,27 @@ class Relabeller:
     def __init__(self, data: Data, served: Collection[str], folder: Path) -> None:
         self._rename, self._is_declared = Renaming(data.rename), data.answers != "auto"
         self._served, self._folder = set(map(self._rename, served)), folder
-        self.notes: list[str] = []
+        self._unused, self._notes = {old for old, new in data.rename.items() if old != new}, list[str]()
 
     def renamed(self, table: pa.Table) -> pa.Table:
-        return self._changed(table, self._rename, "data.rename applies") if self._rename else table
+        if not self._rename:
+            return table
+
+        def renamed(answer: str) -> str:
+            if self._rename.merges_keys(answer):
+                raise InputError(
+                    f"data.rename would give the answer {quoted(answer)} the same key twice. Choose another name."
+                )
+            if (new := self._rename(answer)) != answer and self._unused:
+                self._unused.difference_update(list(self._rename.names_in(answer)))
+            return new
+
+        return self._changed(table, renamed, "data.rename applies")
+
+    @property
+    def notes(self) -> list[str]:
+        unused = first_few([f'"{name}"' for name in sorted(self._unused)], _LISTED)
+        return self._notes + ([f"data.rename: no row has {unused}."] if unused else [])
 
     def respelled(self, table: pa.Table, rows: tables.Mask, answers: Answers) -> pa.Table:
         """The table itself if nothing changes. The spellings are counted in `rows`."""
@@ -72,7 +90,7 @@ class Relabeller:
             pairs = [
                 f"{quoted(_visible(old), 60)} is read as {quoted(_visible(new), 60)}" for old, new in examples.items()
             ]
-            self.notes.append(
+            self._notes.append(
                 printable(f"In {counted(count, 'row')} (first {first}), {what}: {first_few(pairs, _LISTED)}.")
             )
         return tables.read(stored)

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from tunegate.config.gate import Gate
 from tunegate.config.metrics import LIKELIHOODS
 from tunegate.config.schema import Pipeline
-from tunegate.data.convert import ColumnError
+from tunegate.data.columns.layouts import Precedent
 from tunegate.data.ingest import Records, ingest_check_data
-from tunegate.data.layouts import Precedent
+from tunegate.data.sheet_plan import ColumnError
 from tunegate.errors import InputError
 from tunegate.evaluation.comparison import check_sets
 from tunegate.evaluation.eval_set import EvalSet

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tunegate.config.schema import Pipeline
-from tunegate.data.layouts import NO_PRECEDENT, Precedent
+from tunegate.data.columns.layouts import NO_PRECEDENT, Precedent
 from tunegate.errors import TunegateError
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store.files import Stored

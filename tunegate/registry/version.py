@@ -12,8 +12,8 @@ from tunegate.answers.base import FreeText
 from tunegate.config.data import Columns
 from tunegate.config.methods import METHODS
 from tunegate.data.accounting import Rows
+from tunegate.data.columns.layouts import ColumnLayout, Precedent
 from tunegate.data.examples import Rendering
-from tunegate.data.layouts import ColumnLayout, Precedent
 from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.profile import Profile
 from tunegate.gate.sequential import Looks

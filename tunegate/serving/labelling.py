@@ -10,7 +10,7 @@ from tunegate.answers.renaming import Renaming
 from tunegate.config.data import Columns
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
-from tunegate.data.shapes.paths import find
+from tunegate.data.columns.paths import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.registry.pointer import mirrored_champion

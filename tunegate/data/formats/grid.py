@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice, repeat, zip_longest
+from itertools import chain, count, islice, repeat, takewhile, zip_longest
 from statistics import median_low
 from typing import Any
 
 from tunegate.config.data import Columns
 from tunegate.data.accounting import MARGIN, RowError, malformed
+from tunegate.data.columns.paths import recognised
+from tunegate.data.columns.profiles import CODE, DATE, FEWEST_ROWS, NUMBER, holds
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, Row, Sheet, too_large
 from tunegate.data.shapes.dialects import plain
-from tunegate.data.shapes.paths import recognised
-from tunegate.data.shapes.profiles import CODE, DATE, FEWEST_ROWS, NUMBER, holds
+from tunegate.data.shapes.values import is_placeholder
 
 HEADER_WITHIN = 30
 GridRow = tuple[int, Sequence[Any] | RowError]
@@ -79,14 +80,13 @@ def _named(name: str, keys: list[str], header: Sequence[str], rows: Iterable[Gri
         elif sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_RECORD_CHARACTERS:
             raise too_large(name, line)
         else:
-            yield line, dict(zip(keys, chain(cells, repeat("")), strict=False))
+            yield line, dict(zip(keys, cells if len(cells) >= len(keys) else chain(cells, repeat("")), strict=False))
 
 
 def _marking_margins(header: list[str], head: list[GridRow], rest: Iterator[GridRow]) -> Iterator[GridRow]:
     """The rows, with an error in place of each further header row and each footer."""
     top = _Pattern(head[_MOST_FURTHER_HEADERS:-_MOST_FOOTERS])
-    headers = [at for at, (_, cells) in enumerate(head[:_MOST_FURTHER_HEADERS]) if top.is_header(cells, header)]
-    start = max(headers, default=-1) + 1
+    start = top.headers(head[:_MOST_FURTHER_HEADERS], header)
     yield from _marked(head[:start], "a further header row")
     held = head[start:]
     while len(more := list(islice(rest, _COMPARED_ROWS))) == _COMPARED_ROWS:
@@ -110,15 +110,22 @@ class _Pattern:
         rows = [_texts(cells) for _, cells in body if not isinstance(cells, RowError) and _width(cells)]
         self._columns = list(zip_longest(*rows, fillvalue="")) if len(rows) >= FEWEST_ROWS else []
 
-    def is_header(self, cells: Sequence[Any] | RowError, header: list[str]) -> bool:
-        if isinstance(cells, RowError) or not self._columns:
-            return False
-        texts = _texts(cells)
-        if all(text.startswith("{") for text in texts):  # as Qualtrics describes its columns
-            return not any(column[0].startswith("{") for column in self._columns) and len(texts) > 1
-        if not any(NUMBER.fullmatch(text) or DATE.fullmatch(text) for text in texts):
-            return self._is_alien(texts) or list(map(plain, texts)) == list(map(plain, header)) != [""] * len(header)
-        return False
+    def headers(self, rows: list[GridRow], header: list[str]) -> int:
+        """How many of these first rows are headers too. A header has no number, and its words break the pattern."""
+        if not self._columns or any(isinstance(cells, RowError) for _, cells in rows):
+            return 0
+        grid = [_texts(cells) for _, cells in rows if not isinstance(cells, RowError)]
+        has_json = any(column[0].startswith("{") for column in self._columns)
+        for at, texts in enumerate(grid):
+            if len(texts) > 1 and all(text.startswith("{") for text in texts) and not has_json:
+                return at + 1  # Qualtrics ends its header so
+
+        def is_header(texts: list[str]) -> bool:
+            has_numbers = any(NUMBER.fullmatch(text) or DATE.fullmatch(text) for text in texts)
+            repeats = any(texts) and list(map(plain, texts)) == list(map(plain, header))
+            return repeats or (not has_numbers and self._is_alien(texts))
+
+        return sum(1 for _ in takewhile(is_header, grid))
 
     def footer_at(self, rows: list[GridRow]) -> int:
         """Where the footers start: rows that break the pattern, and below a blank row also remarks in one cell."""
@@ -131,7 +138,7 @@ class _Pattern:
             texts = _texts(cells)
             if not any(texts):
                 end, has_remarks = at, False
-            elif self._is_alien(texts):
+            elif self._is_alien(texts) and not self._is_whole(texts):
                 end = end if has_remarks else at
             elif is_wide and sum(map(bool, texts)) == 1:
                 has_remarks = True
@@ -139,21 +146,29 @@ class _Pattern:
                 break
         return end
 
+    def _is_whole(self, texts: list[str]) -> bool:
+        """Whether a row has a sentence where the others have prose, and something to go with it."""
+        cells = list(zip(chain(texts, repeat("")), self._columns, strict=False))
+        has_prose = any(
+            len(text.split()) > 2 and holds(list(filter(None, column))) == "prose" for text, column in cells
+        )
+        return has_prose and sum(bool(text) for text, _ in cells) > 1
+
     def _is_alien(self, texts: list[str]) -> bool:
-        """Whether a row has words in place of an id, or a cell of another form and a second unusual one.
+        """Whether a row has words in place of its number, or a cell of another form and a second unusual one.
 
         For a row that calls itself a total, one unusual cell will do.
         """
         other_forms = unusual = 0
-        for text, column in zip(chain(texts, repeat("")), self._columns, strict=False):
+        for at, (text, column) in enumerate(zip(chain(texts, repeat("")), self._columns, strict=False)):
             values = list(filter(None, column))
             content, forms = holds(values), set(map(_form, values))
-            if text and len(forms) == 1 and _form(text) not in forms:
-                if content == "id" and _form(text) is None:
+            if is_placeholder(text):
+                unusual += not text and all(column)
+            elif len(forms) == 1 and _form(text) not in forms:
+                if at == 0 and content == "id" and forms == {NUMBER} and _form(text) is None:
                     return True
                 other_forms += 1
-            elif not text:
-                unusual += all(column)
             else:
                 unusual += text not in values if content == "labels" else content == "prose" and " " not in text
         is_total = _TOTAL.fullmatch(next(filter(None, texts), ""))

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunegate.data.accounting import RowError, malformed
+from tunegate.data.columns.paths import find
 from tunegate.data.formats.delimited import read_delimited
 from tunegate.data.formats.json_rows import read_json
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, is_hidden
 from tunegate.data.formats.text import Decoded
-from tunegate.data.shapes.paths import find
 from tunegate.data.shapes.values import as_text
 from tunegate.errors import InputError
 from tunegate.wording import quoted

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunegate.data.accounting import MIN_ROWS, RowError, malformed, place
+from tunegate.data.columns.detection import listed
+from tunegate.data.columns.paths import recognised
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, cut_short, too_large
 from tunegate.data.formats.text import Decoded
-from tunegate.data.shapes.columns import listed
-from tunegate.data.shapes.paths import recognised
 from tunegate.data.shapes.turns import is_turn, turns_in
 from tunegate.data.shapes.values import parse_json, parse_json_at
 from tunegate.errors import InputError
@@ -127,8 +127,11 @@ def _rows_inside(file: File, value: Any) -> list[Any] | None:
         return None
     lists = dict(_lists_of_rows(value, ""))
     longest = max(lists.values(), key=len, default=[])
-    # A short list beside the rows describes them, as that of the labels does.
-    if len(rivals := [path for path, rows in lists.items() if 5 * len(rows) > len(longest)]) > 1:
+    # A short list with other keys only describes the rows, as that of the labels does.
+    rivals = [
+        path for path, rows in lists.items() if 5 * len(rows) > len(longest) or rows[0].keys() == longest[0].keys()
+    ]
+    if len(rivals) > 1:
         raise InputError(
             f"{file.name}: any of {listed(rivals)} could be its rows.\nSave the one to train on as a file of its own."
         )

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from tunegate.data.columns.paths import recognised
+from tunegate.data.columns.profiles import FEWEST_ROWS, USABLE_SHARE
 from tunegate.data.formats.delimited import read_delimited
-from tunegate.data.formats.grid import HEADER_WITHIN
 from tunegate.data.formats.json_rows import read_json
 from tunegate.data.formats.sheet import MAX_RECORD_CHARACTERS, File, Row, Sheet, too_large
 from tunegate.data.formats.text import Decoded
 from tunegate.data.shapes.dialects import HINTS
-from tunegate.data.shapes.paths import recognised
-from tunegate.data.shapes.profiles import FEWEST_ROWS, USABLE_SHARE
 
 _ABOUT_PARAGRAPHS = "In a .txt file, a row is a paragraph of plain text, up to a blank line. Save a table as .csv."
+_INSPECTED_LINES, _INSPECTED_CHARACTERS = 200, 100_000
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: ,(?= ))?\s*")
 _HEADING = re.compile(r"#{1,6}\s")
 _FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
@@ -31,7 +31,7 @@ def read_text(file: File) -> Iterator[Sheet]:
 
 def table_reader(file: File) -> Callable[[File], Iterator[Sheet]] | None:
     """The reader for a .txt file whose lines are rows: of fastText, of JSON, or of cells with a delimiter."""
-    head = [line.rstrip("\n") for line in islice(Decoded(file).lines(), HEADER_WITHIN)]
+    head = [line.rstrip("\n") for line in islice(Decoded(file).lines(), _INSPECTED_LINES)]
     lines = [line for line in head if line.strip()]
     if len(lines) < 2:
         return None
@@ -39,15 +39,17 @@ def table_reader(file: File) -> Callable[[File], Iterator[Sheet]] | None:
         return _read_fasttext
     if all(line.startswith('{"') and line.rstrip().endswith("}") for line in lines):
         return read_json
+    if not all(map(str.strip, head[head.index(lines[0]) :][: len(lines)])):  # blank lines part paragraphs
+        return None
     for delimiter in "\t,;|":
-        header, *rows = (row for row in csv.reader(head, delimiter=delimiter) if row)
+        header, *rows = (next(csv.reader([line[:_INSPECTED_CHARACTERS]], delimiter=delimiter)) for line in lines)
         if len(header) < 2 or sum(len(row) == len(header) for row in rows) < USABLE_SHARE * len(rows):
             continue
         are_names = all(len(name.split()) <= 3 for name in header)
         if are_names and any(HINTS(name) or recognised([name], file.data.columns) for name in header):
             return read_delimited
-        is_dense = len(lines) >= max(FEWEST_ROWS, len(head) - 1) and all(map(str.strip, header))
-        if is_dense and delimiter in "\t;" and not file.keeps_all:  # a table without a header, as far as is known
+        lacks_header = len(lines) >= FEWEST_ROWS and delimiter in "\t;" and all(map(str.strip, header))
+        if lacks_header and not file.keeps_all:
             return read_delimited
     return None
 

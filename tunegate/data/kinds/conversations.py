@@ -10,17 +10,17 @@ from typing import Any
 
 from tunegate.config.data import FIELD, Columns
 from tunegate.data.accounting import UNMARKED, RowError, malformed, unsure
+from tunegate.data.columns.detection import ShapeError, by_name, configured, detect, listed
+from tunegate.data.columns.marks import BAD_MARK, MARK
+from tunegate.data.columns.paths import Shape, columns_in, locate
+from tunegate.data.columns.profiles import Sample
 from tunegate.data.formats.readers import ROWS
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.questions import NoPromptError, is_blank, prompt_shape, question_of
 from tunegate.data.shapes.chats import Parts, chat_or_text, last_answer_alone, with_request
-from tunegate.data.shapes.columns import ShapeError, by_name, configured, detect, listed
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.dialects import MARKS
-from tunegate.data.shapes.marks import BAD_MARK, MARK
+from tunegate.data.shapes.dialects import MARKS, is_about_the_row
 from tunegate.data.shapes.pairs import pair_of
-from tunegate.data.shapes.paths import Shape, columns_in, locate
-from tunegate.data.shapes.profiles import Sample, is_about_the_row
 from tunegate.data.shapes.turns import listed_turns, role_of
 from tunegate.data.shapes.values import as_text, verdict_of
 from tunegate.records import Chat, Message, Record

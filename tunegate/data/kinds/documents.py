@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from tunegate.config.data import Columns, Data
 from tunegate.data import blocks
+from tunegate.data.columns.detection import text_column
+from tunegate.data.columns.profiles import Sample
 from tunegate.data.formats.readers import ROWS, Readers
 from tunegate.data.formats.sheet import File, Row, Sheet, cut_short
 from tunegate.data.formats.text import Decoded
 from tunegate.data.kinds.kind import Kind
 from tunegate.data.shapes.chats import text_of
-from tunegate.data.shapes.columns import text_column
 from tunegate.data.shapes.content import said_as_json
-from tunegate.data.shapes.profiles import Sample
 from tunegate.errors import InputError
 from tunegate.records import OPENING, TokenIds
 from tunegate.store.attachments import Collector, key_of

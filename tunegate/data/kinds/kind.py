@@ -7,10 +7,10 @@ from typing import Any
 
 from tunegate.config.data import Columns, Data
 from tunegate.data.blocks import Codes
+from tunegate.data.columns.paths import Shape
+from tunegate.data.columns.profiles import Sample
 from tunegate.data.formats.readers import Readers
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.paths import Shape
-from tunegate.data.shapes.profiles import Sample
 from tunegate.records import Record
 from tunegate.store.attachments import Attachments, Collector
 

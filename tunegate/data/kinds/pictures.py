@@ -10,14 +10,14 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tunegate.config.data import Columns
 from tunegate.data.accounting import RowError, malformed
+from tunegate.data.columns.detection import ShapeError, listed, text_column
+from tunegate.data.columns.paths import find
+from tunegate.data.columns.profiles import Sample
 from tunegate.data.formats.columnar import read_arrow, read_parquet
 from tunegate.data.formats.image_folder import read_image_folder
 from tunegate.data.formats.readers import Readers
 from tunegate.data.kinds.kind import Kind
-from tunegate.data.shapes.columns import ShapeError, listed, text_column
 from tunegate.data.shapes.content import Remark, said_as_json
-from tunegate.data.shapes.paths import find
-from tunegate.data.shapes.profiles import Sample
 from tunegate.errors import brief
 from tunegate.records import Picture
 from tunegate.store.attachments import Collector, key_of

@@ -32,10 +32,12 @@ from tunegate.data.shapes.turns import (
     unnested,
 )
 from tunegate.data.shapes.values import as_flag, as_json_object, as_text
-from tunegate.records import Chat, Record, Text
+from tunegate.records import Chat, Message, Record, Text
 from tunegate.wording import quoted
 
 Parts = dict[str, Any]
+_PLAIN_PARTS = {"prompt", "completion"}
+_MARKUP = re.compile(r"[<\[#\r]")
 _SEPARATOR = re.compile(r"\s+(?:#{3,}|-{3,}|={3,}|[-=]>)\s*\Z")
 _STOP_WORD = re.compile(r"\s+(?:END|STOP|#{3,})\s*\Z")
 _ENDS_IN_A_TOKEN = re.compile(rf"(?:{SEQUENCE_TOKEN})\Z")
@@ -64,15 +66,26 @@ def chat_of(parts: Parts, remark: Remark) -> Chat:
     if "messages" in parts:
         parts = with_request(parts, "messages")
         return with_turns(parts, _flagged(listed_turns(parts["messages"], "the messages"), parts.get("flags")), remark)
+    if (
+        parts.keys() == _PLAIN_PARTS
+        and _is_plain(prompt := parts["prompt"])
+        and _is_plain(answer := parts["completion"])
+    ):
+        return Chat(messages=[Message(role="user", content=prompt), Message(role="assistant", content=answer)])
     parts = without_separators(with_request(parts, "prompt"), remark)
     columns = {part.removeprefix(FIELD): cell for part, cell in parts.items() if part.startswith(FIELD)}
     if columns and not any(as_text(cell).strip() for cell in columns.values()):
         remark("all the cells of the answer are empty, which is trained as an object of nulls")
-    prompt = prompt_turns(parts, remark)
-    answer = answer_turns(
-        as_json_object(columns) if columns else parts["completion"], prompt, remark, parts.get("reasoning")
+    asked = prompt_turns(parts, remark)
+    said = answer_turns(
+        as_json_object(columns) if columns else parts["completion"], asked, remark, parts.get("reasoning")
     )
-    return with_turns(parts, _flagged(prompt + answer, parts.get("flags")), remark)
+    return with_turns(parts, _flagged(asked + said, parts.get("flags")), remark)
+
+
+def _is_plain(cell: Any) -> bool:
+    """Whether a cell is text in which no rule here can find anything. Most are, and take a fast path."""
+    return type(cell) is str and cell[:1].isalnum() and not _MARKUP.search(cell)
 
 
 def without_separators(parts: Parts, remark: Remark) -> Parts:
@@ -87,13 +100,12 @@ def without_separators(parts: Parts, remark: Remark) -> Parts:
     if not (is_spaced or "###" in prompt[-12:]):
         return parts
     separator = _SEPARATOR.search(prompt[-20:])
-    separator = separator if separator and (is_spaced or "\n" in separator[0]) else None
-    stop = _STOP_WORD.search(answer[-20:]) if isinstance(answer, str) and (is_spaced or separator) else None
-    if not (separator or stop):
+    if not (separator and (is_spaced or "\n" in separator[0])):
         return parts
-    remark("the prompt's separator or the answer's stop word is taken off, since the chat template has its own")
-    bare = {"prompt": prompt.removesuffix(separator[0]) if separator else prompt}
+    remark("the prompt's separator and any stop word are taken off, since the chat template has its own")
+    bare = {"prompt": prompt.removesuffix(separator[0])}
     if isinstance(answer, str):
+        stop = _STOP_WORD.search(answer[-20:])
         bare["completion"] = answer.removesuffix(stop[0] if stop else "").strip()
     return parts | bare
 

@@ -6,17 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tunegate.data.accounting import CUT_OFF, RowError, malformed, unsure
-from tunegate.data.shapes.dialects import ABOUT_THE_LOSS, ENDINGS, PART_KEYS, PARTS, TURN_KEYS, VERDICTS, is_rating
-from tunegate.data.shapes.profiles import is_about_the_row
+from tunegate.data.shapes.dialects import (
+    ABOUT_THE_LOSS,
+    ENDINGS,
+    PART_KEYS,
+    PARTS,
+    TURN_KEYS,
+    VERDICTS,
+    is_numbering,
+    is_rating,
+)
 from tunegate.data.shapes.turns import Turn, fields
-from tunegate.data.shapes.values import Typed, as_flag, as_object, as_switch, as_text, is_verdict
+from tunegate.data.shapes.values import as_flag, as_object, as_switch, as_text, is_verdict
 from tunegate.wording import quoted
 
 
 class TurnFlag(NamedTuple):
-    """A key of an answer that is not read, and whose value is a flag, a verdict or a rating."""
+    """A key of an answer that is not read, and whose value may be a flag, a verdict or a rating."""
 
-    key: str
+    keys: tuple[str, ...]
+    """The key, or that of an object and one inside it."""
     value: str
 
 
@@ -141,22 +150,26 @@ def is_trained(turn: Turn) -> bool:
 
 def is_private(turn: Turn) -> bool:
     """Whether a turn is a help desk's note, which the customer never saw."""
-    has = fields(turn, TURN_KEYS)
+    metadata = turn.get("metadata")
+    has = fields(metadata | turn if isinstance(metadata, dict) else turn, TURN_KEYS)
     return bool(as_switch(has.get("private"))) or as_switch(has.get("public")) is False
 
 
 def flags_of(turn: Turn) -> Iterator[TurnFlag]:
     """The flags of an answer that is trained. Raises if one of them says that it was cut off."""
-    metadata = [inner for key, inner in turn.items() if key.endswith("metadata") and isinstance(inner, dict)]
-    for key, value in (item for each in (turn, *metadata) for item in each.items()):
+    objects = {
+        key: inner for key, inner in turn.items() if isinstance(inner, dict) and TURN_KEYS(key) in (None, "label")
+    }
+    nested = [((key, name), value) for key, inner in objects.items() for name, value in inner.items()]
+    for keys, value in [*(((key,), value) for key, value in turn.items()), *nested]:
+        key, meaning = keys[-1], TURN_KEYS(keys[-1])
         if ENDINGS(key) == "why" and ENDINGS(value) == "cut":
             raise RowError(CUT_OFF, f'"{key}" is {quoted(value)}')
-        if type(value) in (int, float, Typed):
-            is_flag = is_rating(key) or (key.startswith(("is_", "has_")) and not TURN_KEYS(key))
-        else:
-            is_word = isinstance(value, str) and (as_switch(value) is not None or is_verdict(value))
-            is_flag = (
-                (is_word or isinstance(value, bool)) and TURN_KEYS(key) in (None, "role") and not is_about_the_row(key)
-            )
-        if is_flag:
-            yield TurnFlag(key, as_text(value))
+        if not isinstance(value, str | int | float) or is_numbering(key):
+            continue
+        text = as_text(value).strip()
+        is_honoured = meaning not in (None, "role") and (len(keys) == 1 or keys[0] == "metadata")
+        # Any small number is counted, so that a position which starts with 0 and 1 proves to be no flag.
+        is_flag = as_switch(text) is not None or is_verdict(text) or (text.isdecimal() and len(text) < 3)
+        if (is_flag and not is_honoured) or (is_rating(key) and not VERDICTS(value) and 0 < len(text) < 20):
+            yield TurnFlag(keys, text)

@@ -18,6 +18,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
+@lru_cache(maxsize=4096)
 def words_in(name: str) -> list[str]:
     """The words of a name, in snake case or camel case."""
     return plain(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name)).split("_")
@@ -183,5 +184,23 @@ STANDS_FOR_MEDIA = re.compile(r"\A<(?:image|audio|video)>|<(?:image|audio|video)
 """Matches a prompt that is about a picture or a sound, whatever the columns say."""
 
 
+@lru_cache(maxsize=4096)
 def is_rating(name: str) -> bool:
     return any(map(_RATINGS.fullmatch, words_in(name)[-2:])) and not ABOUT_THE_ROW.fullmatch(words_in(name)[-1])
+
+
+def is_about_the_row(name: str) -> bool:
+    """Whether a name is one of metadata, such as an id, an author or a split."""
+    last = next(reversed(words_in(name)), "")
+    return bool(ABOUT_THE_ROW.fullmatch(last) or ABOUT_THE_ROW.fullmatch(plain(name))) or MARKS(name) in (
+        "split",
+        "subset",
+        "is_test",
+        "is_train",
+    )
+
+
+@lru_cache(maxsize=4096)
+def is_numbering(name: str) -> bool:
+    """Whether 0 and 1 under this name are ids or positions. "flagged_by_user" is a flag, though."""
+    return is_about_the_row(name) and "by" not in words_in(name)[:-1]

@@ -10,7 +10,9 @@ from tunegate.data.accounting import RowError, malformed
 from tunegate.data.shapes.dialects import REVIEWS, VERDICTS
 
 MAX_NESTING = 64
-_SWITCHES = {"yes": True, "y": True, "x": True, "✓": True, "no": False, "n": False}
+_SWITCHES = dict.fromkeys("yes y t x checked ✓ ✔ ✔️ ✅ ja wahr oui vrai sí".split(), True)
+_SWITCHES |= dict.fromkeys("no n f unchecked ✗ ❌ nein falsch non faux".split(), False)
+_PLACEHOLDERS = {"", "-", "?", "n/a", "na", "nan", "null", "none", "unknown"}
 _THUMBS = {"👍": True, "👎": False, "-1": False, "-1.0": False}
 
 
@@ -116,6 +118,11 @@ def as_flag(value: Any) -> bool | None:
 def as_switch(value: Any) -> bool | None:
     """A flag, also as people type one."""
     return _SWITCHES.get(value.strip().lower(), as_flag(value)) if isinstance(value, str) else as_flag(value)
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether a cell of metadata says that it has no value."""
+    return text.lower() in _PLACEHOLDERS
 
 
 def verdict_of(cell: Any) -> bool | None:

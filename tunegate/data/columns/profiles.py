@@ -9,8 +9,16 @@ from statistics import median
 from typing import Any, Literal
 
 from tunegate.data.accounting import RowError
-from tunegate.data.shapes.dialects import ABOUT_THE_ROW, COLUMNS, HINTS, MARKS, RARER_COLUMNS, SPLITS, plain, words_in
-from tunegate.data.shapes.paths import Cells, as_step, cell_at
+from tunegate.data.columns.paths import Cells, as_step, cell_at
+from tunegate.data.shapes.dialects import (
+    COLUMNS,
+    HINTS,
+    MARKS,
+    RARER_COLUMNS,
+    SPLITS,
+    is_about_the_row,
+    words_in,
+)
 from tunegate.data.shapes.turns import is_turn, parsed
 from tunegate.data.shapes.values import as_switch, as_text, is_verdict
 from tunegate.records import UNSPACED
@@ -25,7 +33,6 @@ FEWEST_ROWS = 8
 """Fewer tell too little about a column, so its name decides."""
 USABLE_SHARE = 0.8
 _PROFILED_ROWS, _DEEPEST, _MOST_PLACES = 300, 7, 300
-_SPLIT_MARKS = ("split", "subset", "is_test", "is_train")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
 
@@ -172,12 +179,6 @@ def text_at(place: str, cells: Cells) -> str:
 def split_of(text: str) -> str | None:
     """`train` or `test`, if a cell says so, or starts so as in test_sft."""
     return SPLITS(text) or SPLITS(text.partition("_")[0])
-
-
-def is_about_the_row(name: str) -> bool:
-    """Whether a name is one of metadata, such as an id, an author or a split."""
-    last = next(reversed(words_in(name)), "")
-    return bool(ABOUT_THE_ROW.fullmatch(last) or ABOUT_THE_ROW.fullmatch(plain(name))) or MARKS(name) in _SPLIT_MARKS
 
 
 def _leaves(value: Any, path: str, name: str, depth: int) -> Iterator[tuple[str, str]]:

@@ -1,25 +1,26 @@
 """Side columns whose meaning is sure, such as a row's split, a thumb down or an image.
 
-Each is either honoured, or reported by name in a remark or an error. `data/flags.py` has those that are not sure.
+Each is either honoured, or reported by name in a remark or an error. `flags.py` has those that are not sure.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tunegate.data.accounting import CUT_OFF, MARKED_BAD, MARKED_TEST, RowError, unsure
-from tunegate.data.shapes.columns import BESIDE_A_PROMPT, by_name
+from tunegate.data.columns.detection import BESIDE_A_PROMPT, by_name
+from tunegate.data.columns.paths import Cells, Shape, cell_at, columns_in
+from tunegate.data.columns.profiles import NUMBER, Sample, split_of, text_at
 from tunegate.data.shapes.content import Remark
-from tunegate.data.shapes.dialects import COLUMNS, ENDINGS, MARKS, MEDIA_PLACEHOLDER, squashed
+from tunegate.data.shapes.dialects import COLUMNS, ENDINGS, MARKS, MEDIA_PLACEHOLDER, is_about_the_row, squashed
 from tunegate.data.shapes.options import OPTION_PART
-from tunegate.data.shapes.paths import Cells, Shape, cell_at, columns_in
-from tunegate.data.shapes.profiles import NUMBER, Sample, split_of, text_at
 from tunegate.data.shapes.values import as_flag, as_text, verdict_of
 from tunegate.records import Record, strings
 from tunegate.wording import quoted
 
 MARK, BAD_MARK = "mark", "bad mark"
 """The parts of a row that say whether its answer is good, or whether it is bad, for a method that learns from both."""
+_ROOT = re.compile(r"[.[]")
 _SHORTEST_PASSAGE = 30
 
 
@@ -27,7 +28,14 @@ class Marks:
     """The unread columns of rows that have one shape, sorted by what they may mean."""
 
     def __init__(
-        self, unread: Sequence[str], shape: Shape, sample: Sample, *, is_configured: bool, is_training: bool
+        self,
+        unread: Sequence[str],
+        shape: Shape,
+        sample: Sample,
+        ignore: Collection[str],
+        *,
+        is_configured: bool,
+        is_training: bool,
     ) -> None:
         """With `is_configured` (`data.columns` is set), an unread part of the prompt is a remark and not an error."""
         self._is_configured = is_configured
@@ -50,12 +58,7 @@ class Marks:
         free = (place for place in leaves if set(columns_in(place, sample.names)) <= set(unread))
         splits = [place for place in free if MARKS(leaves[place]) == "split" or sample.column(place).is_split]
         self._splits = {place: MARKS(leaves[place]) for place in splits} if is_training else {}
-        self._endings = [
-            place for place, key in leaves.items() if ENDINGS(key) == "why" and place not in shape.values()
-        ]
-        # OpenAI's Responses API has it in an object that is null for a whole answer.
-        details = (re.match(r"(.*\.)?incomplete_details", place) for place in leaves)
-        self._endings += {f"{found[0]}.reason" for found in details if found}
+        self._endings = _endings(leaves, unread, shape, ignore)
         verdicts = map(sample.column, self._of("is_good", "is_bad", "label", "rating"))
         self.honoured = {*splits, *(each.place for each in verdicts if None not in map(verdict_of, each.values))}
         """The places whose values need no further question."""
@@ -118,6 +121,20 @@ class Marks:
 
     def _of(self, *meanings: str) -> list[str]:
         return [name for meaning in meanings for name in self._named.get(meaning, ())]
+
+
+def _endings(leaves: dict[str, str], unread: Sequence[str], shape: Shape, ignore: Collection[str]) -> list[str]:
+    """The places that say why the answer ended: a column, or a key in the answer's own column or the row's metadata."""
+    holders = [_ROOT.split(shape[part])[0] for part in ("completion", "chosen", "messages") if part in shape]
+    own = [
+        place
+        for place, key in leaves.items()
+        if place in unread or _ROOT.split(place)[0] in holders or is_about_the_row(_ROOT.split(place)[0])
+        if not (place in ignore or key in ignore or place in shape.values())
+    ]
+    # OpenAI's Responses API has it in an object that is null for a whole answer.
+    details = {f"{found[0]}.reason" for place in own if (found := re.match(r"(.*\.)?incomplete_details", place))}
+    return [*(place for place in own if ENDINGS(leaves[place]) == "why"), *details]
 
 
 def _spelt(cell: Any) -> str:

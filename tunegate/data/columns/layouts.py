@@ -6,8 +6,9 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from tunegate.config.data import Columns
-from tunegate.data.shapes.columns import ShapeError, listed
-from tunegate.data.shapes.paths import Shape, columns_in, find, locate
+from tunegate.data.columns.detection import HELD, ShapeError, listed
+from tunegate.data.columns.paths import Shape, columns_in, find, locate
+from tunegate.data.columns.profiles import FEWEST_ROWS, Sample
 
 _MOST_LAYOUTS = 50
 
@@ -17,6 +18,8 @@ class ColumnLayout(BaseModel):
 
     parts: Shape
     unread: list[str]
+    has_prose: bool = False
+    """Whether the prompts were prose."""
 
     def within(self, names: Collection[str], parts: Collection[str] | None = None) -> Shape:
         """The place among these columns of each part that has one."""
@@ -47,7 +50,7 @@ def distinct(layouts: Sequence[ColumnLayout]) -> list[ColumnLayout]:
 def matching_layout(layouts: Sequence[ColumnLayout], names: Collection[str]) -> ColumnLayout | None:
     """The layout with answers that these columns have all the parts of, by their own names. None if unclear."""
     fitting = [
-        ColumnLayout(parts=shape, unread=sorted(layout.unread_among(names)))
+        layout.model_copy(update={"parts": shape, "unread": sorted(layout.unread_among(names))})
         for layout in layouts
         if len(shape := layout.within(names)) == len(layout.parts) and _has_answers(shape)
     ]
@@ -66,6 +69,17 @@ def closest(fitting: Sequence[ColumnLayout]) -> ColumnLayout | None:
         if best and all(explained(each) < explained(best) or each.parts == best.parts for each in fitting)
         else None
     )
+
+
+def require_same_content(layout: ColumnLayout, sample: Sample) -> None:
+    """Refuse a known table whose prompts have turned into ids or labels, as when its columns have shifted."""
+    if layout.has_prose and len(sample.rows) >= FEWEST_ROWS:
+        prompt = sample.column(layout.parts["prompt"])
+        if prompt.is_usable and prompt.holds in ("id", "date", "flag", "verdict", "labels"):
+            raise ShapeError(
+                f"{listed([prompt.place])} holds {HELD[prompt.holds]}, where the champion read prose as the prompt.\n"
+                "See whether the columns have shifted. If this is meant, name them in data.columns."
+            )
 
 
 def require_no_stand_in(shape: Shape, layouts: Sequence[ColumnLayout], names: Collection[str]) -> None:

@@ -4,7 +4,7 @@ The result is a `Shape`, which maps each part of a record to a column or a JMESP
 "question", "completion": "reply.text"}. `detect` goes through these steps:
 
 - If `data.columns` is set, it is used as given, and nothing is inferred.
-- Column names are looked up in the synonym tables of `dialects.py`. A name with other common meanings, such as
+- Column names are looked up in the synonym tables of `shapes/dialects.py`. A name with other common meanings, such as
   "article" or "options", counts only if the cell looks the part.
 - The reading that the names give stands only if no other fits the columns' content as well (`readings.py`).
 - If the names give none, the cells are searched for chat turns, as in a log, and then for texts with labels.
@@ -20,27 +20,29 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tunegate.config.data import Columns
+from tunegate.data.columns.paths import Cells, Shape, columns_in, locate
+from tunegate.data.columns.profiles import Sample
+from tunegate.data.columns.readings import is_plain_text, is_still_likeliest, labelled_texts, rivals
 from tunegate.data.shapes.dialects import (
     COLUMNS,
     RARER_COLUMNS,
     RIGHT_OPTION,
     ROLES,
     TURN_KEYS,
+    is_about_the_row,
     plain,
 )
 from tunegate.data.shapes.options import OPTION_PART, option_columns, options_in
-from tunegate.data.shapes.paths import Cells, Shape, columns_in, locate
-from tunegate.data.shapes.profiles import Sample, is_about_the_row
-from tunegate.data.shapes.readings import is_plain_text, labelled_texts, rivals
 from tunegate.data.shapes.turns import ANSWERING, role_of, turns_in
 from tunegate.wording import did_you_mean, first_few
 
 BESIDE_A_PROMPT = ("input", "passage", "options", "system", "history", "tools")
 # The names of metadata columns. Next to `text`, any other column might be its answer.
 _ABOUT_THE_PAIR = re.compile("chosen|rejected|score|rating|margin")
+_CHAIN_OF_THOUGHT = re.compile(r"(?<![a-z])cot(?![a-z])|chain_?of_?thought")
 _SHORTEST_PASSAGE = 20
-_HELD = {"id": "ids", "date": "dates", "flag": "flags", "verdict": "verdicts", "labels": "a few repeated values"}
-_HELD |= {"words": "single words", "list": "lists", "prose": "prose", "nothing": "nothing"}
+HELD = {"id": "ids", "date": "dates", "flag": "flags", "verdict": "verdicts", "labels": "a few repeated values"}
+HELD |= {"words": "single words", "list": "lists", "prose": "prose", "nothing": "nothing"}
 _REQUIRED = ("prompt", "completion", "messages", "text", "chosen", "rejected")
 
 
@@ -162,18 +164,23 @@ def detect(sample: Sample, columns: Columns | None, ignore: Collection[str], *, 
 def _by_names(sample: Sample, found: dict[str, list[str]], ignore: Collection[str]) -> Shape:
     """The reading with the columns in `found`, unless the columns' content speaks for another."""
     unnamed = (sample.column(name) for name in sample.names if not (COLUMNS(name) or name in ignore))
-    found["reasoning"] = found["reasoning"] or [c.place for c in unnamed if (c.hint, c.holds) == ("reasoning", "prose")]
+    thoughts = [] if found["reasoning"] else [c.place for c in unnamed if (c.hint, c.holds) == ("reasoning", "prose")]
+    found["reasoning"] += [name for name in thoughts if _CHAIN_OF_THOUGHT.search(plain(name))]
     found["prompt"].sort(key=lambda name: not sample.column(name).is_varied)
     options = [part for part in found if part.startswith(OPTION_PART)]
     shape = _one_each(found, "prompt", "completion", "reasoning", *BESIDE_A_PROMPT, *options)
+    if thoughts and "reasoning" not in shape:  # a reviewer may have thoughts too
+        problem = f"{listed(thoughts[:1])} may or may not be the reasoning that leads to the answer."
+        raise ShapeError(problem, shape | {"reasoning": thoughts[0]}, shape)
     are_turns = any(turns_in(sample.first[shape[part]]) for part in ("prompt", "completion"))
     if not are_turns and (others := rivals(shape, sample, ignore)[:3]):
         differing = [shape[part] for part in shape if any(other.get(part) != shape[part] for other in others)]
         differing += [name for other in others for name in other.values() if name not in shape.values()]
         held = "; ".join(
-            f"{listed([name])} holds {_HELD[sample.column(name).holds]}" for name in dict.fromkeys(differing)
+            f"{listed([name])} holds {HELD[sample.column(name).holds]}" for name in dict.fromkeys(differing)
         )
-        raise ShapeError(f"the columns can be read in more than one way: {held}.", *others, shape)
+        readings = [shape, *others] if is_still_likeliest(shape, others, sample) else [*others, shape]
+        raise ShapeError(f"the columns can be read in more than one way: {held}.", *readings)
     return shape
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tunegate.data.accounting import RowError
-from tunegate.data.shapes.columns import BESIDE_A_PROMPT, ShapeError, by_name, with_named_parts
-from tunegate.data.shapes.dialects import COLUMNS, ROLES
+from tunegate.data.columns.detection import BESIDE_A_PROMPT, ShapeError, by_name, with_named_parts
+from tunegate.data.columns.paths import Cells, Shape
+from tunegate.data.columns.profiles import USABLE_SHARE, Sample
+from tunegate.data.columns.readings import likely
+from tunegate.data.shapes.dialects import COLUMNS, ROLES, is_about_the_row
 from tunegate.data.shapes.options import OPTION_PART
-from tunegate.data.shapes.paths import Cells, Shape
-from tunegate.data.shapes.profiles import USABLE_SHARE, Sample, is_about_the_row
-from tunegate.data.shapes.readings import likely
 from tunegate.data.shapes.turns import listed_turns
 from tunegate.records import Record, gist
 from tunegate.wording import quoted
@@ -28,7 +28,8 @@ def advice(error: ShapeError, sample: Sample, read: Reader, *, pairs: bool) -> t
     if not error.readings and _is_data(names, rows):
         return (
             "Its first row looks like the others, as if the file had no header. Add a line above it that names the "
-            "columns, as in: prompt,answer\nIf it is the header, name the prompt and completion in data.columns."
+            "columns, as in: prompt,answer (with the file's own delimiter)\n"
+            "If it is the header, name the prompt and completion in data.columns."
         ), []
     lines, offered = list[str](), []
     for reading in error.readings or _readings(sample, pairs):

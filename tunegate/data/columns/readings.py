@@ -6,9 +6,9 @@ id, a date or a verdict, which are about a row.
 
 from collections.abc import Collection, Iterator
 
-from tunegate.data.shapes.dialects import COLUMNS, HINTS, plain
-from tunegate.data.shapes.paths import Shape
-from tunegate.data.shapes.profiles import FEWEST_ROWS, NUMBER, Column, Sample, is_about_the_row
+from tunegate.data.columns.paths import Shape
+from tunegate.data.columns.profiles import FEWEST_ROWS, NUMBER, Column, Sample
+from tunegate.data.shapes.dialects import COLUMNS, HINTS, is_about_the_row, plain
 
 _ANSWERS = ("completion", "label")
 _PROMPTS = ("prompt", "text")
@@ -29,6 +29,14 @@ def rivals(shape: Shape, sample: Sample, ignore: Collection[str]) -> list[Shape]
     if stray and _is_message(read["prompt"]):
         found.append({part: place for part, place in shape.items() if part not in stray})
     return found
+
+
+def is_still_likeliest(shape: Shape, others: list[Shape], sample: Sample) -> bool:
+    """Whether a reading beats its rivals: a question may well ask for a date or a verdict, and have a category."""
+    is_asked = COLUMNS(shape["prompt"]) == "prompt" and sample.column(shape["completion"]).holds in ("date", "verdict")
+    return is_asked and all(
+        each["prompt"] == shape["prompt"] and plain(each["completion"]) != "label" for each in others
+    )
 
 
 def _other_prompts(read: dict[str, Column], unread: list[Column]) -> Iterator[Shape]:
@@ -81,6 +89,9 @@ def labelled_texts(sample: Sample, taken: Collection[str]) -> Shape | None:
     if len(texts) != 1 or len(classes) != 1 or texts[0].hint not in (*_PROMPTS, "input") or classes[0].hint != "label":
         return None
     [labels] = classes
+    others = [each for each in columns if each not in (*texts, *classes) and not each.is_twin_of(labels)]
+    if any(map(_may_matter, others)):
+        return None
     repeats = len(set(labels.values)) <= 0.9 * len(labels.values) or is_small
     is_filled = 2 * len(labels.values) > len(labels.cells)
     fits = repeats and is_filled and labels.holds not in ("list", "date", "id")
@@ -122,10 +133,13 @@ def likely(sample: Sample, beside: Collection[str], stand_ins: list[str], *, pai
         return []
     prompt, rest = prompts[0], [each for each in others if each is not prompts[0]]
     texts = list(filter(_is_message, rest))
+    hinted = [each for each in columns if each.hint in _ANSWERS]
     start = {"prompt": prompt.place}
     if [each.hint for each in texts] == ["input"]:
         start["input"] = texts.pop().place
-    hinted = [each for each in columns if each.hint in _ANSWERS]
+    elif hinted and (spans := [each for each in rest if each.holds in ("words", "labels") and prompt.contains(each)]):
+        start["input"] = spans[0].place  # such as the aspect that a sentiment is about
+        rest.remove(spans[0])
     if replies := list(filter(_is_message, hinted)):
         return [start | {"completion": each.place} for each in replies[:_ADVISED]]
     labels = _labels(hinted, rest) or [each for each in usable if each.holds == "labels" and prompt.hint == "text"]
@@ -157,6 +171,13 @@ def _flat(sample: Sample, taken: Collection[str]) -> list[Column]:
 
 def _is_message(column: Column) -> bool:
     return column.holds == "prose" and column.is_varied and column.hint != "reasoning"
+
+
+def _may_matter(column: Column) -> bool:
+    """Whether a column has words, which the label may depend on or be corrected by. Flags are asked about later."""
+    words = {value for value in column.values if not NUMBER.fullmatch(value) and value not in ("[]", "{}")}
+    is_constant = len(set(column.cells)) == 1
+    return bool(words) and not is_constant and column.holds not in ("flag", "verdict")
 
 
 def _asks(column: Column) -> bool:
