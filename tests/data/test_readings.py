@@ -349,6 +349,7 @@ def test_folders_of_documents_are_asked_about_and_one_for_unlabelled_texts_is_no
     [
         ("t.txt", "".join(f"{row['text']}\n" for row in TICKETS), "a row is a paragraph"),
         ("t.txt", FRAME.to_csv(sep="\t", index=False, header=False), "no header"),
+        ("t.csv", FRAME.assign(label="").to_csv(index=False), 'the first rows have nothing in "label"'),
         ("t.md", "".join(f"{row['text']}\n" for row in TICKETS), "a row is a section"),
         ("t.json", json.dumps({"question": ["a", "b"], "answer": ["c"]}), "t.json has 1 row. In JSON, a row is an"),
         ("t.json", json.dumps({"may": TICKETS, "june": TICKETS[:3]}), 'any of "may", "june" could be its rows'),

@@ -149,16 +149,19 @@ def detect(sample: Sample, columns: Columns | None, ignore: Collection[str], *, 
         return _by_names(sample, found, ignore)
     if found["text"] and is_plain_text(found["text"][0], sample, ignore):
         return _one_each(found, "text")
-    prompts = found["prompt"] + found["input"] + found["text"]
-    if found["completion"]:
-        missing = "prompt"
-    elif prompts:
-        missing = "answer"
-    else:
-        missing = "prompt or answer"
-    if missing == "answer" and any(sample.column(name).hint == "label" for name in names):
-        raise ShapeError(f"cannot be sure of the answer column among {listed(names)}.", needs_advice=True)
-    raise ShapeError(f"no {missing} column among {listed(names)}.", needs_advice=True)
+    raise ShapeError(_what_is_missing(sample, found), needs_advice=True)
+
+
+def _what_is_missing(sample: Sample, found: dict[str, list[str]]) -> str:
+    profiles, among = list(map(sample.column, sample.names)), f"column among {listed(sample.names)}"
+    has_labels = any(each.hint == "label" for each in profiles)
+    if empty := [each.place for each in profiles if each.hint in ("text", "prompt", "label") and not each.values]:
+        return f"no prompt or answer {among}, since the first rows have nothing in {listed(empty)}."
+    if found["completion"] or (has_labels and not any(each.is_varied for each in profiles)):
+        return f"no prompt {among}."
+    if not found["prompt"] + found["input"] + found["text"]:
+        return f"no prompt or answer {among}."
+    return f"cannot be sure of the answer {among}." if has_labels else f"no answer {among}."
 
 
 def _by_names(sample: Sample, found: dict[str, list[str]], ignore: Collection[str]) -> Shape:

@@ -39,7 +39,7 @@ def table_reader(file: File) -> Callable[[File], Iterator[Sheet]] | None:
         return _read_fasttext
     if all(line.startswith('{"') and line.rstrip().endswith("}") for line in lines):
         return read_json
-    if not all(map(str.strip, head[head.index(lines[0]) :][: len(lines)])):  # blank lines part paragraphs
+    if len(lines) < USABLE_SHARE * len(head):  # blank lines part paragraphs
         return None
     for delimiter in "\t,;|":
         header, *rows = (next(csv.reader([line[:_INSPECTED_CHARACTERS]], delimiter=delimiter)) for line in lines)
@@ -48,7 +48,9 @@ def table_reader(file: File) -> Callable[[File], Iterator[Sheet]] | None:
         are_names = all(len(name.split()) <= 3 for name in header)
         if are_names and any(HINTS(name) or recognised([name], file.data.columns) for name in header):
             return read_delimited
-        lacks_header = len(lines) >= FEWEST_ROWS and delimiter in "\t;" and all(map(str.strip, header))
+        lacks_header = (
+            len(lines) >= max(FEWEST_ROWS, len(head) - 1) and delimiter in "\t;" and all(map(str.strip, header))
+        )
         if lacks_header and not file.keeps_all:
             return read_delimited
     return None
