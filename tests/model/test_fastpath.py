@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -274,3 +275,23 @@ def test_passes_hold_each_unit_once_and_fit_a_row(sequences, row_tokens, size):
 def test_passes_are_even_and_go_round_the_workers(row_tokens, workers, counts):
     units = [examples_of([[n] * 11]) for n in range(12)]
     assert list(map(len, cut(units, row_tokens, workers))) == counts
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_block_attention_is_exact_as_a_gpu_calls_it_and_never_passes_a_mask_with_grouped_keys(
+    tmp_path, monkeypatch, architecture
+):
+    calls, stock = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noted(query, key, value, mask, **options):
+        calls.append((query.shape[1] == key.shape[1], "enable_gqa" in options, mask.stride(-2) % 8))
+        return stock(query, key, value, mask, **options)
+
+    monkeypatch.setattr(attention, "_TAKES_GROUPED_KEYS", ())
+    monkeypatch.setattr(
+        attention, "functional", SimpleNamespace(scaled_dot_product_attention=noted, pad=torch.nn.functional.pad)
+    )
+    model = adapted(load(tmp_path, architecture))
+    assert model.config.num_attention_heads > model.config.num_key_value_heads
+    assert error_of(model, Fused(1000), 5) < 1e-4
+    assert set(calls) == {(True, False, 0)}

@@ -1,7 +1,11 @@
+import gc
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from gradients import load
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig, LlamaConfig, Qwen2Config, Qwen3MoeConfig
 
@@ -162,7 +166,8 @@ def test_a_gpu_that_computes_gets_half_precision_and_nf4(monkeypatch, has_bf16, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     monkeypatch.setattr(torch, "ones", lambda *shape, device: torch.zeros(shape))
-    assert choose_device() == Device("cuda", dtype)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    assert (choose_device(), torch.backends.cuda.cudnn_sdp_enabled()) == (Device("cuda", dtype), False)
     assert (choose_device().quantization("auto"), CPU.quantization("auto")) == ("nf4", "none")
 
 
@@ -177,3 +182,37 @@ def test_a_gpu_that_computes_gets_half_precision_and_nf4(monkeypatch, has_bf16, 
 def test_a_model_whose_layers_differ_or_whose_settings_are_unset_is_measured(family, changes):
     size = memory.Size.of(AutoConfig.for_model(family, num_hidden_layers=2, **changes))
     assert (size.key_width > 0, size.linear_features > 0) == (True, True)
+
+
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+@pytest.mark.parametrize(("gibibytes", "dtype"), [(14.5, torch.float16), (22, torch.bfloat16)], ids=["t4", "l4"])
+@pytest.mark.parametrize("longest", [300, 1000])
+def test_rollouts_get_the_memory_that_training_passes_use(gibibytes, dtype, longest):
+    size = memory.Size.of(LlamaConfig(**LLAMA_8B))
+    budget = memory.Budget(size, Device("cuda", dtype), int(gibibytes * GIB), longest, nf4=True, rank=16)
+    found = budget.plan(fused=True)
+    assert found.cached_tokens >= 64 * 256
+    weights = 0.5 * size.linear_parameters + 2 * (size.parameters - size.linear_parameters)
+    assert weights + (found.cached_tokens + found.row_tokens) * budget.cache_bytes() < 0.9 * budget.free
+
+
+def test_4_bit_weights_are_gone_before_free_memory_is_measured(tmp_path):
+    gc.disable()
+    try:
+        model = load(tmp_path, "llama", "nf4")
+        weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+        del model
+        assert weight() is not None
+        CPU.free_bytes()
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_mac_has_bf16_instructions_and_no_onednn_and_trains_in_fp32(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    assert hardware.training_device("auto") == CPU

@@ -19,11 +19,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import AttentionInterface, DynamicCache
 
 from tunegate.engine.completion import Request
-from tunegate.fastpath.attention import additive, ancestry, attention_mask, windows
+from tunegate.fastpath.attention import additive, ancestry, attention_mask, for_groups, stock_attention, windows
 from tunegate.fastpath.losses import Model, takes
 from tunegate.fastpath.packing import pack_tokens
 from tunegate.store import tables
@@ -137,8 +136,8 @@ def _attend(
         state.cache[index] = (k[:, :, first:], v[:, :, first:]) if first else (k, v)
         own = batch.mask(q, k, window)
         if is_plain:
-            mixed = functional.scaled_dot_product_attention(q, k, v, own, scale=options.get("scaling"), enable_gqa=True)
-            outputs.append(mixed.transpose(1, 2))
+            own = None if own is None else for_groups(own, q.shape[1] // k.shape[1])
+            outputs.append(stock_attention(q, k, v, own, scale=options.get("scaling")).transpose(1, 2))
         else:  # soft-capping and attention sinks are in the family's own function
             outputs.append(
                 sys.modules[type(layer).__module__].eager_attention_forward(layer, q, k, v, own, **options)[0]

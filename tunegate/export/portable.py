@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tunegate.store.files import atomic
+
 Json = dict[str, Any]
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _OLD_NAMES = {"gpt_neox": _NEOX, "gpt_neox_japanese": _NEOX, "qwen3_moe": {"num_local_experts": "num_experts"}}
@@ -19,7 +21,8 @@ _OLD_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 def make_portable(folder: Path) -> None:
     for name, content in portable_files(folder).items():
-        (folder / name).write_bytes(content)
+        with atomic(folder / name) as partial:
+            partial.write_bytes(content)
 
 
 def portable_files(folder: Path) -> dict[str, bytes]:

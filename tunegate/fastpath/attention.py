@@ -28,6 +28,7 @@ from tunegate.fastpath.packing import Row
 
 _QUERIES = 64
 _FLEX_BLOCK = 128
+_TAKES_GROUPED_KEYS, _MASK_ALIGNMENT = ("cpu",), 16
 
 
 def sees(ends_N: Tensor, depths_N: Tensor, window: int | None) -> Callable[[Tensor, Tensor], Tensor]:
@@ -90,14 +91,40 @@ class Blocks:
             additive(visible(own_Q[:, None], seen_K), like.dtype).to(like.device) for own_Q, seen_K in blocks
         ]
         self._seen = torch.cat([seen_K for _, seen_K in blocks]).to(like.device)
+        self._for_groups: dict[int, list[Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Tensor:
+        group = query.shape[1] // key.shape[1]
+        if not cap and group not in self._for_groups:
+            self._for_groups[group] = [for_groups(mask, group) for mask in self._masks]
         query_counts, key_counts = ([mask_QK.shape[side] for mask_QK in self._masks] for side in (-2, -1))
         keys, values = (each.index_select(0, self._seen).split(key_counts) for each in (key, value))
-        stock = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
-        attend: Any = partial(_capped_attention, scale=scale, cap=cap) if cap else stock
-        blocks = zip(query.split(query_counts), keys, values, self._masks, strict=True)
+        attend: Any = partial(_capped_attention, scale=scale, cap=cap) if cap else partial(stock_attention, scale=scale)
+        blocks = zip(
+            query.split(query_counts), keys, values, self._masks if cap else self._for_groups[group], strict=True
+        )
         return torch.cat([_by_node(attend(_by_head(q), _by_head(k), _by_head(v), mask)) for q, k, v, mask in blocks])
+
+
+def stock_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scale: float | None) -> Tensor:
+    """torch's attention on tensors of shape (1, heads, tokens, features), under a mask from `for_groups`.
+
+    On CUDA, only the math kernel takes both a mask and grouped keys, and it keeps all the scores for the backward pass.
+    So there the heads that share a key become one head with more queries, which the memory-efficient kernel takes.
+    """
+    if mask is None or query.device.type in _TAKES_GROUPED_KEYS:
+        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    folded = query.reshape(1, key.shape[1], -1, query.shape[-1])
+    mixed = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+    return mixed.reshape(*query.shape[:-1], value.shape[-1])
+
+
+def for_groups(mask: Tensor, heads_to_a_key: int) -> Tensor:
+    """An additive mask as `stock_attention` takes it. Its rows are aligned, or each layer would keep a padded copy."""
+    if mask.device.type in _TAKES_GROUPED_KEYS:
+        return mask
+    keys = mask.shape[-1]
+    return functional.pad(mask.repeat(1, 1, heads_to_a_key, 1), (0, -keys % _MASK_ALIGNMENT))[..., :keys]
 
 
 def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, cap: float) -> Tensor:

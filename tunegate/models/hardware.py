@@ -1,5 +1,6 @@
 """The device to compute on, and the memory that is free there."""
 
+import gc
 import logging
 import timeit
 from contextlib import suppress
@@ -45,6 +46,7 @@ class Device:
             torch.cuda.synchronize()
 
     def free_bytes(self) -> int:
+        gc.collect()  # 4-bit weights are in a reference cycle, so they outlive the last use of their model
         if self.kind == "cuda":
             torch.cuda.empty_cache()  # or a model that this process has finished with would count as used
             return torch.cuda.mem_get_info()[0]
@@ -80,6 +82,8 @@ def choose_device() -> Device:
     except (RuntimeError, AssertionError) as error:
         logger.warning("Using the CPU, because a product on the GPU failed: %s", brief(error))
         return CPU
+    # An H100 would prefer cuDNN's attention, which plans anew for each length, and no two rows here have the same.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return Device("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
 
 
@@ -100,9 +104,9 @@ def training_device(precision: Precision, resumed_in: str | None = None) -> Devi
 
 
 def _cpu_has_bf16() -> bool:
-    """Without the instructions, or barred from them, oneDNN emulates bf16, which is far slower."""
-    has = torch.cpu.get_capabilities()
-    return any(map(has.get, ("amx_bf16", "avx512_bf16", "bf16"))) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """Without the instructions, or barred from them, oneDNN emulates bf16, which is far slower. macOS has no oneDNN."""
+    has_instructions = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16", "bf16")))
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _is_bf16_faster() -> bool:

@@ -179,18 +179,31 @@ class Budget:
             if (room := int((self.free - fixed) / per_token)) >= least:
                 room = room if self._trains else max(least, room // 2)  # the rest is for the answers that are generated
                 tokens = min(room, self.longest + _EXTRA_ROW_TOKENS[kind])
-                needed = int(fixed + max(tokens, least) * per_token)
-                # Generation computes logits only for the last position, so their memory is free for the KV cache.
-                spare = self.free - needed + tokens * self._logit_bytes(fused) * _ALLOCATOR_SLACK
-                cached = int(spare / (self.cache_bytes() * _ALLOCATOR_SLACK))
-                return Plan(tokens, recompute, min(cached, _CACHED_TOKENS[kind]))
+                return Plan(tokens, recompute, self._cached_tokens(max(tokens, least)))
         return None
+
+    def _cached_tokens(self, row_tokens: int) -> int:
+        """The room for the KV cache of generated tokens, beside one row of prompts.
+
+        Generation never runs during a training pass, so it has the memory of that pass's activations. It computes
+        logits only for the last position.
+        """
+        spare = (self.free - self._fixed_bytes()) / _ALLOCATOR_SLACK - row_tokens * self._inference_bytes()
+        return max(0, min(int(spare / self.cache_bytes()), _CACHED_TOKENS[self.device.kind]))
+
+    def _stock_bytes(self) -> int:
+        """What the stock model keeps of one token for its backward pass. Adapters keep their inputs in fp32."""
+        return (self.size.linear_features + sum(self.size.recurrent_widths) * _RECURRENT_FLOATS) * 4
+
+    def _inference_bytes(self) -> float:
+        """The bytes of one token in a pass without gradients: one layer's activations, and its keys and values."""
+        return self._stock_bytes() / self.size.layers + self.cache_bytes()
 
     def _costs(self, fused: bool) -> Iterator[tuple[bool, float, float]]:
         """Fastest first: whether activations are recomputed, the fixed bytes, and the bytes for each token."""
         size, item = self.size, self.device.dtype.itemsize
         recurrences = [width * _RECURRENT_FLOATS * 4 for width in size.recurrent_widths]
-        stock = size.linear_features * 4 + sum(recurrences)  # the adapters keep their inputs in fp32
+        stock = self._stock_bytes()
         # The fused path recomputes its recurrences, one at a time.
         kept = size.linear_features * item * _FUSED_SHARE + max(recurrences, default=0) if fused else stock
         # peft adds the update to a copy of a layer's experts, which the backward pass needs again.
@@ -198,7 +211,7 @@ class Budget:
         if self._trains:
             choices = [(False, copies, kept), (True, 0, 2 * stock / size.layers + size.layers * size.width * item)]
         else:
-            choices = [(False, 0, stock / size.layers + self.cache_bytes())]
+            choices = [(False, 0, self._inference_bytes())]
         for recompute, fixed, each in choices:
             yield recompute, self._fixed_bytes() + fixed, (each + self._logit_bytes(fused)) * _ALLOCATOR_SLACK
 

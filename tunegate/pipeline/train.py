@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,12 +42,21 @@ from tunegate.registry.version import (
     VersionFolder,
 )
 from tunegate.store import tables
-from tunegate.store.files import atomic, digest, remove
+from tunegate.store.files import Stored, atomic, digest, flush, remove
 from tunegate.store.home import Home
-from tunegate.training.job import TrainJob
+from tunegate.training.job import Training, TrainJob
 from tunegate.worker.trainer import OnStep, Trainer
 
 logger = logging.getLogger(__name__)
+_RESULT = "result.json"
+
+
+class _Result(Stored):
+    """What a version's report needs to know of a finished training."""
+
+    training: Training
+    settings: dict[str, Any]
+    """The section `train`, as a search has chosen it."""
 
 
 def train_candidate(
@@ -77,57 +87,73 @@ def train_candidate(
     if folder.exists():
         return VersionFolder(folder)
     answers, profile = _learnt(splits, plan.rendering.system_prompt)
-    with atomic(folder) as partial:
-        partial.mkdir()
-        for name, table in {
-            LEDGER: splits.ledger,
-            HELD_OUT: splits.validation,
-            ATTACHMENTS: splits.attachments,
-        }.items():
-            if table:
-                shutil.copyfile(table, partial / name)  # first, in case the disk fills up meanwhile
-        job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
-        job = (replay.applied_to(job) if replay else job).model_copy(update={"start": start})
-        with Trainer(pipeline) as trainer:
-            if dry_run := scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion):
-                trainer.worker().score(dry_run)
-            if pipeline.train.candidates:
-                job, training, trials = search(trainer, job, work / "search", on_step, call_helpers)
-                shutil.copytree(job.output, partial, dirs_exist_ok=True)
-                trials.write(partial / SEARCH)
-            else:
-                training = trainer.train(job, on_step)
-            candidate = ModelSpec(base=plan.base, rendering=plan.rendering, weights=partial, answers=answers)
-            calibrate(pipeline, candidate, splits, trainer.worker())
-        make_portable(partial)
-        context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
-        Report(
-            pipeline=pipeline.name,
-            method=pipeline.method,
-            parent=parent.number if parent else None,
-            continues=start is not None and origin is None,
-            origin=origin,
-            foundation=plan.foundation,
-            is_full_model=pipeline.is_full_model,
-            base=plan.base,
-            context_length=context,
-            system_prompt=plan.rendering.system_prompt,
-            profile=profile,
-            layouts=splits.records.layouts,
-            rendering=plan.rendering.digest(),
-            own=plan.rendering.own,
-            fingerprint=plan.training_fingerprint,
-            data_fingerprint=plan.data_fingerprint,
-            excluded=splits.records.excluded,
-            rows=rows,
-            split=splits.counts(),
-            replay=replay.counts if replay else None,
-            teacher=_teacher_rows(pipeline.data, splits),
-            settings=pipeline.model_copy(update={"train": job.settings}).settings(),
-            training=training,
-            libraries=library_versions(),
-        ).write(partial / REPORT)
-    return VersionFolder(folder)
+    trained = work / "trained"
+    with Trainer(pipeline) as trainer:
+        if not trained.exists():
+            with atomic(trained) as partial:
+                _store_rows(splits, partial)  # first, in case the disk fills up meanwhile
+                job = TrainJob.of(pipeline, plan.base, plan.rendering, splits, work / "checkpoints", partial)
+                job = (replay.applied_to(job) if replay else job).model_copy(update={"start": start})
+                if dry_run := scoring_dry_run(pipeline, plan.eval_plan, plan, splits.validation, champion):
+                    trainer.worker().score(dry_run)
+                _train(trainer, job, work, on_step, call_helpers).write(work / _RESULT)
+        # The weights are safe now. If what follows fails, the next run goes on from here.
+        for stale in trained.glob(".partial-*"):
+            remove(stale)
+        candidate = ModelSpec(base=plan.base, rendering=plan.rendering, weights=trained, answers=answers)
+        calibrate(pipeline, candidate, splits, trainer.worker())
+    make_portable(trained)
+    result = _Result.read(work / _RESULT)
+    context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
+    Report(
+        pipeline=pipeline.name,
+        method=pipeline.method,
+        parent=parent.number if parent else None,
+        continues=start is not None and origin is None,
+        origin=origin,
+        foundation=plan.foundation,
+        is_full_model=pipeline.is_full_model,
+        base=plan.base,
+        context_length=context,
+        system_prompt=plan.rendering.system_prompt,
+        profile=profile,
+        layouts=splits.records.layouts,
+        rendering=plan.rendering.digest(),
+        own=plan.rendering.own,
+        fingerprint=plan.training_fingerprint,
+        data_fingerprint=plan.data_fingerprint,
+        excluded=splits.records.excluded,
+        rows=rows,
+        split=splits.counts(),
+        replay=replay.counts if replay else None,
+        teacher=_teacher_rows(pipeline.data, splits),
+        settings=pipeline.settings() | {"train": result.settings},
+        training=result.training,
+        libraries=library_versions(),
+    ).write(trained / REPORT)
+    flush(trained)
+    return VersionFolder(trained.replace(folder))
+
+
+def _store_rows(splits: Splits, folder: Path) -> None:
+    folder.mkdir()
+    for name, table in {LEDGER: splits.ledger, HELD_OUT: splits.validation, ATTACHMENTS: splits.attachments}.items():
+        if table:
+            shutil.copyfile(table, folder / name)
+
+
+def _train(
+    trainer: Trainer, job: TrainJob, work: Path, on_step: OnStep, call_helpers: Callable[[int], None]
+) -> _Result:
+    """Train into the job's output folder, under the best of `train.candidates` if there are any."""
+    pipeline, output = trainer.pipeline, job.output
+    if pipeline.train.candidates:
+        job, training, trials = search(trainer, job, work / "search", on_step, call_helpers)
+        shutil.copytree(job.output, output, dirs_exist_ok=True)
+        trials.write(output / SEARCH)
+    else:
+        training = trainer.train(job, on_step)
+    return _Result(training=training, settings=pipeline.model_copy(update={"train": job.settings}).settings()["train"])
 
 
 def _learnt(splits: Splits, system_prompt: str | None) -> tuple[AnyAnswers, Profile]:
