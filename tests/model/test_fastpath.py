@@ -1,4 +1,6 @@
 from dataclasses import replace
+from functools import cache, partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -295,3 +297,31 @@ def test_block_attention_is_exact_as_a_gpu_calls_it_and_never_passes_a_mask_with
     assert model.config.num_attention_heads > model.config.num_key_value_heads
     assert error_of(model, Fused(1000), 5) < 1e-4
     assert set(calls) == {(True, False, 0)}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_kept_if_only_its_float32_kernel_does_not_fit_the_card(tmp_path, monkeypatch):
+    def as_on_a_t4(query, *others, **options):
+        if query.dtype == torch.float32:
+            raise RuntimeError("out of resource: shared memory, Required: 81920, Hardware limit: 65536.")
+        return flex_attention(query, *others, **options)
+
+    monkeypatch.setitem(choice._ATTENTIONS, "cpu", choice._ATTENTIONS["cuda"])
+    monkeypatch.setattr(attention, "_flex_kernel", lambda: as_on_a_t4)
+    base = load(tmp_path, "llama", device=Device("cpu", torch.float16)).requires_grad_(False)
+    assert choose_losses(base, longest=40, row_tokens=100) == Fused(100, Flex)
+    misplacing(monkeypatch)
+    assert not isinstance(choose_losses(base, longest=40, row_tokens=100), Fused)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_compiles_for_every_variant_that_a_model_with_two_kinds_of_layer_needs(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(attention, "_flex_kernel", cache(attention._flex_kernel.__wrapped__))
+    torch.compiler.reset()
+    for dtype, window, length, grad in product((torch.float32, torch.bfloat16), (None, 6), (20, 300), (True, False)):
+        [row] = pack(examples_of([list(range(length))]), 1000)
+        x = torch.randn(len(row.tokens), 2, 16, dtype=dtype)
+        with torch.set_grad_enabled(grad):
+            found = Flex(row, window, x)(x, x, x, 0.25)
+        assert torch.allclose(found, Blocks(row, window, x)(x, x, x, 0.25), atol=0.05)

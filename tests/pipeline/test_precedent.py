@@ -5,6 +5,7 @@ import csv
 import openpyxl
 import pytest
 import tiny
+from endpoints import endpoint
 
 from tunegate import InputError
 
@@ -84,3 +85,14 @@ def test_a_bad_candidate_does_not_win_by_a_new_spelling(promoted):
     outcome = promoted.run(train__epochs=2, gate__retention=None)
     assert (outcome.champion, outcome.metrics["champion"]["accuracy"] > 0.9) == (1, True)
     assert outcome.metrics["champion"]["loss"] < outcome.metrics["candidate"]["loss"]
+
+
+def test_the_endpoint_gives_the_new_name_whole_or_streamed_and_takes_it_as_a_correction(promoted):
+    promoted.set(
+        data="{source: data, system_prompt: Name the topic., rename: {fruit: fresh produce}}", endpoint="{log: true}"
+    )
+    with endpoint(promoted) as served:
+        reply = served.ask()
+        assert (reply.choices[0].message.content, reply.confidence > 0.5) == ("fresh produce", True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in served.ask(stream=True)) == "fresh produce"
+        assert "no such label" not in served.feedback(reply, answer="fresh produce").text

@@ -329,5 +329,12 @@ def _balancing_weights(rows: list[Row]) -> dict[int, float]:
 def _digest(spec: ModelSpec) -> str:
     weights = spec.weights and digest_files(spec.weights, ["**/*.safetensors"])
     return digest(
-        [spec.base.revision, spec.base.quantization, spec.rendering.digest(), spec.sets_aside_system_prompt, weights]
+        [
+            spec.base.revision,
+            spec.base.quantization,
+            spec.base.avoids_fp16,
+            spec.rendering.digest(),
+            spec.sets_aside_system_prompt,
+            weights,
+        ]
     )

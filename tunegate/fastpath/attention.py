@@ -28,6 +28,8 @@ from tunegate.fastpath.packing import Row
 
 _QUERIES = 64
 _FLEX_BLOCK = 128
+_MOST_FLEX_VARIANTS = 64
+"""A kernel is compiled for each window, precision and mode of gradients, twice. That is 16 for Gemma 3."""
 _TAKES_GROUPED_KEYS, _MASK_ALIGNMENT = ("cpu",), 16
 
 
@@ -186,7 +188,13 @@ class Flex:
 def _flex_kernel() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, fullgraph=True)
+    compiled = torch.compile(flex_attention, fullgraph=True)
+
+    def kernel(*tensors: Tensor, **options: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=_MOST_FLEX_VARIANTS):
+            return compiled(*tensors, **options)
+
+    return kernel
 
 
 def _by_head(by_node: Tensor) -> Tensor:

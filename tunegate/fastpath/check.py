@@ -7,6 +7,7 @@ is made in float32, and a second one only shows that the kernels work in the mod
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from tunegate.data.examples import Example
 from tunegate.errors import brief, is_out_of_memory
-from tunegate.fastpath.attention import Flex
+from tunegate.fastpath.attention import Blocks, Flex
 from tunegate.fastpath.families import can_fuse
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model, Plain, bare
@@ -34,17 +35,28 @@ def measured_obstacle(model: Model, losses: Losses, longest: int) -> str | None:
     # FlexAttention compiles one kernel for the first length of row that it meets, and another for all others.
     extras = (0, _LONGER_ROW) if isinstance(losses, Fused) and losses.attention is Flex else (0,)
 
-    def difference() -> str | None:
+    def difference(path: Losses) -> str | None:
         with _randomised_adapter(model) as adapter:
-            return next(filter(None, (_difference(model, losses, longest, extra, adapter) for extra in extras)), None)
+            return next(filter(None, (_difference(model, path, longest, extra, adapter) for extra in extras)), None)
+
+    def difference_in_float32() -> str | None:
+        if not (isinstance(losses, Fused) and losses.attention is Flex):
+            return difference(losses)
+        try:
+            return difference(losses)
+        except Exception as error:  # whatever the compiler wraps Triton's error in
+            if "out of resource" not in str(error):
+                raise
+        # FlexAttention's float32 tiles exceed a T4's shared memory. It has passed in the precision that it will run in.
+        return difference(replace(losses, attention=Blocks))
 
     try:
         with ExitStack() as undo:
             is_sharded = bare(model).is_distributed_loading_by_transformers
             if can_fuse(model.config) and not is_sharded:
                 _shorten(bare(model), undo)
-            problem = difference()
-            return problem or (difference() if not is_sharded and _widen(model, undo) else None)
+            problem = difference(losses)
+            return problem or (difference_in_float32() if not is_sharded and _widen(model, undo) else None)
     except Exception as error:  # whatever a kernel, its compiler or a model's own code raises
         if is_out_of_memory(error):
             raise

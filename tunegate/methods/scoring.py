@@ -50,7 +50,11 @@ class ModelSpec(BaseModel):
         if not (self.weights and (self.weights / "config.json").exists()):
             return self
         own = Base(
-            id=str(self.weights), revision="", quantization="none", trust_remote_code=self.base.trust_remote_code
+            id=str(self.weights),
+            revision="",
+            quantization="none",
+            trust_remote_code=self.base.trust_remote_code,
+            avoids_fp16=self.base.avoids_fp16,
         )
         return self.model_copy(update={"base": own, "weights": None})
 

@@ -41,6 +41,8 @@ class Base(BaseModel, frozen=True):
     """What a full model's loss is measured on. Models with different scales cannot be compared."""
     stored_quantization: str | None = Field(None, exclude_if=lambda kind: kind is None)
     """The format, if the checkpoint itself is quantized. Otherwise it stays out of dumps, and so of fingerprints."""
+    avoids_fp16: bool = Field(False, exclude_if=lambda avoids: not avoids)
+    """Whether a version was trained on it in fp32 by a GPU that has no bf16. Such a GPU also runs it in fp32."""
 
     @property
     def added_quantization(self) -> Quantization:

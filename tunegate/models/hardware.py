@@ -35,6 +35,11 @@ class Device:
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @property
+    def avoids_fp16(self) -> bool:
+        """Whether it computes in fp32 although it would take fp16 by itself."""
+        return self.dtype == torch.float32 and choose_device().dtype == torch.float16
+
     def autocast(self) -> torch.autocast:
         """Mixed precision, for a model whose trained weights are float32."""
         is_mixed = self.dtype != torch.float32
@@ -94,6 +99,8 @@ def training_device(precision: Precision, resumed_in: str | None = None) -> Devi
     """
     device = choose_device()
     if precision == "auto":
+        if device.dtype == torch.float16 and resumed_in == "float32":
+            return Device(device.kind, torch.float32)
         if device != CPU or not _cpu_has_bf16():
             return device
         takes_bf16 = resumed_in == "bfloat16" if resumed_in else _is_bf16_faster()

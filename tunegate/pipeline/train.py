@@ -100,10 +100,11 @@ def train_candidate(
         # The weights are safe now. If what follows fails, the next run goes on from here.
         for stale in trained.glob(".partial-*"):
             remove(stale)
-        candidate = ModelSpec(base=plan.base, rendering=plan.rendering, weights=trained, answers=answers)
+        result = _Result.read(work / _RESULT)
+        base = plan.base.model_copy(update={"avoids_fp16": result.training.avoids_fp16})
+        candidate = ModelSpec(base=base, rendering=plan.rendering, weights=trained, answers=answers)
         calibrate(pipeline, candidate, splits, trainer.worker())
     make_portable(trained)
-    result = _Result.read(work / _RESULT)
     context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
     Report(
         pipeline=pipeline.name,

@@ -4,6 +4,7 @@ A copy is stored with each version and runs where tunegate is not installed, so 
 Versions that one process loads share the first copy, so it must go on reading every format of serving.json.
 """
 
+import gc
 import hashlib
 import json
 import re
@@ -138,6 +139,8 @@ def _load_base(base: Json, revision_files: list[str]) -> Any:
     device, dtype = "cpu", torch.float32
     if torch.cuda.is_available():
         device, dtype = "cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    if dtype == torch.float16 and base.get("avoids_fp16"):
+        dtype = torch.float32
     options = {"revision": None if is_local else base["revision"], "trust_remote_code": base["trust_remote_code"]}
     config = AutoConfig.from_pretrained(base["id"], **options)
     if stored := (config.get_text_config().to_dict() | config.to_dict()).get("quantization_config"):
@@ -152,6 +155,12 @@ def _load_base(base: Json, revision_files: list[str]) -> Any:
     )
     for module in model.modules():  # on a CPU with bf16, bitsandbytes would round more than when the version was scored
         module.support_avx512bf16_for_cpu = False
+    with torch.no_grad():
+        overflows = dtype == torch.float16 and not model(torch.arange(16, device=device)[None]).logits.isfinite().all()
+    if overflows:  # as Gemma 3 does
+        del model
+        gc.collect()
+        return _load_base(base | {"avoids_fp16": True}, revision_files)
     return model
 
 

@@ -215,7 +215,9 @@ class Report(Stored):
     @property
     def base_as_trained(self) -> Base:
         """`base` has the quantization that was asked for, which may be `auto`. This has the one that was used."""
-        return self.base.model_copy(update={"quantization": self.training.quantization})
+        return self.base.model_copy(
+            update={"quantization": self.training.quantization, "avoids_fp16": self.training.avoids_fp16}
+        )
 
     @property
     def adapted_base(self) -> Base | None:

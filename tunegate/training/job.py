@@ -145,6 +145,8 @@ class Training(TrainingSummary):
     """These two answer `TrainJob.pause_at`."""
     device: str
     precision: str
+    avoids_fp16: bool = Field(False, exclude_if=lambda avoids: not avoids)
+    """Whether that is fp32 on a GPU that has no bf16."""
     quantization: Quantization
     computation: str
     """`fused` and how, `packed`, or `plain` and why."""

@@ -14,6 +14,7 @@ import torch
 
 from tunegate.errors import TunegateError
 from tunegate.models.hardware import CPU, Device, training_device
+from tunegate.models.precision import Fp16OverflowError, within_range
 from tunegate.store.files import reserving
 from tunegate.training import checkpoints
 from tunegate.training.distributed import ProcessGroup
@@ -38,9 +39,13 @@ def train(
     device = training_device(job.settings.precision, state.precision)
     if device.kind == "cpu" and len(set(group.gather(device))) > 1:  # each has measured its own bf16
         device = CPU
-    state.precision = device.precision
-    device.reset_peak()
-    return _Loop(job, make_recipe(job, device, group), device, group, checkpoint, state).run(report)
+
+    def run(device: Device) -> Training:
+        state.precision = device.precision
+        device.reset_peak()
+        return _Loop(job, make_recipe(job, device, group), device, group, checkpoint, state).run(report)
+
+    return within_range(device, job.base, run)
 
 
 class _Loop:
@@ -162,6 +167,8 @@ class _Loop:
 
     def _finite(self, loss: float, when: str) -> float:
         if not math.isfinite(loss):
+            if self._device.dtype == torch.float16 and not self._state.steps:  # no rate has been applied yet
+                raise Fp16OverflowError
             raise TunegateError(
                 f"Training diverged: the loss was {loss} {when}.\n"
                 f"Lower train.learning_rate, which is {self._schedule.peak / self._job.rate_factor:g}."
@@ -197,6 +204,7 @@ class _Loop:
             best_step=best_step,
             device=self._device.kind,
             precision=self._device.precision,
+            avoids_fp16=self._device.avoids_fp16,
             workers=self._group.size,
             peak_memory_bytes=max(self._group.gather(self._device.peak_bytes())),
         )

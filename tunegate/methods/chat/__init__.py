@@ -105,11 +105,17 @@ def load(served: ModelSpec) -> tuple[Any, Any]:
     from transformers import GenerationConfig
 
     from tunegate.data.templates.template import Template
-    from tunegate.models.hardware import choose_device
+    from tunegate.models.hardware import Device, choose_device
     from tunegate.models.loading import load_base
+    from tunegate.models.precision import require_no_overflow, within_range
 
     served = served.as_loaded()
-    model: Any = load_base(served.base, choose_device())
+
+    def tried(device: Device) -> Any:
+        require_no_overflow(bare := load_base(served.base, device))
+        return bare
+
+    model = within_range(choose_device(), served.base, tried)
     # Greedy, and with the stop tokens that the model was trained to write.
     model.generation_config = GenerationConfig.from_pretrained(served.rendering.tokenizer)
     if served.weights:

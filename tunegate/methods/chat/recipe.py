@@ -26,6 +26,7 @@ from tunegate.models.base import REVISION_FILES, Base, context_length
 from tunegate.models.hardware import Device
 from tunegate.models.loading import budget_for, load_config
 from tunegate.models.memory import Plan
+from tunegate.models.precision import require_no_overflow
 from tunegate.store import tables
 from tunegate.store.files import Stored
 from tunegate.training.distributed import ProcessGroup
@@ -63,6 +64,7 @@ def chat_recipe(
     model, path, plan = _load(job, device, group, weights, objective, has_reference=bool(reference))
     chat = ChatFormat.load(job.rendering)
     quantization = device.quantization(job.base.added_quantization) if weights.is_adapter else "none"
+    as_trained = job.base.model_copy(update={"quantization": quantization, "avoids_fp16": device.avoids_fp16})
     autocast = nullcontext if isinstance(path, Fused) else device.autocast  # the fused path casts by itself
     descriptions = {file for pattern in DESCRIPTION_FILES for file in job.rendering.tokenizer.glob(pattern)}
     return Recipe(
@@ -85,7 +87,7 @@ def chat_recipe(
         passes=Passes(job.longest, str(path), path.row_tokens, plan.recompute, quantization),
         width=model.config.get_text_config().hidden_size,
         rate_factor=objective.rate_factor * (1 if weights.is_adapter else _ALL_WEIGHTS_RATE_FACTOR),
-        save=partial(_save, model, weights, chat, job, job.base.model_copy(update={"quantization": quantization})),
+        save=partial(_save, model, weights, chat, job, as_trained),
         other_bytes=3 * sum(file.stat().st_size for file in descriptions),  # a tokenizer may be saved less compactly
     )
 
@@ -163,6 +165,8 @@ def _load(
     may_fuse = lora is not None and not obstacle and not group.sharded and can_fuse(load_config(job.base))
     plan = _reduced(budget.plan(fused=may_fuse), job.oom_retries)
     model = weights.load_language_model(job.base, job.start, device, group.shards).train()
+    if not group.sharded:
+        require_no_overflow(model)
     _set_recomputation(model, plan)
     path: Any = (
         plain(obstacle)

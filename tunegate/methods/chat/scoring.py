@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -27,8 +27,9 @@ from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models.base import Base
-from tunegate.models.hardware import choose_device
+from tunegate.models.hardware import Device, choose_device
 from tunegate.models.loading import budget_for, load_base, load_config
+from tunegate.models.precision import require_no_overflow, within_range
 from tunegate.records import Record, has_expected_answer, is_pair
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
@@ -47,7 +48,7 @@ def score_models(job: ScoreJob, renderer: Callable[[Rendering], AnswerRenderer])
         rendered_requests = [
             _RenderedRequest(each, renderer(each.spec.rendering), job.max_new_tokens) for each in requests
         ]
-        _score_on(base, rendered_requests, job)
+        within_range(choose_device(), base, partial(_score_on, base, rendered_requests, job))
 
 
 @torch.no_grad()
@@ -61,10 +62,9 @@ def example_losses(model: Model, losses: Losses, examples: Sequence[Example]) ->
     return found
 
 
-def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: ScoreJob) -> None:
+def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: ScoreJob, device: Device) -> None:
     """Load one base model, and score each adapter on it as read from disk."""
     longest = max(rendered.longest() for rendered in rendered_requests)
-    device = choose_device()
     # Scoring has several workers only to hold a large model, and each scores all. 4-bit weights cannot be sharded.
     group = ProcessGroup.current(sharded=base.quantization != "nf4") if job.may_shard else SINGLE_PROCESS
     budget = budget_for(base, device, longest=longest, free=group.free_bytes(device), shards=group.shards)
@@ -73,6 +73,7 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
     if job.dry_run:
         return
     bare = load_base(base, device, shards=group.shards)
+    require_no_overflow(bare)
     losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
     if not isinstance(losses, Fused):
         plan = budget.plan(fused=False)

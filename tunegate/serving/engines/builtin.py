@@ -17,8 +17,9 @@ from tunegate.engine.decoding import Job
 from tunegate.engine.shared_base import Adapter, SharedBase, adapts_experts
 from tunegate.fastpath.losses import Model
 from tunegate.methods.scoring import ModelSpec
-from tunegate.models.hardware import choose_device
+from tunegate.models.hardware import Device, choose_device
 from tunegate.models.loading import budget_for, load_base
+from tunegate.models.precision import require_no_overflow, within_range
 
 Listener = Callable[[tuple[int, bool] | Exception], object]
 """Hears after each pass how many tokens the answer has and whether it is done, or else what went wrong."""
@@ -30,9 +31,12 @@ _running: dict[Hashable, "_Runner"] = {}
 class BuiltinEngine:
     def __init__(self, spec: ModelSpec) -> None:
         adapter = Adapter.read(spec.weights) if spec.weights and not adapts_experts(spec.weights) else None
-        self._key = (spec.base.revision, spec.base.quantization) if adapter else object()
+        self._key = (spec.base.revision, spec.base.quantization, spec.base.avoids_fp16) if adapter else object()
         with _SHARING:
-            self._runner = _running[self._key] = _running.get(self._key) or _Runner(spec, is_shared=bool(adapter))
+            if self._key not in _running:
+                start = partial(_Runner, spec, is_shared=bool(adapter))
+                _running[self._key] = within_range(choose_device(), spec.base, start)
+            self._runner = _running[self._key]
             self._adapter = self._runner.base.fit(adapter) if self._runner.base and adapter else None
             self._runner.users += 1
         self.context: float = self._runner.room
@@ -75,11 +79,11 @@ class BuiltinEngine:
 class _Runner:
     """A loaded model and its batching thread. Only that thread touches the model, and others send it commands."""
 
-    def __init__(self, spec: ModelSpec, *, is_shared: bool) -> None:
-        device = choose_device()
+    def __init__(self, spec: ModelSpec, device: Device, *, is_shared: bool) -> None:
         budget = budget_for(spec.base, device, longest=1, free=device.free_bytes())
         budget.plan(fused=True)  # refuses a model that does not fit
         model: Model = load_base(spec.base, device).eval()
+        require_no_overflow(model)
         self.base = SharedBase(model) if is_shared else None
         self.users = 0
         if spec.weights and not is_shared:
