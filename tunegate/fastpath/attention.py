@@ -188,7 +188,7 @@ class Flex:
 def _flex_kernel() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    compiled = torch.compile(flex_attention, fullgraph=True)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True)
 
     def kernel(*tensors: Tensor, **options: Any) -> Any:
         with torch._dynamo.config.patch(recompile_limit=_MOST_FLEX_VARIANTS):

@@ -123,17 +123,23 @@ def likely(sample: Sample, beside: Collection[str], stand_ins: list[str], *, pai
     named.sort(key=lambda each: (each.holds != "prose", each.hint != "prompt"))
     prompts = named or list(filter(_is_message, others)) or list(map(sample.column, stand_ins))
     if pairs:
-        is_clear = len(sides[0]) == len(sides[1]) == len(prompts) == 1
-        return (
-            [{"prompt": prompts[0].place, "chosen": sides[0][0].place, "rejected": sides[1][0].place}]
-            if is_clear
-            else []
-        )
+        if len(sides[0]) == len(sides[1]) == len(prompts) == 1:
+            return [{"prompt": prompts[0].place, "chosen": sides[0][0].place, "rejected": sides[1][0].place}]
+        return []
     if not prompts:
         return []
-    prompt, rest = prompts[0], [each for each in others if each is not prompts[0]]
+    rest = [each for each in columns if each is not prompts[0]]
+    found = _with_answers(prompts[0], rest, sample, is_named=bool(named))
+    # Beside a mere text, even a column that is called like metadata may be the label.
+    classes = [each for each in usable if each.holds == "labels" and prompts[0].hint == "text"]
+    return found or [{"prompt": prompts[0].place, "completion": each.place} for each in classes[:_ADVISED]]
+
+
+def _with_answers(prompt: Column, others: list[Column], sample: Sample, *, is_named: bool) -> list[Shape]:
+    """The likely readings with this prompt. `is_named` says that its name agrees."""
+    hinted = [each for each in others if each.hint in _ANSWERS]
+    rest = [each for each in others if each.hint not in _ANSWERS]
     texts = list(filter(_is_message, rest))
-    hinted = [each for each in columns if each.hint in _ANSWERS]
     start = {"prompt": prompt.place}
     if [each.hint for each in texts] == ["input"]:
         start["input"] = texts.pop().place
@@ -142,12 +148,11 @@ def likely(sample: Sample, beside: Collection[str], stand_ins: list[str], *, pai
         rest.remove(spans[0])
     if replies := list(filter(_is_message, hinted)):
         return [start | {"completion": each.place} for each in replies[:_ADVISED]]
-    labels = _labels(hinted, rest) or [each for each in usable if each.holds == "labels" and prompt.hint == "text"]
-    labelled = [start | {"completion": _answer_place(each, sample)} for each in labels[:_ADVISED]]
+    labelled = [start | {"completion": _answer_place(each, sample)} for each in _labels(hinted, rest)[:_ADVISED]]
     if not texts:
         return labelled or [start | {"completion": each.place} for each in rest if len(rest) == 1]
     # A second column of prose may be the prompt, or the answer.
-    is_answer = len(texts) == 1 and (named or (_asks(prompt) and not _asks(texts[0])))
+    is_answer = len(texts) == 1 and (is_named or (_asks(prompt) and not _asks(texts[0])))
     replied = [start | {"completion": each.place} for each in texts if is_answer and each.hint in (None, "text")]
     if not hinted:
         return replied
