@@ -159,7 +159,7 @@ def test_the_champion_is_scored_on_its_own_base_and_system_prompt_and_compared_p
 
 
 def test_bad_data_fails_at_once_and_its_faults_reach_prefect(promoted, prefect_url, caplog):
-    promoted.write("data/bad.jsonl", [{"prompt": f"q{n}", "completion": ""} for n in range(40)])
+    promoted.write("data/bad.jsonl", [{"prompt": f"what is number {n}?", "completion": ""} for n in range(40)])
     with pytest.raises(InputError, match=r"20\.0% of the rows are unusable"):
         promoted.run()
     assert "transient error" not in caplog.text
