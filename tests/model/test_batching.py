@@ -8,8 +8,8 @@ from tunegate.engine import batching
 from tunegate.engine.batching import Batcher
 from tunegate.engine.choice import choose_decoder
 from tunegate.engine.completion import Choices, Completion, Request
-from tunegate.engine.decoders import Ragged
 from tunegate.engine.decoding import Job
+from tunegate.engine.ragged import Ragged
 from tunegate.engine.shared_base import Adapter, SharedBase, adapts_experts
 from tunegate.fastpath.families import FAMILIES
 

@@ -16,11 +16,11 @@ from tunegate.engine.decoders import (
     InStacks,
     InTrees,
     OneByOne,
-    Ragged,
     Stacked,
     State,
     Tree,
 )
+from tunegate.engine.ragged import Ragged
 from tunegate.errors import is_out_of_memory
 from tunegate.fastpath.check import TOLERANCE
 from tunegate.fastpath.choice import known_obstacle, mixing_layers

@@ -2,7 +2,7 @@
 
 | | attention layers only | any model, also a recurrent one |
 |---|---|---|
-| online: sequences come and go | `Ragged` | `OneByOne` |
+| online: sequences come and go | `ragged.Ragged` | `OneByOne` |
 | offline: one batch from start to end | `Tree` | `Stacked` |
 
 Suffixes give a tensor's shape: B sequences, Q tokens that are read now, K keys, N nodes of a tree, V vocabulary.
@@ -19,15 +19,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, DynamicCache
+from transformers import DynamicCache
 
 from tunegate.engine.completion import Request
-from tunegate.fastpath.attention import additive, ancestry, attention_mask, for_groups, stock_attention, windows
+from tunegate.fastpath.attention import ancestry, attention_mask
 from tunegate.fastpath.losses import Model, takes
 from tunegate.fastpath.packing import pack_tokens
 from tunegate.store import tables
 
-_BY_SEQUENCE = "tunegate_by_sequence"
 _MOST_IN_A_STACK = 16
 
 
@@ -60,92 +59,14 @@ class Batching(Protocol):
         """The indexes of each batch's requests, and a decoder for that batch alone."""
 
 
-def _positions(states: Sequence[State], chunks: Sequence[list[int]]) -> list[int]:
+def positions(states: Sequence[State], chunks: Sequence[list[int]]) -> list[int]:
     """With the chunks side by side in one row, each token's position in its own sequence."""
     return [len(state.tokens) + at for state, chunk in zip(states, chunks, strict=True) for at in range(len(chunk))]
 
 
-def _last_indexes(chunks: Sequence[list[int]]) -> list[int]:
+def last_indexes(chunks: Sequence[list[int]]) -> list[int]:
     """With the chunks side by side in one row, the index of each chunk's last token."""
     return [end - 1 for end in accumulate(map(len, chunks))]
-
-
-@dataclass(frozen=True)
-class Ragged:
-    """The chunks side by side in one row, without padding. Only attention takes the sequences apart.
-
-    A state's cache has each layer's keys and values. They are never changed in place, so branches share them.
-    """
-
-    def __call__(self, model: Model, states: Sequence[State], chunks: Sequence[list[int]]) -> Tensor:
-        batch = _Batch(states, list(map(len, chunks)), windows(model))
-        tensor, usual = partial(torch.tensor, device=model.device), model.config._attn_implementation
-        model.config._attn_implementation = _BY_SEQUENCE
-        try:
-            logits_BV: Tensor = model(
-                input_ids=tensor([[token for chunk in chunks for token in chunk]]),
-                position_ids=tensor([_positions(states, chunks)]),
-                logits_to_keep=tensor(_last_indexes(chunks)),
-                use_cache=False,
-                ragged_batch=batch,
-            ).logits[0]
-        finally:
-            model.config._attn_implementation = usual
-        for state, chunk in zip(states, chunks, strict=True):
-            state.tokens += chunk
-        return logits_BV
-
-    def branch(self, state: State) -> State:
-        return State(state.tokens[:], dict(state.cache or {}))
-
-    def __str__(self) -> str:
-        return "batched"
-
-
-@dataclass
-class _Batch:
-    states: Sequence[State]
-    sizes: list[int]
-    windows: list[int | None]
-    _masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
-
-    def mask(self, query: Tensor, key: Tensor, window: int | None) -> Tensor | None:
-        """The queries are the last of the keys."""
-        queries, keys = query.shape[2], key.shape[2]
-        if queries == 1:
-            return None
-        if (queries, keys, window) not in self._masks:
-            back_QK = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-            visible_QK = (back_QK >= 0) & (back_QK < (window or keys))
-            self._masks[queries, keys, window] = additive(visible_QK, query.dtype).to(query.device)
-        return self._masks[queries, keys, window]
-
-
-def _attend(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, ragged_batch: _Batch, **options: Any
-) -> tuple[Tensor, None]:
-    """An attention function of transformers. Tensors come as (1, heads, tokens, features)."""
-    batch, index, outputs = ragged_batch, layer.layer_idx, []
-    window, is_plain = batch.windows[index], options.get("softcap") is None and options.get("s_aux") is None
-    parts = (each.split(batch.sizes, 2) for each in (query, key, value))
-    for state, q, k, v in zip(batch.states, *parts, strict=True):
-        state.cache = state.cache or {}
-        if past := state.cache.get(index):
-            k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
-        first = max(0, k.shape[2] - window + 1) if window else 0
-        state.cache[index] = (k[:, :, first:], v[:, :, first:]) if first else (k, v)
-        own = batch.mask(q, k, window)
-        if is_plain:
-            own = None if own is None else for_groups(own, q.shape[1] // k.shape[1])
-            outputs.append(stock_attention(q, k, v, own, scale=options.get("scaling")).transpose(1, 2))
-        else:  # soft-capping and attention sinks are in the family's own function
-            outputs.append(
-                sys.modules[type(layer).__module__].eager_attention_forward(layer, q, k, v, own, **options)[0]
-            )
-    return torch.cat(outputs, 1), None
-
-
-AttentionInterface.register(_BY_SEQUENCE, _attend)
 
 
 @dataclass(frozen=True)
@@ -191,8 +112,8 @@ class Tree:
         if self._depths:
             tokens = [token for chunk in chunks for token in chunk]
             owners = [index for index, chunk in enumerate(chunks) for _ in chunk]
-            depths = _positions(states, chunks)
-            tips = _last_indexes(chunks)
+            depths = positions(states, chunks)
+            tips = last_indexes(chunks)
             earlier_QN = torch.stack([states[owner].cache for owner in owners])
             visible_QN = torch.cat([earlier_QN, (tensor(owners)[:, None] == tensor(owners)).tril()], 1)
         else:

@@ -38,7 +38,7 @@ def sees(ends_N: Tensor, depths_N: Tensor, window: int | None) -> Callable[[Tens
 
     def visible(query: Tensor, key: Tensor) -> Tensor:
         is_ancestor = (key <= query) & (query < ends_N[key])
-        return is_ancestor & (depths_N[query] - depths_N[key] < window) if window else is_ancestor
+        return is_ancestor & (depths_N[query] < depths_N[key] + window) if window else is_ancestor
 
     return visible
 
@@ -58,9 +58,13 @@ def windows(model: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def additive(visible_QN: Tensor, dtype: torch.dtype) -> Tensor:
-    """Turn a boolean mask into an additive one. Eager attention would add the booleans to the scores as 0 and 1."""
-    return torch.zeros_like(visible_QN, dtype=dtype).masked_fill_(~visible_QN, torch.finfo(dtype).min)[None, None]
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn a boolean mask, or a batch of them, into an additive one of the shape (batch, 1, queries, keys).
+
+    Eager attention would add the booleans to the scores as 0 and 1.
+    """
+    mask = torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+    return mask.view(-1, 1, *visible.shape[-2:])
 
 
 def attention_mask(model: Any, ancestor_QN: Tensor, depths_N: Tensor) -> Tensor | dict[str, Tensor]:
@@ -68,7 +72,7 @@ def attention_mask(model: Any, ancestor_QN: Tensor, depths_N: Tensor) -> Tensor 
     dtype = model.get_input_embeddings().weight.dtype
     masks = {}
     for window in set(windows(model)):
-        near_QN = depths_N[-len(ancestor_QN) :, None] - depths_N[None] < window if window else True
+        near_QN = depths_N[-len(ancestor_QN) :, None] < depths_N + window if window else True
         masks["sliding_attention" if window else "full_attention"] = additive(ancestor_QN & near_QN, dtype)
     return masks if len(masks) > 1 else masks.popitem()[1]
 
@@ -109,14 +113,14 @@ class Blocks:
 
 
 def stock_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scale: float | None) -> Tensor:
-    """torch's attention on tensors of shape (1, heads, tokens, features), under a mask from `for_groups`.
+    """torch's attention on tensors of shape (batch, heads, tokens, features), under a mask from `for_groups`.
 
-    On CUDA, only the math kernel takes both a mask and grouped keys, and it keeps all the scores for the backward pass.
+    On CUDA, grouped keys go to the math kernel under a mask, in fp32 or on a T4, and that kernel keeps all the scores.
     So there the heads that share a key become one head with more queries, which the memory-efficient kernel takes.
     """
-    if mask is None or query.device.type in _TAKES_GROUPED_KEYS:
+    if query.device.type in _TAKES_GROUPED_KEYS:
         return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-    folded = query.reshape(1, key.shape[1], -1, query.shape[-1])
+    folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
     mixed = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
     return mixed.reshape(*query.shape[:-1], value.shape[-1])
 
