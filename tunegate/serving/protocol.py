@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tunegate.config.values import listed
 from tunegate.data.accounting import RowError
@@ -54,9 +54,9 @@ class _Strict(BaseModel):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Json], FailFast()] | None = None
+    content: str | Annotated[list[Json], Field(fail_fast=True)] | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[Json], FailFast()] | None = None
+    tool_calls: Annotated[list[Json], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 
