@@ -26,7 +26,7 @@ from tunegate.fastpath.packing import pack
 from tunegate.models.base import pin
 from tunegate.models.hardware import Device, training_device
 from tunegate.models.loading import load_config
-from tunegate.models.memory import Size
+from tunegate.models.size import Size
 from tunegate.pipeline.prepare import prepare
 from tunegate.store import tables
 from tunegate.training.job import TrainJob

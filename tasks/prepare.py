@@ -8,7 +8,7 @@ from tunegate.data.split import Splits
 from tunegate.errors import InputError
 from tunegate.pipeline.erase import mark_descendants
 from tunegate.pipeline.fingerprint import RunPlan
-from tunegate.pipeline.prepare import render_records, shrinkage, split_examples
+from tunegate.pipeline.prepare import on_its_device, render_records, shrinkage, split_examples
 from tunegate.pipeline.recall import PreviousRuns, find_previous_runs
 from tunegate.pipeline.renames import require_one_name
 from tunegate.pipeline.screen import screen_new_rows
@@ -56,7 +56,7 @@ def recall(pipeline: Pipeline, plan: RunPlan, force: bool) -> PreviousRuns:
 def render(pipeline: Pipeline, records: Records, plan: RunPlan) -> Examples:
     """Turn records into examples, as with the model's chat template."""
     with publishing_refusal(pipeline):
-        examples = render_records(pipeline, records, plan.rendering)
+        examples = render_records(pipeline, records, plan.rendering, on_its_device(pipeline))
     publish_dropped(pipeline, examples.account)
     return examples
 

@@ -8,6 +8,7 @@ from tunegate.engine import batching
 from tunegate.engine.batching import Batcher
 from tunegate.engine.choice import choose_decoder
 from tunegate.engine.completion import Choices, Completion, Request
+from tunegate.engine.decoders import State
 from tunegate.engine.decoding import Job
 from tunegate.engine.ragged import Ragged
 from tunegate.engine.shared_base import Adapter, SharedBase, adapts_experts
@@ -168,3 +169,22 @@ def test_small_requests_pass_a_large_one_and_do_not_starve_it(tiny_model):
         if step == 20:
             assert (small[3].completion.is_done, second.state) == (True, None)
     assert second.completion.is_done
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt_oss"])
+def test_sequences_of_very_different_lengths_share_a_pass_and_a_pool(tmp_path, architecture):
+    model, decoder = load(tiny.save_model(tmp_path, architecture, max_position_embeddings=2048)), Ragged()
+    batcher, capacities = Batcher(model, decoder, 8000), []
+    for lengths in ([3, 1400, 40, 300, 700, 41], [5, 9]):  # the second round gets the slots of the first
+        requests = [Request([(n * length) % 250 for n in range(length)], 4 + length % 5) for length in lengths]
+        for done in answered(batcher, requests):
+            assert_greedy(model, done)
+        capacities.append(decoder._pool._capacity)
+    assert capacities[1] < capacities[0] / 4
+
+
+def test_a_damaged_sequence_leaves_the_others_of_its_batch_alone(tiny_model):
+    model, states = load(tiny_model), [State(), State()]
+    model.get_input_embeddings().weight.data[99] = torch.nan
+    damaged, sound = Ragged()(model, states, [[99, 5, 6], [5, 6]])[:, :99]
+    assert (damaged.isnan().all(), sound.isfinite().all()) == (True, True)

@@ -20,7 +20,8 @@ from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Packed, Plain
 from tunegate.fastpath.packing import cut, pack
 from tunegate.models import memory
-from tunegate.models.hardware import Device
+from tunegate.models.hardware import CPU, Device
+from tunegate.models.size import Size
 
 PATHS = pytest.mark.parametrize("path", [Fused, Packed])
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=8), min_size=1, max_size=12)
@@ -51,7 +52,7 @@ def test_the_fastest_path_is_chosen_and_equals_training_one_by_one(tmp_path, arc
 )
 def test_the_fused_path_is_exact_over_many_blocks_and_chunks(tmp_path, monkeypatch, architecture, changes):
     monkeypatch.setattr(kernels, "_LEAST_CHUNK", 50)
-    monkeypatch.setitem(kernels._LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(memory.LOGITS_AT_ONCE, "cpu", 1)
     assert error_of(adapted(load(tmp_path, architecture, **changes)), Fused(1000), scale=10) < 2e-5
 
 
@@ -108,8 +109,8 @@ def test_a_path_is_exact_and_keeps_less_when_activations_are_recomputed(tmp_path
 
 def test_the_fused_path_keeps_about_what_its_plan_reckons_with(tmp_path):
     base, examples = load(tmp_path, "llama", num_hidden_layers=12), batch(10)
-    size, [row] = memory.Size.of(base.config), pack(examples, 10**6)
-    planned = len(row.tokens) * size.linear_features * 4 * memory._FUSED_SHARE
+    budget, [row] = memory.Budget(Size.of(base.config), CPU, free=0, longest=1), pack(examples, 10**6)
+    planned = budget._saved_bytes("blocks", len(row.tokens))
     assert kept_bytes(adapted(base), Fused(10**6), examples) == pytest.approx(planned, rel=0.25)
 
 
@@ -325,3 +326,12 @@ def test_flex_attention_compiles_for_every_variant_that_a_model_with_two_kinds_o
         with torch.set_grad_enabled(grad):
             found = Flex(row, window, x)(x, x, x, 0.25)
         assert torch.allclose(found, Blocks(row, window, x)(x, x, x, 0.25), atol=0.05)
+
+
+def test_the_check_of_a_long_example_is_short_and_still_meets_a_wide_window(tmp_path, monkeypatch):
+    model, lengths = load(tmp_path, "mistral", sliding_window=4096, max_position_embeddings=2**15), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].numel()))
+    assert choose_losses(model, longest=20_000, row_tokens=20_000) == Fused(20_000)
+    assert (max(lengths) < 1000, model.config.sliding_window) == (True, 4096)
+    monkeypatch.setattr(fused, "windows", lambda model: [None] * model.config.num_hidden_layers)
+    assert not isinstance(choose_losses(model, longest=20_000, row_tokens=600), Fused)

@@ -12,6 +12,7 @@ from tunegate.engine.completion import Choices, Request
 from tunegate.engine.decoders import InStacks, InTrees
 from tunegate.engine.decoding import complete
 from tunegate.fastpath.choice import choose_losses
+from tunegate.models.memory import Plan
 
 STOPS = list(range(5, 25))
 
@@ -44,7 +45,7 @@ def answers(model, batching, asked):
 
 
 def chosen_batching(model):
-    return choose_batching(model, choose_losses(model, longest=32, row_tokens=40), cached_tokens=1000)
+    return choose_batching(model, choose_losses(model, longest=32, row_tokens=40), Plan(40, False, 40, 1000))
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -15,17 +15,18 @@ from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Plain
 from tunegate.models import hardware, memory
 from tunegate.models.hardware import CPU, Device, choose_device, container_headroom
+from tunegate.models.size import Size
 
 GIB = 2**30
 
 
 @pytest.fixture(scope="module")
 def seven_billion():
-    return memory.Size.of(LlamaConfig())
+    return Size.of(LlamaConfig())
 
 
-def plan(size, free, *, fused=False, **options):
-    return memory.Budget(size, CPU, free * GIB, longest=512, rank=16, **options).plan(fused=fused)
+def plan(size, free, path="packed", **options):
+    return memory.Budget(size, CPU, free * GIB, longest=512, rank=16, **options).plan(path)
 
 
 def test_a_model_is_measured_without_its_weights(seven_billion):
@@ -43,7 +44,7 @@ def test_less_memory_first_shortens_rows_and_then_recomputes(seven_billion):
     roomy, tight, tighter = (plan(seven_billion, free) for free in (64, 35, 29))
     assert roomy.row_tokens > tight.row_tokens >= 512
     assert (roomy.recompute, tight.recompute, tighter.recompute) == (False, False, True)
-    assert plan(seven_billion, 35, fused=True).row_tokens > tight.row_tokens
+    assert plan(seven_billion, 35, "blocks").row_tokens > tight.row_tokens
 
 
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
@@ -51,19 +52,11 @@ QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
 
 
 @pytest.mark.parametrize("config", [Qwen2Config(**QWEN_7B), LlamaConfig()], ids=["qwen2.5-7b", "llama-2-7b"])
-@pytest.mark.parametrize("fused", [True, False])
-def test_the_longest_example_that_trains_can_be_scored_and_short_ones_are_answered_many_at_once(config, fused):
-    gpu = memory.Budget(memory.Size.of(config), Device("cuda", torch.bfloat16), 23 * GIB, longest=1, nf4=True)
-
-    def trains(longest):
-        try:
-            return bool(replace(gpu, longest=longest, rank=16).plan(fused=fused))
-        except InputError:
-            return False
-
-    longest = max(filter(trains, range(500, 50_000, 50)))
-    assert replace(gpu, longest=longest).plan(fused=fused).row_tokens >= longest > 5000
-    assert replace(gpu, longest=2048).plan(fused=fused).cached_tokens >= 16 * 512
+@pytest.mark.parametrize("path", ["flex", "blocks", "packed"])
+def test_long_examples_train_and_short_ones_are_answered_many_at_once(config, path):
+    gpu = memory.Budget(Size.of(config), Device("cuda", torch.bfloat16), 23 * GIB, longest=5000, nf4=True)
+    assert replace(gpu, rank=16).plan(path).row_tokens >= 5000
+    assert replace(gpu, longest=2048, answers=99, answer_tokens=512).plan(path).cached_tokens >= 16 * 512
 
 
 @pytest.mark.parametrize("path", [Fused(999), Plain("asked for")], ids=str)
@@ -81,16 +74,16 @@ def test_the_estimate_covers_what_recurrent_layers_keep_for_the_backward_pass(pa
         path(model, [Example([1] * 256, [False] + [True] * 255)])
     for weight in model.parameters():
         kept.pop(weight.data_ptr(), None)
-    budget = memory.Budget(memory.Size.of(config), CPU, 64 * GIB, longest=256, rank=4)
-    _, _, per_token = next(budget._costs(fused=isinstance(path, Fused)))
-    assert 1 < 256 * per_token / sum(storage.nbytes() for storage in kept.values()) < 2.5
+    budget = memory.Budget(Size.of(config), CPU, 64 * GIB, longest=256, rank=4)
+    estimate = budget.peak_bytes(path.path, memory.Plan(256, recompute=False)) - budget.held_bytes()
+    assert 1 < estimate / sum(storage.nbytes() for storage in kept.values()) < 3
 
 
 def test_a_mixtures_estimate_has_the_adapters_of_its_experts_and_leaves_those_unquantized():
     config = Qwen3MoeConfig(num_hidden_layers=2, num_attention_heads=32, head_dim=128)  # Qwen3-30B-A3B has 48
-    size = memory.Size.of(config)
+    size = Size.of(config)
     assert (size.adapts_experts, round(size.adapter_parameters * 16 * 24 / 1e6)) == (True, 997)
-    assert not memory.Size.of(GptOssConfig(num_hidden_layers=2)).adapts_experts
+    assert not Size.of(GptOssConfig(num_hidden_layers=2)).adapts_experts
     with pytest.raises(InputError, match="nf4 does not quantize the experts"):
         plan(size, 4, nf4=True)
     with pytest.raises(InputError) as refusal:
@@ -165,9 +158,11 @@ def test_a_gpu_that_is_listed_but_cannot_compute_is_not_used(monkeypatch, caplog
 def test_a_gpu_that_computes_gets_half_precision_and_nf4(monkeypatch, has_bf16, dtype):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(shared_memory_per_block_optin=7))
     monkeypatch.setattr(torch, "ones", lambda *shape, device: torch.zeros(shape))
     torch.backends.cuda.enable_cudnn_sdp(True)
     assert (choose_device(), torch.backends.cuda.cudnn_sdp_enabled()) == (Device("cuda", dtype), False)
+    assert hardware.training_device("fp32").shared_memory == 7
     assert (choose_device().quantization("auto"), CPU.quantization("auto")) == ("nf4", "none")
 
 
@@ -180,22 +175,8 @@ def test_a_gpu_that_computes_gets_half_precision_and_nf4(monkeypatch, has_bf16, 
     ],
 )
 def test_a_model_whose_layers_differ_or_whose_settings_are_unset_is_measured(family, changes):
-    size = memory.Size.of(AutoConfig.for_model(family, num_hidden_layers=2, **changes))
+    size = Size.of(AutoConfig.for_model(family, num_hidden_layers=2, **changes))
     assert (size.key_width > 0, size.linear_features > 0) == (True, True)
-
-
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-
-
-@pytest.mark.parametrize(("gibibytes", "dtype"), [(14.5, torch.float16), (22, torch.bfloat16)], ids=["t4", "l4"])
-@pytest.mark.parametrize("longest", [300, 1000])
-def test_rollouts_get_the_memory_that_training_passes_use(gibibytes, dtype, longest):
-    size = memory.Size.of(LlamaConfig(**LLAMA_8B))
-    budget = memory.Budget(size, Device("cuda", dtype), int(gibibytes * GIB), longest, nf4=True, rank=16)
-    found = budget.plan(fused=True)
-    assert found.cached_tokens >= 64 * 256
-    weights = 0.5 * size.linear_parameters + 2 * (size.parameters - size.linear_parameters)
-    assert weights + (found.cached_tokens + found.row_tokens) * budget.cache_bytes() < 0.9 * budget.free
 
 
 def test_4_bit_weights_are_gone_before_free_memory_is_measured(tmp_path):

@@ -96,7 +96,7 @@ def test_the_weights_follow_from_the_seed_and_not_from_the_order_of_rows(project
 
 def test_a_plan_for_little_memory_gives_the_same_losses(project, monkeypatch):
     roomy = Trial(project, "roomy", train__max_steps=4).train()
-    monkeypatch.setattr(memory.Budget, "plan", lambda budget, fused: memory.Plan(budget.longest, True, 0))
+    monkeypatch.setattr(memory.Budget, "plan", lambda budget, path: memory.Plan(budget.longest, True))
     tight = Trial(project, "tight", train__max_steps=4).train()
     assert [step.loss for step in tight.steps] == pytest.approx([step.loss for step in roomy.steps], rel=1e-4)
 

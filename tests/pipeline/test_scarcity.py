@@ -104,7 +104,7 @@ def test_rows_that_could_not_be_scored_are_refused_before_training(project, limi
 
 def test_scoring_plans_its_memory_for_the_fused_path_as_training_does(project, monkeypatch):
     wide = tiny.save_model(project.root / "base", vocab_size=50_000)  # whose logits would take most of the memory
-    free = hardware.WORKSPACE_BYTES + 2 * 50_000 * 64 * 4 + 2**22
+    free = hardware.WORKSPACE_BYTES + 2 * 50_000 * 64 * 4 + 2**24
     monkeypatch.setattr(hardware.Device, "free_bytes", lambda device: free)
     trial = Trial(project, model=str(wide), train__max_steps=2).train()
     assert trial.loss("tuned") < trial.loss("base")

@@ -24,9 +24,9 @@ def run(tmp_path):
 
 
 def test_the_gpu_tests_install_nothing_and_pass_on_the_cpu_where_they_can(run, tmp_path):
-    chosen = "-k '(Blocks or learns or dpo) and not compile'"
+    chosen = "-k '(Blocks or learns or dpo or grpo or head_sizes or engine) and not compile'"
     done = run("make", "test-gpu", f"VENV={tmp_path / 'venv'}", f"PYTHON={sys.executable}", PYTEST_ADDOPTS=chosen)
-    assert re.search(r"= 5 passed, 1 skipped", done.stdout), done.stdout + done.stderr
+    assert re.search(r"= 10 passed, 1 skipped", done.stdout), done.stdout + done.stderr
     assert not (tmp_path / "venv").exists()
 
 

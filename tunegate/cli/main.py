@@ -16,6 +16,7 @@ from tunegate.cli import (
     generation,
     init,
     inspection,
+    probe,
     review,
     run,
     shipping,
@@ -27,7 +28,7 @@ from tunegate.cli import (
 from tunegate.worker.start import spare_full_collections
 
 _GROUPS: dict[str, list[Callable[..., None]]] = {
-    "Train": [init.init, inspection.check, review.audit, inspection.probe, run.run],
+    "Train": [init.init, inspection.check, review.audit, probe.probe, run.run],
     "See how the models are doing": [
         status.overview,
         status.status,

@@ -135,7 +135,9 @@ class Data(Section):
         "auto", description="What an answer is. `auto` goes by the rows."
     )
     teacher: Teacher | None = Field(None, description="A server that answers the rows of `source` that have no answer.")
-    max_length: Count = Field(1024, ge=8, description="Tokens in one example, at most the model's context.")
+    max_length: Count | None = Field(
+        None, ge=8, description="Tokens in one example. Default: all that fit the model's context and the memory."
+    )
     max_examples: Count | None = Field(None, description="Keep a stable sample of this many rows of `source`.")
     max_dropped: Number = Field(0.1, ge=0, le=1, description="Share of unusable rows above which the run fails.")
     max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")

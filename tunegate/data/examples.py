@@ -5,6 +5,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from tunegate.store.files import digest, digest_files
@@ -13,6 +16,8 @@ Shown = tuple[str, list[tuple[int, int]]]
 """An example as text, and the character spans that get a loss."""
 # Everything but the weights: configuration, tokenizer, template and the model's own code.
 DESCRIPTION_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+SHORT_TOKENS = 1024
+"""Examples of up to this length are never cut to fit the memory."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,22 @@ class Rendered:
 def examples_of(row: dict[str, Any]) -> list[Example]:
     """The examples in one row of a rendered table."""
     return [Example(tokens, trained) for tokens, trained in zip(row["tokens"], row["trained"], strict=True)]
+
+
+def record_tokens(table: pa.Table) -> NDArray[np.int64]:
+    """For each row of a rendered table, the tokens of all its examples."""
+    counts = [
+        np.bincount(each.value_parent_indices(), each.flatten().value_lengths(), len(each))
+        for each in table["tokens"].chunks
+    ]
+    return np.concatenate(counts).astype(np.int64)
+
+
+def longest_answer(table: pa.Table) -> int:
+    """The most trained tokens that one example of a rendered table has."""
+    examples = (chunk.flatten() for chunk in table["trained"].chunks)
+    counts = (np.bincount(each.value_parent_indices().filter(each.flatten()), minlength=1) for each in examples)
+    return max((int(each.max()) for each in counts), default=0)
 
 
 class Rendering(BaseModel, frozen=True):

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import DROPS, Account, RowError, place
-from tunegate.data.examples import Example, Rendered, Rendering, Shown
+from tunegate.data.examples import Example, Rendered, Rendering, Shown, longest_answer
 from tunegate.data.ingest import Records
 from tunegate.errors import InputError
 from tunegate.records import Record
@@ -61,6 +61,13 @@ class Examples(BaseModel):
         """Which rows of `table()` belong to these records and can be trained on."""
         table = self.table()
         return _wanted(table, self.records) & ~_failed(table)
+
+    def longest(self) -> int:
+        """The tokens of the longest usable example."""
+        return int(self.table()["longest"].to_numpy()[self.usable()].max(initial=0))
+
+    def longest_answer(self) -> int:
+        return longest_answer(self.table().select(["trained"]).filter(self.usable()))
 
 
 def render(

@@ -23,8 +23,9 @@ from tunegate.engine.decoders import (
 from tunegate.engine.ragged import Ragged
 from tunegate.errors import is_out_of_memory
 from tunegate.fastpath.check import TOLERANCE
-from tunegate.fastpath.choice import known_obstacle, mixing_layers
+from tunegate.fastpath.choice import known_obstacle, mixing_layers, with_row_tokens
 from tunegate.fastpath.losses import Losses, Model, Plain
+from tunegate.models.memory import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +34,20 @@ def choose_decoder(model: Model) -> BranchingDecoder:
     """For requests that come and go."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
     decoders: list[BranchingDecoder] = [OneByOne(math.inf), OneByOne(1)]
-    if not (mixing_layers(model) or known_obstacle(model, context)):
+    if not (mixing_layers(model.config) or known_obstacle(model, context)):
         decoders.insert(0, Ragged())
     return next((each for each in decoders if _is_exact(model, partial(_on_two_branches, model, each))), OneByOne(0))
 
 
-def choose_batching(model: Model, losses: Losses, *, cached_tokens: int) -> Batching:
+def choose_batching(model: Model, losses: Losses, plan: Plan) -> Batching:
     """For requests that are all known. A tree takes a model for which packing is exact, as `losses` shows."""
-    if not (isinstance(losses, Plain) or mixing_layers(model)):
+    if not (isinstance(losses, Plain) or mixing_layers(model.config)):
         if _is_exact(model, partial(_in_a_batch, model, Tree())):
-            return InTrees(losses.row_tokens, cached_tokens)
+            return InTrees(with_row_tokens(losses, plan.prompt_tokens).row_tokens, plan.cached_tokens)
         logger.info("Generating without shared prompts, because the model's cache cannot hold a prefix tree.")
     if _is_exact(model, partial(_in_a_batch, model, Stacked())):
-        return InStacks(cached_tokens)
-    return InStacks(cached_tokens, partial(OneByOne, 0))
+        return InStacks(plan.cached_tokens)
+    return InStacks(plan.cached_tokens, partial(OneByOne, 0))
 
 
 @torch.no_grad()

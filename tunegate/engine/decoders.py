@@ -25,6 +25,7 @@ from tunegate.engine.completion import Request
 from tunegate.fastpath.attention import ancestry, attention_mask
 from tunegate.fastpath.losses import Model, takes
 from tunegate.fastpath.packing import pack_tokens
+from tunegate.models.memory import MOST_ANSWERS
 from tunegate.store import tables
 
 _MOST_IN_A_STACK = 16
@@ -142,7 +143,7 @@ class InTrees:
     step_tokens = None
 
     def batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], Decoder]]:
-        most = self.cached_tokens // max((request.limit for request in requests), default=1)
+        most = min(MOST_ANSWERS, self.cached_tokens // max((request.limit for request in requests), default=1))
         for row in pack_tokens([request.prompt for request in requests], self.row_tokens, most):
             yield list(row.paths), Tree()
 

@@ -24,9 +24,9 @@ from transformers import AttentionInterface
 from tunegate.engine.decoders import State, last_indexes, positions
 from tunegate.fastpath.attention import additive, for_groups, stock_attention, windows
 from tunegate.fastpath.losses import Model
+from tunegate.models.memory import POOL_GROWTH
 
 _FROM_THE_POOL = "tunegate_from_the_pool"
-_POOL_GROWTH = 1.25
 _FEW_KEYS = 256  # up to here, padding costs less than another batch
 Indexes = NDArray[np.int64]
 
@@ -55,7 +55,7 @@ class _Pool:
         is_free[taken] = False
         needed = int(np.flatnonzero(~is_free)[-1]) + 1
         if not self._capacity / 4 <= needed <= self._capacity:
-            self._capacity = int(max(needed, _FEW_KEYS) * _POOL_GROWTH)
+            self._capacity = int(max(needed, _FEW_KEYS) * POOL_GROWTH)
         found = [
             _Slots(np.concatenate([old.indexes, new]) if old else new)
             for old, new in zip(earlier, np.split(taken, np.cumsum(counts)[:-1]), strict=True)

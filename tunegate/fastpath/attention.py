@@ -73,7 +73,9 @@ def attention_mask(model: Any, ancestor_QN: Tensor, depths_N: Tensor) -> Tensor 
     masks = {}
     for window in set(windows(model)):
         near_QN = depths_N[-len(ancestor_QN) :, None] < depths_N + window if window else True
-        masks["sliding_attention" if window else "full_attention"] = additive(ancestor_QN & near_QN, dtype)
+        masks["sliding_attention" if window else "full_attention"] = for_groups(
+            additive(ancestor_QN & near_QN, dtype), 1
+        )
     return masks if len(masks) > 1 else masks.popitem()[1]
 
 
@@ -91,12 +93,14 @@ class Blocks:
     """
 
     def __init__(self, row: Row, window: int | None, like: Tensor) -> None:
-        blocks = [(torch.tensor(own), torch.tensor([*above, *own])) for above, own in _blocks(row)]
-        visible = sees(torch.tensor(row.subtree_ends()), torch.tensor(row.depths), window)
+        tensor, blocks = partial(torch.tensor, device=like.device), list(_blocks(row))
+        visible = sees(tensor(row.subtree_ends()), tensor(row.depths), window)
+        self._seen = tensor([node for above, own in blocks for node in (*above, *own)])
+        seen = self._seen.split([len(above) + len(own) for above, own in blocks])
         self._masks = [
-            additive(visible(own_Q[:, None], seen_K), like.dtype).to(like.device) for own_Q, seen_K in blocks
+            additive(visible(seen_K[-len(own) :, None], seen_K), like.dtype)
+            for (_, own), seen_K in zip(blocks, seen, strict=True)
         ]
-        self._seen = torch.cat([seen_K for _, seen_K in blocks]).to(like.device)
         self._for_groups: dict[int, list[Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None = None) -> Tensor:
@@ -129,8 +133,10 @@ def for_groups(mask: Tensor, heads_to_a_key: int) -> Tensor:
     """An additive mask as `stock_attention` takes it. Its rows are aligned, or each layer would keep a padded copy."""
     if mask.device.type in _TAKES_GROUPED_KEYS:
         return mask
-    keys = mask.shape[-1]
-    return functional.pad(mask.repeat(1, 1, heads_to_a_key, 1), (0, -keys % _MASK_ALIGNMENT))[..., :keys]
+    batch, _, queries, keys = mask.shape
+    aligned = mask.new_zeros(batch, heads_to_a_key, queries, keys + -keys % _MASK_ALIGNMENT)
+    aligned[..., :keys] = mask
+    return aligned.view(batch, 1, heads_to_a_key * queries, -1)[..., :keys]
 
 
 def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float, cap: float) -> Tensor:
@@ -150,7 +156,8 @@ def _blocks(row: Row) -> Iterator[tuple[list[int], range]]:
     for node, depth in enumerate(row.depths):
         is_fork = depth < len(ancestors)
         del ancestors[depth:]
-        if node - start >= (_QUERIES // 2 if is_fork else max(_QUERIES, len(above) // 2)):
+        usual = max(_QUERIES, len(above) // 2)
+        if node - start >= (max(_QUERIES // 2, len(above) // 3) if is_fork else usual):
             yield above, range(start, node)
             above = ancestors[:]
             start = node
@@ -186,6 +193,14 @@ class Flex:
         capped = (lambda score, *place: (score / cap).tanh() * cap) if cap else None
         result = _flex_kernel()(*padded, score_mod=capped, block_mask=self.mask, scale=scale, enable_gqa=True)
         return _by_node(result)[: len(query)]
+
+
+def flex_shared_bytes(head_size: int, dtype: torch.dtype) -> int:
+    """About the shared memory that FlexAttention needs in torch's default tiles.
+
+    This follows from compiling a kernel with those tiles for a T4, an L4 and an H100, at head sizes of 64 to 256.
+    """
+    return min(256 * head_size * dtype.itemsize, 165 * 2**10)
 
 
 @cache

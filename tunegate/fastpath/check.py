@@ -24,6 +24,7 @@ from tunegate.models.hardware import Device
 _PROBED_TOKENS, _PROBED_VOCABULARY = 16, 4096
 _NEIGHBOURS = 160  # tokens beside a probed example: more than a block of either attention
 _GRADIENT_PROBE = {"cpu": 16, "cuda": 160}  # an example's length
+_LONGEST_PROBE = 512  # for the known families, where a longer example would show nothing more
 _LONGER_ROW = 256  # enough for FlexAttention to pad to another length
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.04, torch.bfloat16: 0.2}  # mean nats a token
 _GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # as a share of its length
@@ -55,6 +56,9 @@ def measured_obstacle(model: Model, losses: Losses, longest: int) -> str | None:
             is_sharded = bare(model).is_distributed_loading_by_transformers
             if can_fuse(model.config) and not is_sharded:
                 _shorten(bare(model), undo)
+                if longest > _LONGEST_PROBE:
+                    _narrow_window(bare(model), undo)
+                    longest = _LONGEST_PROBE
             problem = difference(losses)
             return problem or (difference_in_float32() if not is_sharded and _widen(model, undo) else None)
     except Exception as error:  # whatever a kernel, its compiler or a model's own code raises
@@ -80,6 +84,13 @@ def _shorten(model: Model, undo: ExitStack) -> None:
     _replace(decoder.embed_tokens, "padding_idx", None, undo)
     for weight in (decoder.embed_tokens.weight, model.lm_head.weight):
         _replace(weight, "data", weight.data[:_PROBED_VOCABULARY], undo)
+
+
+def _narrow_window(model: Model, undo: ExitStack) -> None:
+    """Make any sliding window end inside the longest probe."""
+    config = model.get_decoder().config
+    if window := getattr(config, "sliding_window", None):
+        _replace(config, "sliding_window", min(window, _LONGEST_PROBE // 2), undo)
 
 
 def _widen(model: Model, undo: ExitStack) -> bool:

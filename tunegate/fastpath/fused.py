@@ -32,6 +32,7 @@ from tunegate.fastpath.families import FAMILIES, activation_of
 from tunegate.fastpath.kernels import AS_GIVEN, Layer, Prologue, apply, kernels, project, rotated, token_losses
 from tunegate.fastpath.losses import Model, Targets, bare
 from tunegate.fastpath.recurrence import Lineage
+from tunegate.models.memory import FUSED, LossPath
 
 Mixed = tuple[Layer, Prologue, list[Tensor]]
 """What a token mixer returns: its output projection, the function that makes that layer's input, and its arguments."""
@@ -58,9 +59,16 @@ class Fused:
         cap = getattr(decoder.config, "final_logit_softcapping", None)
         return targets.by_example(token_losses(hidden_TD, model.lm_head.weight, targets.tokens_T, cap))
 
+    @property
+    def path(self) -> LossPath:
+        return "blocks" if self.attention is Blocks else "flex"
+
     def __str__(self) -> str:
-        compiled = ", compiled" if self.compiled else ""
-        return f"fused ({self.attention.__name__.lower()} attention{compiled})"
+        return path_name(self.path, compiled=self.compiled)
+
+
+def path_name(path: LossPath, *, compiled: bool = False) -> str:
+    return f"fused ({path} attention{', compiled' if compiled else ''})" if path in FUSED else path
 
 
 class _Pass:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tunegate.models.memory import LOGITS_AT_ONCE
+
 Layer = Any  # a linear layer of torch or bitsandbytes, bare or under peft
-_LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # on a CPU, few enough to stay in the cache
 _LEAST_CHUNK = 512
 
 
@@ -169,7 +170,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, targets_T: Tensor, cap: float | None) -> Tensor:
         wants_slope = ctx.needs_input_grad[0]
-        chunk = _LOGITS_AT_ONCE[hidden_TD.device.type] // len(targets_T)
+        chunk = LOGITS_AT_ONCE[hidden_TD.device.type] // len(targets_T)
         chunk = max(1, chunk // _LEAST_CHUNK) * _LEAST_CHUNK
         # Running values: `right` is the target's logit, and `top` the largest of the others. `mass` is the sum of
         # exp(logit - top) over those others, and `pull` the sum of their output embeddings with the same weights.

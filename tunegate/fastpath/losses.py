@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.nn import functional
 from tunegate.data.examples import Example
 from tunegate.fastpath.attention import ancestry, attention_mask
 from tunegate.fastpath.packing import Row, pack
+from tunegate.models.memory import LossPath
 
 Model = Any  # a transformers model, bare or under peft, which forwards attributes dynamically
 
@@ -29,10 +30,18 @@ def takes(model: Model, argument: str) -> bool:
     return argument in inspect.signature(type(bare(model)).forward).parameters
 
 
+def on_the_host(losses: list[Tensor]) -> list[Tensor]:
+    """One pass's losses, in one transfer. They are cloned, since a pickled view would take all of them along."""
+    return [each.clone() for each in torch.cat(losses).cpu().split(list(map(len, losses)))]
+
+
 class Losses(Protocol):
     @property
     def row_tokens(self) -> int:
         """The most tokens in one pass."""
+
+    @property
+    def path(self) -> LossPath: ...
 
     def __call__(self, model: Model, examples: Sequence[Example]) -> list[Tensor]:
         """One pass. For each example, the negative log-likelihood of each trained token."""
@@ -44,13 +53,14 @@ class Plain:
 
     reason: str
     row_tokens: int = 0
+    path: ClassVar[LossPath] = "plain"
 
     def __call__(self, model: Model, examples: Sequence[Example]) -> list[Tensor]:
         return [self._one(model, example) for example in examples]
 
     def _one(self, model: Model, example: Example) -> Tensor:
         tokens_N = torch.tensor(example.tokens, device=model.device)
-        nodes_T = torch.tensor(example.trained, device=model.device).nonzero()[:, 0] - 1
+        nodes_T = (torch.tensor(example.trained).nonzero()[:, 0] - 1).to(model.device)
         if takes(model, "logits_to_keep"):
             logits_TV = model(input_ids=tokens_N[None], logits_to_keep=nodes_T, use_cache=False).logits[0]
         else:
@@ -89,6 +99,7 @@ class Packed:
     """The stock model on examples that are packed into one prefix tree, under a dense attention mask."""
 
     row_tokens: int
+    path: ClassVar[LossPath] = "packed"
 
     def __call__(self, model: Model, examples: Sequence[Example]) -> list[Tensor]:
         targets = Targets.of(examples, model.device)

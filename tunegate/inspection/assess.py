@@ -21,7 +21,7 @@ from tunegate.gate.checks import apply_check
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS
 from tunegate.gate.statistics import measure
-from tunegate.pipeline.prepare import prepare, todays_records
+from tunegate.pipeline.prepare import on_its_device, prepare, todays_records
 from tunegate.registry.registry import Registry
 from tunegate.store import tables
 
@@ -72,7 +72,7 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         rows = records.table
         training_data = todays_records(pipeline, "Near-duplicates of training rows are found only by their wording")
     else:
-        prepared = prepare(pipeline, folders.get(CHAMPION, folders[CANDIDATE]))
+        prepared = prepare(pipeline, folders.get(CHAMPION, folders[CANDIDATE]), longest_fitting=on_its_device(pipeline))
         records, title, rows = prepared.examples.records, "held-out rows", prepared.splits.validation
         training_data = records
     metrics = list(dict.fromkeys([*pipeline.gate.metrics(), *metrics]))

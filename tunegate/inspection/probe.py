@@ -41,6 +41,8 @@ class Probe(Cost):
     longest_tokens: int
     peak_memory_bytes: int
     """One worker's peak, in the heaviest steps."""
+    estimated_memory_bytes: int | None = None
+    """The peak that a chat model's plan allowed for."""
     replay: Replay | None = None
     without_replay: Cost | None = None
     """The cost of training on all rows, if the next run is a replay."""

@@ -2,13 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from tunegate.config.training import GrpoTrain, Train
+from tunegate.config.training import Train
 from tunegate.gate.metrics import Loss
 from tunegate.methods import sft
 from tunegate.methods.chat import SCRIPT, answer_pair, describe, load, pin
 from tunegate.methods.scoring import RowScore
 from tunegate.methods.sft import renderer, score
-from tunegate.store import tables
 from tunegate.training.job import TrainJob
 
 if TYPE_CHECKING:
@@ -20,16 +19,11 @@ __all__ = ["SCRIPT", "answer_pair", "describe", "load", "make_recipe", "pin", "r
 
 
 def make_recipe(job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe":
-    from tunegate.methods.chat.examples import answer_limit
     from tunegate.methods.chat.recipe import chat_recipe
     from tunegate.methods.chat.rollouts import Grpo, Reward
     from tunegate.training.recipe import Reference
 
-    answers = tables.read(*filter(None, [job.examples, job.watched]))["trained"]
-    limit = answer_limit(job.settings_as(GrpoTrain).max_new_tokens, max(sum(each.as_py()[0]) for each in answers))
-    longest = min(job.longest + limit, job.rendering.max_length)
-    with_rollouts = job.model_copy(update={"longest": longest})
-    return chat_recipe(with_rollouts, device, group, objective=Grpo, reference=Reference, reward=Reward(job))
+    return chat_recipe(job, device, group, objective=Grpo, reference=Reference, reward=Reward(job))
 
 
 def row_scores(loss: Loss, base: Loss | None, settings: Train) -> dict[str, RowScore]:

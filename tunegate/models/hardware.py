@@ -4,7 +4,7 @@ import gc
 import logging
 import timeit
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -25,6 +25,18 @@ _LEAST_BF16_GAIN = 1.25  # the matmul speed-up that pays for the casts around it
 class Device:
     kind: str
     dtype: torch.dtype
+    shared_memory: int = field(default=0, compare=False, repr=False)
+    """A GPU's, in bytes for one block of threads."""
+
+    @classmethod
+    def gpu(cls, *, has_bf16: bool, shared_memory: int) -> "Device":
+        """A GPU, in the half precision that it takes by itself."""
+        return cls("cuda", torch.bfloat16 if has_bf16 else torch.float16, shared_memory)
+
+    def in_precision(self, precision: Precision) -> "Device":
+        if precision == "bf16" and self.dtype == torch.float16:
+            raise InputError("train.precision: this GPU has no bf16. Choose auto.")
+        return replace(self, dtype={"auto": self.dtype, "bf16": torch.bfloat16, "fp32": torch.float32}[precision])
 
     def quantization(self, wanted: Quantization) -> Quantization:
         if wanted == "auto":
@@ -57,6 +69,10 @@ class Device:
             return torch.cuda.mem_get_info()[0]
         return min([psutil.virtual_memory().available, *container_headroom()])
 
+    def used_bytes(self) -> int:
+        """What this process holds now, counted as `peak_bytes` counts."""
+        return torch.cuda.memory_allocated() if self.kind == "cuda" else psutil.Process().memory_info().rss
+
     def reset_peak(self) -> None:
         """Forget the peak of what this process has done so far."""
         if self.kind == "cuda":
@@ -71,7 +87,7 @@ class Device:
         status = Path("/proc/self/status")
         if status.exists():
             return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-        return psutil.Process().memory_info().rss
+        return self.used_bytes()
 
 
 CPU = Device("cpu", torch.float32)
@@ -89,7 +105,11 @@ def choose_device() -> Device:
         return CPU
     # An H100 would prefer cuDNN's attention, which plans anew for each length, and no two rows here have the same.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return Device("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
+    properties = torch.cuda.get_device_properties()
+    return Device.gpu(
+        has_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+        shared_memory=getattr(properties, "shared_memory_per_block_optin", 0),  # which AMD's GPUs do not report
+    )
 
 
 def training_device(precision: Precision, resumed_in: str | None = None) -> Device:
@@ -98,16 +118,14 @@ def training_device(precision: Precision, resumed_in: str | None = None) -> Devi
     A resumed run keeps its earlier dtype, since a new measurement might come out differently.
     """
     device = choose_device()
-    if precision == "auto":
-        if device.dtype == torch.float16 and resumed_in == "float32":
-            return Device(device.kind, torch.float32)
-        if device != CPU or not _cpu_has_bf16():
-            return device
-        takes_bf16 = resumed_in == "bfloat16" if resumed_in else _is_bf16_faster()
-        return Device("cpu", torch.bfloat16) if takes_bf16 else device
-    if precision == "bf16" and device.dtype == torch.float16:
-        raise InputError("train.precision: this GPU has no bf16. Choose auto.")
-    return Device(device.kind, torch.bfloat16 if precision == "bf16" else torch.float32)
+    if precision != "auto":
+        return device.in_precision(precision)
+    if device.dtype == torch.float16 and resumed_in == "float32":
+        return device.in_precision("fp32")
+    if device != CPU or not _cpu_has_bf16():
+        return device
+    takes_bf16 = resumed_in == "bfloat16" if resumed_in else _is_bf16_faster()
+    return device.in_precision("bf16") if takes_bf16 else device
 
 
 def _cpu_has_bf16() -> bool:

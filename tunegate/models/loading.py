@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 from tunegate.errors import InputError, brief
 from tunegate.models.base import Base, quantization_settings
 from tunegate.models.hardware import CPU, WORKSPACE_BYTES, Device
-from tunegate.models.memory import Budget, Size
+from tunegate.models.memory import Budget
+from tunegate.models.size import Size
 from tunegate.wording import gibibytes
 
 

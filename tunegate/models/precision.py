@@ -5,10 +5,10 @@ This matters only on a GPU without bf16, such as a T4.
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from transformers import PreTrainedConfig
 
 from tunegate.models.base import Base
 from tunegate.models.hardware import Device
@@ -16,10 +16,17 @@ from tunegate.models.hardware import Device
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _PROBED_TOKENS = 16
+_KNOWN_TO_OVERFLOW = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "gpt_oss")
 
 
 class Fp16OverflowError(Exception):
     """A model gives infinities or NaN in fp16 before it has learnt anything."""
+
+
+def expected_precision(device: Device, config: PreTrainedConfig) -> Device:
+    """What `within_range` will settle on, as far as that is known without the model's weights."""
+    overflows = device.dtype == torch.float16 and config.get_text_config().model_type in _KNOWN_TO_OVERFLOW
+    return device.in_precision("fp32") if overflows else device
 
 
 def within_range(device: Device, base: Base, work: Callable[[Device], T]) -> T:
@@ -31,7 +38,7 @@ def within_range(device: Device, base: Base, work: Callable[[Device], T]) -> T:
             return work(device)
         except Fp16OverflowError:
             logger.info("%s overflows in fp16, and this GPU has no bf16, so it computes in fp32.", base.name)
-    return work(replace(device, dtype=torch.float32))  # outside the handler, whose traceback holds the first model
+    return work(device.in_precision("fp32"))  # outside the handler, whose traceback holds the first model
 
 
 @torch.no_grad()

@@ -25,13 +25,14 @@ _COMMON = ("llama", "qwen2", "qwen3", "mistral")
 _INDEX = "model.safetensors.index.json"
 
 
-def require_trainable(pipeline: Pipeline, description: Path) -> None:
+def require_trainable(pipeline: Pipeline, description: Path, *, needs_weights: bool = True) -> None:
     config = read_config(description)
     if pipeline.model.id:
         if problem := _not_causal(config, trusts_code=pipeline.model.trust_remote_code):
             raise InputError(f"model: {pipeline.model.id} {problem}")
         _require_trainable_format(pipeline, config)
-        _require_weights(locate(pipeline.model.id, pipeline.root)[0], description)
+        if needs_weights:
+            _require_weights(locate(pipeline.model.id, pipeline.root)[0], description)
 
 
 def experts_note(description: Path, trust_remote_code: bool) -> list[str]:
@@ -41,7 +42,7 @@ def experts_note(description: Path, trust_remote_code: bool) -> list[str]:
         return []
     from transformers import AutoConfig
 
-    from tunegate.models.memory import Size
+    from tunegate.models.size import Size
 
     size = Size.of(AutoConfig.from_pretrained(description, trust_remote_code=trust_remote_code), trust_remote_code)
     note = f"The experts, {size.expert_parameters / size.parameters:.0%} of the weights, get no adapter."

@@ -2,13 +2,17 @@
 
 from typing import Any, Self
 
+import pyarrow.compute as pc
+
 from tunegate.config.schema import Pipeline
+from tunegate.data.examples import SHORT_TOKENS, Rendering
 from tunegate.data.ingest import Records
 from tunegate.errors import InputError, TunegateError
 from tunegate.evaluation.plan import EvalPlan, StartingPoint, digest_of_metric
 from tunegate.methods import method
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Origin, VersionFolder
+from tunegate.store import tables
 from tunegate.store.files import digest
 
 
@@ -43,7 +47,8 @@ class RunPlan(StartingPoint):
             "start_from": origin.files if origin else pipeline.start_from,
             "data": records.fingerprint,
             "base": [base.revision, base.quantization],  # the revision covers the tokenizer and its template
-            "rendering": rendering.model_dump(include={"template", "system_prompt", "max_length", "own"}),
+            "rendering": rendering.model_dump(include={"template", "system_prompt", "own"})
+            | {"max_length": _effective_length(pipeline, rendering, records)},
             "held_out": None if pipeline.data.validation_source else pipeline.split.model_dump(exclude={"group_by"}),
             "train": pipeline.train.fingerprinted(),
         }
@@ -60,6 +65,18 @@ class RunPlan(StartingPoint):
             training_fingerprint=digest(training),
             eval_plan=eval_plan,
         )
+
+
+def _effective_length(pipeline: Pipeline, rendering: Rendering, records: Records) -> int:
+    """The limit of an example's length. Where every row is short, the default counts as a short limit.
+
+    A token has at least a byte, so such rows give the same examples under either.
+    """
+    if pipeline.data.max_length or not pipeline.traits.is_chat:
+        return rendering.max_length
+    longest_bytes = pc.max(pc.binary_length(tables.read(records.table)["record"])).as_py()
+    is_short = longest_bytes + len((rendering.system_prompt or "").encode()) < SHORT_TOKENS
+    return min(rendering.max_length, SHORT_TOKENS) if is_short else rendering.max_length
 
 
 def current_origin(upstream: Pipeline | None) -> Origin | None:

@@ -1,13 +1,14 @@
 """The data steps between ingest and training. The flow, `check`, `probe` and `evaluate` all run these."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import Rows
-from tunegate.data.examples import Rendering
+from tunegate.data.examples import SHORT_TOKENS, Rendering
 from tunegate.data.ingest import Records, ingest
 from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.render import Examples, render
@@ -20,12 +21,57 @@ from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
 from tunegate.registry.pointer import mirrored_champion, mirrored_latest, mirrored_precedent
 from tunegate.registry.version import VersionFolder
 from tunegate.store.home import Home
+from tunegate.training.job import SizingJob
+from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)
+LongestFitting = Callable[[SizingJob], int]
+"""Says how many tokens an example may have in some device's memory."""
 
 
-def render_records(pipeline: Pipeline, records: Records, rendering: Rendering) -> Examples:
-    return render(pipeline, records, rendering, method(pipeline.method).renderer)
+def on_its_device(pipeline: Pipeline) -> LongestFitting:
+    """Asks a worker where the pipeline trains."""
+
+    def ask(job: SizingJob) -> int:
+        with Worker.start(pipeline.method, Home.of(pipeline), parallel=pipeline.train) as worker:
+            return worker.longest_fitting(job)
+
+    return ask
+
+
+def render_records(
+    pipeline: Pipeline, records: Records, rendering: Rendering, longest_fitting: LongestFitting | None
+) -> Examples:
+    """Render the records. Unless data.max_length is set, they are cut only to the model's context and the memory."""
+    make = method(pipeline.method).renderer
+    examples = render(pipeline, records, rendering, make)
+    if (
+        not (longest_fitting and pipeline.traits.is_chat)
+        or pipeline.data.max_length
+        or examples.longest() <= SHORT_TOKENS
+    ):
+        return examples
+    fitting = longest_fitting(sizing_job(pipeline, rendering, examples))
+    if not SHORT_TOKENS <= fitting < examples.longest():  # a model without room for short rows is refused as it loads
+        return examples
+    limit = fitting - fitting % SHORT_TOKENS  # in steps, so that the same rows stay while the free memory wavers
+    cause = f"The memory holds examples of up to {limit:,} tokens, and the longest has {examples.longest():,}."
+    try:
+        examples = render(pipeline, records, rendering.model_copy(update={"max_length": limit}), make)
+    except InputError as error:
+        raise InputError(f"{cause} Choose a smaller model or a larger device, or shorten the rows.\n{error}") from None
+    logger.warning("%s Longer rows are treated as those past data.max_length are.", cause)
+    return examples
+
+
+def sizing_job(pipeline: Pipeline, rendering: Rendering, examples: Examples) -> SizingJob:
+    return SizingJob(
+        base=method(pipeline.method).pin(pipeline, rendering),
+        settings=pipeline.train,
+        context=rendering.max_length,
+        longest_answer=examples.longest_answer(),
+        max_new_tokens=pipeline.gate.max_new_tokens,
+    )
 
 
 def split_examples(
@@ -89,20 +135,21 @@ def prepare(
     champion: VersionFolder | None = None,
     origin: VersionFolder | None = None,
     unanswered: Unanswered = "drop",
+    longest_fitting: LongestFitting | None = None,
 ) -> Prepared:
-    """The data steps in one call, with no server and no weights."""
+    """The data steps in one call, with no server and no weights. Without `longest_fitting`, memory is no limit."""
     records = ingest(pipeline, unanswered=unanswered, precedent=mirrored_precedent(pipeline))
     pipeline = with_its_model(pipeline)
     rendering = method(pipeline.method).describe(pipeline)
-    examples = render_records(pipeline, records, rendering)
+    examples = render_records(pipeline, records, rendering, longest_fitting)
     splits = split_examples(pipeline, examples, champion, origin, mirrored_latest(Home.of(pipeline)))
     return Prepared(pipeline, rendering, examples, splits, champion)
 
 
-def prepare_as_next_run(pipeline: Pipeline) -> Prepared:
+def prepare_as_next_run(pipeline: Pipeline, longest_fitting: LongestFitting | None = None) -> Prepared:
     """Prepare the data as the next run would, by the champions that are mirrored on this disk."""
     origin = mirrored_champion(Home.of(pipeline.upstream)) if pipeline.upstream else None
-    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin, "keep")
+    return prepare(pipeline, mirrored_champion(Home.of(pipeline)), origin, "keep", longest_fitting)
 
 
 def with_its_model(pipeline: Pipeline) -> Pipeline:

@@ -24,7 +24,7 @@ from tunegate.evaluation.comparison import Comparison, compare_models
 from tunegate.evaluation.evaluator import scoring_worker
 from tunegate.gate.verdict import Verdict, decide
 from tunegate.pipeline.fingerprint import RunPlan
-from tunegate.pipeline.prepare import render_records
+from tunegate.pipeline.prepare import on_its_device, render_records
 from tunegate.pipeline.screen import find_broken_rows
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version, VersionFolder
@@ -56,7 +56,7 @@ def revisit_undecided(pipeline: Pipeline, plan: RunPlan, candidate: Judgement) -
     numbers = numbers[: pipeline.gate.wait]
     if not (champion and numbers):
         return []
-    examples = render_records(pipeline, plan.eval_plan.records, plan.rendering)
+    examples = render_records(pipeline, plan.eval_plan.records, plan.rendering, on_its_device(pipeline))
     judgements = []
     with scoring_worker(pipeline) as worker:
         evidence = _LaterEvidence(

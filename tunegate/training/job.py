@@ -25,10 +25,34 @@ MAX_OOM_RETRIES = 3
 OwnTrain = TypeVar("OwnTrain", bound=Train)
 
 
-class TrainJob(BaseModel):
+class _JobWithSettings(BaseModel):
     base: Base
-    rendering: Rendering
     settings: AnyTrain
+
+    @field_serializer("settings")
+    def _with_its_class(self, settings: AnyTrain) -> tuple[str, dict[str, Any]]:
+        return type(settings).__name__, settings.model_dump(mode="json")
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _of_its_class(cls, given: Any) -> Any:
+        if isinstance(given, Train):
+            return given
+        name, values = given
+        return next(kind for kind in get_args(AnyTrain) if kind.__name__ == name).model_validate(values)
+
+
+class SizingJob(_JobWithSettings):
+    """Asks how long an example may be, so that it can be both trained on and scored."""
+
+    context: int
+    longest_answer: int
+    max_new_tokens: int | None
+    """The gate's."""
+
+
+class TrainJob(_JobWithSettings):
+    rendering: Rendering
     examples: Path
     replayed: list[Path] = []
     """Further examples, in tables of one length. Each epoch adds one of them, in turn."""
@@ -83,18 +107,6 @@ class TrainJob(BaseModel):
         """The settings, for the method whose class this is."""
         assert isinstance(self.settings, kind)
         return self.settings
-
-    @field_serializer("settings")
-    def _with_its_class(self, settings: AnyTrain) -> tuple[str, dict[str, Any]]:
-        return type(settings).__name__, settings.model_dump(mode="json")
-
-    @field_validator("settings", mode="before")
-    @classmethod
-    def _of_its_class(cls, given: Any) -> Any:
-        if isinstance(given, Train):
-            return given
-        name, values = given
-        return next(kind for kind in get_args(AnyTrain) if kind.__name__ == name).model_validate(values)
 
     def rows_of(self, examples: Path) -> tuple[pa.Table, tables.Mask]:
         """The table of records, and which of its rows these examples stand for."""
@@ -155,3 +167,5 @@ class Training(TrainingSummary):
     activation_checkpointing: bool
     workers: int
     peak_memory_bytes: int
+    estimated_memory_bytes: int | None = Field(None, exclude_if=lambda estimate: estimate is None)
+    """The peak that a chat model's plan allowed for."""

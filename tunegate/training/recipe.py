@@ -98,6 +98,7 @@ class Passes:
     pass_tokens: int
     activation_checkpointing: bool
     quantization: Quantization = "none"
+    estimated_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)

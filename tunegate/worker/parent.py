@@ -23,7 +23,7 @@ from tunegate.errors import InputError, OutOfMemoryError, TransientError, Tunega
 from tunegate.methods.scoring import ScoreJob
 from tunegate.store.files import digest, scratch
 from tunegate.store.home import Home
-from tunegate.training.job import Step, Training, TrainJob
+from tunegate.training.job import SizingJob, Step, Training, TrainJob
 from tunegate.worker.processes import child
 from tunegate.worker.protocol import Rendezvous, Verb, WorkerRequest
 
@@ -121,6 +121,9 @@ class Worker:
 
     def score(self, job: ScoreJob) -> None:
         self._call("score", job, [each.spec.rendering.tokenizer for each in job.requests])
+
+    def longest_fitting(self, job: SizingJob) -> int:
+        return int(self._call("size up the examples", job))
 
     def export(self, function: str, job: BaseModel) -> Any:
         """The result, as JSON, of the function that `module:name` names. Naming it spares this process its imports."""

@@ -16,11 +16,11 @@ from pydantic import BaseModel, TypeAdapter, validate_call
 from tunegate.errors import InputError, TunegateError, explained, is_out_of_memory
 from tunegate.methods import method
 from tunegate.methods.scoring import ScoreJob
-from tunegate.training.job import TrainJob
+from tunegate.training.job import SizingJob, TrainJob
 
 Event = dict[str, Any]
 Send = Callable[[Event], None]
-Verb = Literal["train", "score", "export", "size up the cluster", "find a device", "release"]
+Verb = Literal["train", "score", "export", "size up the examples", "size up the cluster", "find a device", "release"]
 
 
 class Rendezvous(BaseModel):
@@ -78,6 +78,10 @@ def _result(request: WorkerRequest, send: Send) -> Any:
             ).model_dump()
         case "score":
             return chosen.score(ScoreJob.model_validate(request.job))
+        case "size up the examples":
+            from tunegate.methods.chat.planning import longest_fitting_here
+
+            return longest_fitting_here(SizingJob.model_validate(request.job))
         case "export" | "size up the cluster":
             assert request.function
             return TypeAdapter(Any).dump_python(validate_call(resolve_name(request.function))(request.job), mode="json")

@@ -13,6 +13,7 @@ from tunegate.models import base
 from tunegate.models.base import Base
 from tunegate.models.trainable import require_trainable
 
+_UNSTATED_CONTEXT = 2048  # for a model whose configuration gives none, such as BLOOM, which was trained on this many
 _NF4 = """nf4 = BitsAndBytesConfig(  # the adapter has learnt on weights that are rounded like this
     load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
 )
@@ -66,17 +67,17 @@ model, tokenizer = PeftModel.from_pretrained(base, repo), AutoTokenizer.from_pre
 SCRIPT = Script(Path(__file__).parents[2] / "registry" / "tunegate_chat.py", ("peft",), "text-generation", usage)
 
 
-def describe(pipeline: Pipeline) -> Rendering:
+def describe(pipeline: Pipeline, *, needs_weights: bool = True) -> Rendering:
     description = base.describe(pipeline.model, pipeline.root)
-    wanted = pipeline.data.max_length
-    require_trainable(pipeline, description)
+    context = base.context_length(description)
+    require_trainable(pipeline, description, needs_weights=needs_weights)
     path = pipeline.model.chat_template
     template = _read_template(pipeline.root / path.expanduser()) if path else base.overlooked_template(description)
     return Rendering(
         tokenizer=description,
         template=template,
         system_prompt=pipeline.data.system_prompt,
-        max_length=min(wanted, base.context_length(description) or wanted),
+        max_length=min(filter(None, [pipeline.data.max_length, context]), default=_UNSTATED_CONTEXT),
         trust_remote_code=pipeline.model.trust_remote_code,
     )
 

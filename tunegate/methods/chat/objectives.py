@@ -16,13 +16,15 @@ from torch.nn import functional
 
 from tunegate.config.training import DpoTrain, KtoTrain, Train
 from tunegate.data.examples import Example, examples_of
-from tunegate.fastpath.losses import Losses, Model
+from tunegate.fastpath.losses import Losses, Model, on_the_host
 from tunegate.fastpath.packing import cut
+from tunegate.models.memory import Plan
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 from tunegate.training.job import OwnTrain
 from tunegate.training.recipe import Objective, Reference
 
 _REFERENCE_MARGINS = "reference_margins.json"
+_NO_ROOM = Plan(row_tokens=0, recompute=False)
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,12 @@ class ChatObjective(Objective[ChatBatch], Generic[OwnTrain]):
     tokenizer: Any = None
     _: KW_ONLY
     max_length: int = 2**31
-    cached_tokens: int = 0
-    """The room for generating answers."""
+    plan: Plan = _NO_ROOM
+    """It has the room for generating answers."""
     watched_beta: float | None = None
 
     rate_factor: ClassVar[float] = 1.0
     """Scales `learning_rate: auto`."""
-    examples_at_once: ClassVar[int] = 1
-    """How many examples must fit in memory together."""
-    needs_stock_model: ClassVar[bool] = False
 
     @property
     def beta(self) -> float:
@@ -81,7 +80,7 @@ class ChatObjective(Objective[ChatBatch], Generic[OwnTrain]):
         """The workers share the passes, and each gets the losses of all the examples, on the CPU."""
         own: dict[int, Tensor] = {}
         for records, _ in self.passes([TokenizedRecord(at, [example]) for at, example in enumerate(examples)]):
-            own.update(zip([record.id for record in records], map(Tensor.cpu, self.token_losses(records)), strict=True))
+            own.update(zip([record.id for record in records], on_the_host(self.token_losses(records)), strict=True))
         found = {at: losses for each in self.group.gather(own) for at, losses in each.items()}
         return [found[at] for at in range(len(examples))]
 
@@ -103,7 +102,6 @@ class Preference(ChatObjective[DpoTrain]):
     _reference_margins: dict[int, float] = field(default_factory=dict, init=False)
 
     rate_factor = 0.1
-    examples_at_once = 2
 
     def losses(self, batch: ChatBatch) -> Iterator[Tensor]:
         self._add_reference_margins([pair for pair in batch if pair.id not in self._reference_margins])

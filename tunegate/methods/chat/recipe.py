@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,19 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from tunegate.data.examples import DESCRIPTION_FILES
+from tunegate.data.examples import DESCRIPTION_FILES, longest_answer, record_tokens
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.dialect import Dialect
 from tunegate.data.templates.template import STOPPED_CLOCK
 from tunegate.errors import TunegateError
-from tunegate.fastpath.choice import choose_losses, plain
-from tunegate.fastpath.families import can_fuse
+from tunegate.fastpath.choice import choose_losses, plain, with_row_tokens
 from tunegate.fastpath.fused import Fused
 from tunegate.fastpath.losses import Losses, Model
 from tunegate.methods.chat.objectives import ChatBatch, ChatObjective, TokenizedRecord
+from tunegate.methods.chat.planning import Work, plain_obstacle
 from tunegate.models.base import REVISION_FILES, Base, context_length
 from tunegate.models.hardware import Device
-from tunegate.models.loading import budget_for, load_config
-from tunegate.models.memory import Plan
+from tunegate.models.memory import FUSED, Plan
 from tunegate.models.precision import require_no_overflow
 from tunegate.store import tables
 from tunegate.store.files import Stored
@@ -61,7 +59,10 @@ def chat_recipe(
 ) -> Recipe:
     """Load the model and assemble its recipe. `own` has further keyword arguments for the objective."""
     weights = LoraWeights(job.settings) if job.settings.adapter else AllWeights(job.settings)
-    model, path, plan = _load(job, device, group, weights, objective, has_reference=bool(reference))
+    batches, used = ChatBatches(job), device.used_bytes()
+    work = _work(job, batches, device, group)
+    model, path, plan = _load(job, device, group, weights, work)
+    estimate = used + work.budget.peak_bytes(path.path, plan)
     chat = ChatFormat.load(job.rendering)
     quantization = device.quantization(job.base.added_quantization) if weights.is_adapter else "none"
     as_trained = job.base.model_copy(update={"quantization": quantization, "avoids_fp16": device.avoids_fp16})
@@ -78,13 +79,13 @@ def chat_recipe(
             autocast,
             chat.template.tokenizer,
             max_length=job.rendering.max_length,
-            cached_tokens=plan.cached_tokens,
+            plan=plan,
             watched_beta=job.watched_beta,
             **own,
         ),
         weights=weights,
-        batches=ChatBatches(job),
-        passes=Passes(job.longest, str(path), path.row_tokens, plan.recompute, quantization),
+        batches=batches,
+        passes=Passes(work.budget.longest, str(path), path.row_tokens, plan.recompute, quantization, estimate),
         width=model.config.get_text_config().hidden_size,
         rate_factor=objective.rate_factor * (1 if weights.is_adapter else _ALL_WEIGHTS_RATE_FACTOR),
         save=partial(_save, model, weights, chat, job, as_trained),
@@ -106,12 +107,7 @@ class ChatBatches:
         always = len(tables.read(job.examples))
         turns = np.split(np.arange(always, len(by_id)), len(job.replayed) or 1)
         self._epochs = [by_id[(by_id < always) | np.isin(by_id, turn)] for turn in turns]
-        self._lengths = np.concatenate(
-            [
-                np.bincount(each.value_parent_indices(), each.flatten().value_lengths(), len(each))
-                for each in self._table["tokens"].chunks
-            ]
-        )
+        self._lengths = record_tokens(self._table)
         self.epoch_steps = -(-len(self._epochs[0]) // self._size)
         self.epoch_tokens = int(self._lengths[self._epochs[0]].sum())
         self._order = lru_cache(maxsize=1)(self._shuffled)
@@ -139,65 +135,62 @@ class ChatBatches:
         return [TokenizedRecord.of(self._table.slice(row, 1).to_pylist()[0]) for row in rows]
 
 
+def _work(job: TrainJob, batches: ChatBatches, device: Device, group: ProcessGroup) -> Work:
+    settings = job.settings
+    work = Work.of_training(job.base, settings, device, free=group.free_bytes(device), shards=group.shards)
+    answer = longest_answer(tables.read(*filter(None, [job.examples, job.watched])))
+    work = work.training_on(settings, longest=job.longest, longest_answer=answer, context=job.rendering.max_length)
+    return work.in_steps_of(batches.tokens(batches.heaviest()))
+
+
 def _load(
-    job: TrainJob,
-    device: Device,
-    group: ProcessGroup,
-    weights: Weights,
-    objective: type[ChatObjective[Any]],
-    *,
-    has_reference: bool,
+    job: TrainJob, device: Device, group: ProcessGroup, weights: Weights, work: Work
 ) -> tuple[Model, Losses, Plan]:
     """Load the model, choose how its losses are computed, and plan the memory.
 
-    The memory is planned before any weights are downloaded, and again if the fused path proves inexact.
+    The memory is planned before any weights are downloaded, and again for the path that proves exact.
     """
-    settings, lora = job.settings, job.settings.adapter
-    budget = budget_for(job.base, device, longest=job.longest, free=group.free_bytes(device), shards=group.shards)
-    budget = replace(
-        budget.for_training(settings, has_reference=has_reference), examples_at_once=objective.examples_at_once
-    )
-    obstacle = None
-    if objective.needs_stock_model:
-        obstacle = "TRL computes this loss"
-    elif lora and lora.dropout:
-        obstacle = "examples that share a prefix would share its dropout"
-    may_fuse = lora is not None and not obstacle and not group.sharded and can_fuse(load_config(job.base))
-    plan = _reduced(budget.plan(fused=may_fuse), job.oom_retries)
+    settings, budget = job.settings, work.budget
+    plan = _reduced(budget.plan(work.path), job.oom_retries)
     model = weights.load_language_model(job.base, job.start, device, group.shards).train()
     if not group.sharded:
         require_no_overflow(model)
     _set_recomputation(model, plan)
-    path: Any = (
-        plain(obstacle)
-        if obstacle
-        else choose_losses(
-            model, longest=job.longest, row_tokens=plan.row_tokens, compiled=settings.compile, may_fuse=may_fuse
+    path: Losses
+    if obstacle := plain_obstacle(settings):
+        path = plain(obstacle)
+    else:
+        path = choose_losses(
+            model,
+            longest=budget.longest,
+            row_tokens=plan.row_tokens,
+            compiled=settings.compile,
+            may_fuse=work.path in FUSED,
         )
-    )
     if len(ways := set(group.gather(f"{path} in {device.precision}"))) > 1:  # each would cut a step its own way
         raise TunegateError(
             f"The workers compute in different ways: {' and '.join(sorted(ways))}.\n"
             "Use machines that are alike, or set train.precision: fp32."
         )
-    if not isinstance(path, Fused):
-        plan = _reduced(budget.plan(fused=False), job.oom_retries)
-        path = replace(path, row_tokens=min(path.row_tokens, plan.row_tokens))
-        _set_recomputation(model, plan)
-        if settings.compile:
-            logger.warning("train.compile has no effect, since the model does not take the fused path.")
-    return model, path, plan
+    planned = _reduced(budget.plan(path.path), job.oom_retries)
+    _set_recomputation(model, planned)
+    if settings.compile and not isinstance(path, Fused):
+        logger.warning("train.compile has no effect, since the model does not take the fused path.")
+    return model, with_row_tokens(path, planned.row_tokens), planned
 
 
 def _reduced(plan: Plan, oom_retries: int) -> Plan:
     """A smaller plan, after training ran out of memory. The last resort is one example a pass."""
     row_tokens = 1 if oom_retries >= MAX_OOM_RETRIES else max(1, plan.row_tokens >> oom_retries)
-    return replace(plan, row_tokens=row_tokens, recompute=plan.recompute or oom_retries > 1)
+    recompute = plan.recompute or oom_retries > 1
+    return Plan(row_tokens, recompute, plan.prompt_tokens >> oom_retries, plan.cached_tokens >> oom_retries)
 
 
 def _set_recomputation(model: Model, plan: Plan) -> None:
     if plan.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
+    elif model.is_activation_checkpointing:
+        model.activation_checkpointing_disable()
 
 
 def _save(model: Model, weights: Weights, chat: ChatFormat, job: TrainJob, base: Base, folder: Path) -> None:

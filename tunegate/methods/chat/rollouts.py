@@ -174,4 +174,4 @@ class Grpo(ChatObjective[GrpoTrain]):
 
     @cached_property
     def _batching(self) -> Batching:
-        return choose_batching(self.model, self.loss_fn, cached_tokens=self.cached_tokens)
+        return choose_batching(self.model, self.loss_fn, self.plan)

@@ -18,17 +18,16 @@ from tunegate.engine.choice import choose_batching
 from tunegate.engine.completion import Completion, Request
 from tunegate.engine.decoders import Batching
 from tunegate.engine.decoding import complete
-from tunegate.fastpath.choice import choose_losses
-from tunegate.fastpath.families import can_fuse
-from tunegate.fastpath.fused import Fused
-from tunegate.fastpath.losses import Losses, Model
+from tunegate.fastpath.choice import choose_losses, with_row_tokens
+from tunegate.fastpath.losses import Losses, Model, on_the_host
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
 from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
+from tunegate.methods.chat.planning import Work
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
 from tunegate.models.base import Base
 from tunegate.models.hardware import Device, choose_device
-from tunegate.models.loading import budget_for, load_base, load_config
+from tunegate.models.loading import load_base
 from tunegate.models.precision import require_no_overflow, within_range
 from tunegate.records import Record, has_expected_answer, is_pair
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
@@ -57,29 +56,33 @@ def example_losses(model: Model, losses: Losses, examples: Sequence[Example]) ->
     model.eval()
     found = [0.0] * len(examples)
     for indexes in cut([[example] for example in examples], losses.row_tokens):
-        for index, each in zip(indexes, losses(model, [examples[index] for index in indexes]), strict=True):
+        for index, each in zip(indexes, on_the_host(losses(model, [examples[at] for at in indexes])), strict=True):
             found[index] = each.double().sum().item()
     return found
 
 
 def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: ScoreJob, device: Device) -> None:
     """Load one base model, and score each adapter on it as read from disk."""
-    longest = max(rendered.longest() for rendered in rendered_requests)
     # Scoring has several workers only to hold a large model, and each scores all. 4-bit weights cannot be sharded.
     group = ProcessGroup.current(sharded=base.quantization != "nf4") if job.may_shard else SINGLE_PROCESS
-    budget = budget_for(base, device, longest=longest, free=group.free_bytes(device), shards=group.shards)
-    budget = replace(budget, free=budget.free - max(rendered.adapter_bytes() for rendered in rendered_requests))
-    plan = budget.plan(fused=can_fuse(load_config(base)) and not group.sharded)
+    generated = [request for rendered in rendered_requests for request in rendered.generated()]
+    work = Work.of_scoring(base, device, free=group.free_bytes(device), shards=group.shards).changed(
+        longest=max(rendered.longest() for rendered in rendered_requests),
+        adapter_bytes=max(rendered.adapter_bytes() for rendered in rendered_requests),
+        answers=len(generated),
+        answer_tokens=max((request.limit for request in generated), default=0),
+    )
+    plan = work.budget.plan(work.path)
     if job.dry_run:
         return
     bare = load_base(base, device, shards=group.shards)
     require_no_overflow(bare)
-    losses: Any = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
-    if not isinstance(losses, Fused):
-        plan = budget.plan(fused=False)
-        losses = replace(losses, row_tokens=min(losses.row_tokens, plan.row_tokens))
+    longest = max([work.budget.longest, *(len(request.prompt) + request.limit for request in generated)])
+    losses = choose_losses(bare, longest=longest, row_tokens=plan.row_tokens)
+    plan = work.budget.plan(losses.path)
+    losses = with_row_tokens(losses, plan.row_tokens)
     sure: dict[str, set[int]] = defaultdict(set)  # for each model, the records whose own answer it would write
-    batching = cache(lambda: choose_batching(bare, losses, cached_tokens=plan.cached_tokens))
+    batching = cache(lambda: choose_batching(bare, losses, plan))
     for rendered in rendered_requests:
         request = rendered.request
         adapter = request.spec.weights
@@ -133,10 +136,17 @@ class _RenderedRequest:
         return sum(path.stat().st_size for path in folder.glob("adapter_*.safetensors")) if folder else 0
 
     def longest(self) -> int:
-        lengths = [len(example.tokens) for examples in self._examples.values() for example in examples]
-        if self.request.kind == "answers":
-            lengths += [len(t.request.prompt) + t.request.limit for id_ in self._examples for t in self._turns(id_)]
-        return max(lengths, default=0)
+        return max((len(example.tokens) for examples in self._examples.values() for example in examples), default=0)
+
+    def generated(self) -> list[Request]:
+        """What this request may have the model generate."""
+        if self.request.kind == "next_token":
+            return list(self._next_token_requests().values())
+        return (
+            [turn.request for id_ in self._examples for turn in self._turns(id_)]
+            if self.request.kind == "answers"
+            else []
+        )
 
     def losses(self, model: Model, losses: Losses) -> Iterator[tuple[int, Any]]:
         found = iter(example_losses(model, losses, [each for own in self._examples.values() for each in own]))
@@ -172,10 +182,13 @@ class _RenderedRequest:
             yield id_, [answer(turn, None if id_ in known else next(completions)) for turn in own]
 
     def next_tokens(self, model: Model, batching: Batching) -> Iterator[tuple[int, Any]]:
-        prompts = {id_: turn.request.prompt for id_ in self._examples for turn in self._turns(id_)[-1:]}
-        requests = [Request(prompt, 1, alternatives=_LIKELIEST_TOKENS) for prompt in prompts.values()]
-        for id_, done in zip(prompts, complete(model, batching, requests), strict=True):
+        requests = self._next_token_requests()
+        for id_, done in zip(requests, complete(model, batching, list(requests.values())), strict=True):
             yield id_, [done.request.prompt, done.tokens[0].alternatives]
+
+    def _next_token_requests(self) -> dict[int, Request]:
+        prompts = {id_: turn.request.prompt for id_ in self._examples for turn in self._turns(id_)[-1:]}
+        return {id_: Request(prompt, 1, alternatives=_LIKELIEST_TOKENS) for id_, prompt in prompts.items()}
 
     def _chosen_examples(self, id_: int) -> list[Example]:
         """A record's examples, less the rejected one of a pair."""

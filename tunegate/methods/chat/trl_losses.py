@@ -21,7 +21,6 @@ class TrlObjective(ChatObjective[OwnTrain]):
 
     trainer_name: ClassVar[str]
     """The trainer's prefix: `SFT` for TRL's `SFTTrainer` and `SFTConfig`."""
-    needs_stock_model = True
 
     def options(self) -> dict[str, Any]:
         """The arguments of the trainer's config."""
@@ -72,7 +71,7 @@ class TrlObjective(ChatObjective[OwnTrain]):
 class TrlPreference(TrlObjective[DpoTrain]):
     """The loss that `train.loss` names, against tunegate's own reference."""
 
-    trainer_name, rate_factor, examples_at_once = "DPO", Preference.rate_factor, 2
+    trainer_name, rate_factor = "DPO", Preference.rate_factor
 
     def options(self) -> dict[str, Any]:
         own = {"loss_type": self.settings.loss, "label_smoothing": self.settings.label_smoothing}

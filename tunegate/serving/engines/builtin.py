@@ -19,11 +19,11 @@ from tunegate.fastpath.losses import Model
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.hardware import Device, choose_device
 from tunegate.models.loading import budget_for, load_base
+from tunegate.models.memory import SHARE_FOR_CACHES
 from tunegate.models.precision import require_no_overflow, within_range
 
 Listener = Callable[[tuple[int, bool] | Exception], object]
 """Hears after each pass how many tokens the answer has and whether it is done, or else what went wrong."""
-_SHARE_FOR_CACHES = 0.25  # of the free memory, since a training may need the rest
 _DEVICE, _SHARING = Lock(), Lock()
 _running: dict[Hashable, "_Runner"] = {}
 
@@ -81,14 +81,14 @@ class _Runner:
 
     def __init__(self, spec: ModelSpec, device: Device, *, is_shared: bool) -> None:
         budget = budget_for(spec.base, device, longest=1, free=device.free_bytes())
-        budget.plan(fused=True)  # refuses a model that does not fit
+        budget.plan("packed")  # refuses a model that does not fit
         model: Model = load_base(spec.base, device).eval()
         require_no_overflow(model)
         self.base = SharedBase(model) if is_shared else None
         self.users = 0
         if spec.weights and not is_shared:
             model = PeftModel.from_pretrained(model, str(spec.weights)).eval()
-        self.room = int(device.free_bytes() * _SHARE_FOR_CACHES / budget.cache_bytes())
+        self.room = budget.served_tokens(int(device.free_bytes() * SHARE_FOR_CACHES))
         self._batcher = Batcher(model, choose_decoder(model), self.room, self.base.use if self.base else None)
         self._commands = SimpleQueue[Callable[[], None] | None]()
         self._listeners = dict[Job, Listener]()
