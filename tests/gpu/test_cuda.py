@@ -74,7 +74,7 @@ def test_grpo_raises_its_reward(project):
     settings = {"train__reward": reward, "train__max_new_tokens": 8, "train__learning_rate": 1e-2}
     trial = Trial(project, method="grpo", train__max_steps=20, **settings).train_in_a_worker()
     rewards = trial.curves()["measures"]["reward"]
-    assert statistics.mean(rewards[-5:]) > statistics.mean(rewards[:5]) * 1.5
+    assert statistics.mean(rewards[-5:]) > 2 * rewards[0]
 
 
 def test_the_endpoints_engine_gives_the_gates_answers_to_requests_that_come_together(project):
