@@ -35,7 +35,7 @@ def evaluate(pipeline: Pipeline, plan: RunPlan, candidate: Version) -> Compariso
 @step
 def gate(pipeline: Pipeline, comparison: Comparison, run_id: str) -> Judgement:
     """Decide whether the candidate is provably better."""
-    verdict = decide(pipeline.gate, comparison.evidence())
+    verdict = decide(comparison.policy, comparison.evidence())
     for finding in verdict.findings:
         tell(f"{capitalised(finding.result)}: {finding.reason}.")
     scores = {

@@ -45,7 +45,7 @@ def open_run(pipeline: Pipeline, plan: RunPlan) -> str:
 def describe_data(pipeline: Pipeline, plan: RunPlan, examples: Examples, splits: Splits, run_id: str) -> None:
     """Show in MLflow what `tunegate check` shows, and in Prefect the same without the text of rows."""
     home = Home.of(pipeline)
-    summary = summarise_data(pipeline.method, plan.rendering, examples, splits, show=3)
+    summary = summarise_data(pipeline, plan.rendering, examples, splits, show=3)
     run = Run(home, run_id)
     run.log_dataset(pipeline.name, plan.data_fingerprint, [source.name for source in summary.sources])
     run.log_metrics({f"rows/{name}": count for name, count in (summary.split | summary.rows.dropped).items()})

@@ -91,7 +91,9 @@ def serve():
         "tunegate.training.loop",
         "tunegate.methods.chat.recipe",
         "tunegate.methods.chat.scoring",
+        "tunegate.methods.classify.recipe",
         "tunegate.methods.diffusion.recipe",
+        "sentence_transformers",
         "diffusers.pipelines.prx.pipeline_prx",
         "transformers.models.llama.modeling_llama",
     ):

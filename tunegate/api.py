@@ -60,6 +60,6 @@ def load(name: str, config: ConfigPath = DEFAULT_CONFIG) -> tuple[Any, "PreTrain
     chosen = method(folder.report().method)
     with quiet_libraries("transformers", *{"diffusers"}.intersection(chosen.SCRIPT.libraries)):
         model, tokenizer = chosen.load(registry.spec(folder))
-        if folder.report().is_chat:
+        if folder.report().traits.writes_answers:
             tokenizer.chat_template = shipped_templates(pipeline.endpoint, folder)
         return model, tokenizer

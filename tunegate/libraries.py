@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 _NAMES = """tunegate torch transformers tokenizers trl peft datasets accelerate bitsandbytes prefect mlflow
-diffusers ftfy jinja2 pyarrow pillow openpyxl"""
+sentence-transformers scikit-learn diffusers ftfy jinja2 pyarrow pillow openpyxl"""
 
 
 def library_versions() -> dict[str, str]:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from apprise import Apprise
 
 logger = logging.getLogger(__name__)
-_TONES = {"promoted": "success", "rejected": "warning", "rolled_back": "warning", "failed": "failure"}
+_TONES = {"promoted": "success", "failed": "failure"} | dict.fromkeys(
+    ("rejected", "rolled_back", "out_of_scope"), "warning"
+)
 
 
 def check(settings: Notify | None) -> None:

@@ -21,7 +21,7 @@ _OFF = {
 MLFLOW_OUTPUT_OFF = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 _LIBRARIES = {
     *("accelerate", "alembic", "bitsandbytes", "datasets", "diffusers", "httpx", "httpx2", "huggingface_hub"),
-    *("mlflow", "peft", "torch", "transformers"),
+    *("mlflow", "peft", "sentence_transformers", "torch", "transformers"),
 }
 
 

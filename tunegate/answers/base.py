@@ -53,6 +53,10 @@ class Answers(Stored):
     """Whether an answer is plainly right or wrong. If so, the report lists the wrong ones."""
     has_classes: ClassVar[bool] = False
     """Whether rows have a `stratum`."""
+    are_sets: ClassVar[bool] = False
+    """Whether an answer may have any number of labels."""
+    gate_metric: ClassVar[str | None] = None
+    """What the gate goes by instead of the loss, unless `gate.metric` is set."""
     reported_metrics: ClassVar[tuple[str, ...]] = ()
     """Measured beside the gate's own metrics. They decide nothing."""
     own_metrics: ClassVar[tuple[str, ...]] = ()
@@ -75,8 +79,12 @@ class Answers(Stored):
         """The spelling in which two answers are compared."""
         return canonical(answer)
 
+    def members(self, answer: str) -> Sequence[str]:
+        """The normalised labels that an answer counts as, for precision and recall."""
+        return [self.normalise(answer)]
+
     def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
-        """The usual spelling of each of the rows' answers that is a stray one. `served` has the champion's choices."""
+        """The usual spelling of each of the rows' answers that is a stray one. `served` has the champion's labels."""
         return {}
 
     def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None] | None:
@@ -131,9 +139,19 @@ class Answers(Stored):
         """The only answers that may be given. Empty if any may. An answer that is chosen has a confidence."""
         return []
 
-    def confidence(self, answer: str, log_probability: float) -> float | None:
+    @property
+    def labels(self) -> list[str]:
+        """The labels that answers consist of, sorted. Empty if they have none."""
+        return self.choices
+
+    def columns(self) -> dict[str, int]:
+        """The index in `labels` of each of the `members` that has one."""
+        return {self.normalise(label): at for at, label in enumerate(self.labels)}
+
+    def confidence(self, answer: str, log_probability: float, familiarity: float = 0) -> float | None:
         """The chance that a chosen answer is right. None for one that was cut short."""
-        return self.calibration.confidence(log_probability) if self.calibration and answer in self.choices else None
+        is_whole = answer in self.choices or not self.choices
+        return self.calibration.confidence(log_probability, familiarity) if self.calibration and is_whole else None
 
     def correction(self, given: Any) -> Correction:
         """What to record for a text, an object or a list that a person gives. Raises an InputError if it is unfit."""

@@ -1,17 +1,28 @@
-"""Turns a model's probability of its label into the chance that the label is right, by Platt scaling."""
+"""Turns a model's probability of its answer into the chance that it is right, and tells a message that is out of scope.
 
+The first is Platt scaling, with one more term for how unlike the training rows the message is. A message is out of
+scope if its familiarity is below a threshold that about 3% of the data's own unseen rows fall below. No off-topic rows
+are needed for that.
+"""
+
+import math
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 from scipy.special import betaincinv, expit, logit
 
 from tunegate.store.tables import Mask, Values
 
 PRECISIONS = (0.95, 0.99)
+FALSE_ALARMS, MOST_FALSE_ALARMS = 0.03, 0.05
+"""The share of rows like the training rows that is out of scope: the aim, and the most among the held-out rows."""
+_ENOUGH_HELD_OUT = 500
 _SUREST = 1e-6  # float32 tells no finer differences from certainty
-_PRIOR_MEAN, _PRIOR_SPREAD = np.array([1.0, 0.0]), np.array([0.5, 1.5])
-"""Of the slope and the intercept. With few rows, or no wrong one, the model's own probability mostly stands."""
+_PRIOR_MEAN, _PRIOR_SPREAD = np.array([1.0, 0.0, 1.0]), np.array([0.5, 1.5, 0.5])
+"""Of the slope, the intercept and the weight of novelty. With few rows, the model's own probability mostly stands."""
+_BOUNDS = [(0.01, None), (None, None), (0.25, None)]
 
 
 class Coverage(BaseModel):
@@ -25,31 +36,75 @@ class Coverage(BaseModel):
     """The one-sided 95% Clopper-Pearson bound on their precision."""
 
 
+class ScopeLimit(BaseModel):
+    """The familiarity below which a message is out of scope."""
+
+    threshold: float
+    median: float
+    rows: int
+    """How many rows the two were taken from."""
+    held_out: int
+    flagged: int
+    """The held-out rows that are below the threshold."""
+
+    @classmethod
+    def fit(cls, held_out: Values, out_of_fold: Values) -> Self:
+        """A conformal quantile of the held-out rows' familiarity. If they are few, training rows' is pooled with it."""
+        pooled = np.sort(held_out if len(held_out) >= _ENOUGH_HELD_OUT else np.append(held_out, out_of_fold))
+        rank = int(FALSE_ALARMS * (len(pooled) + 1))
+        threshold = pooled[rank - 1] if rank else pooled[0] / 2
+        if (allowed := math.ceil(MOST_FALSE_ALARMS * len(held_out))) < len(held_out):
+            threshold = min(threshold, np.sort(held_out)[allowed])
+        median = float(np.median(pooled))
+        threshold = min(threshold, median - 0.01) - 1e-5  # a row's familiarity depends on its batch by less than that
+        flagged = int((held_out < threshold).sum())
+        return cls(threshold=threshold, median=median, rows=len(pooled), held_out=len(held_out), flagged=flagged)
+
+    def novelty(self, familiarity: ArrayLike) -> Values:
+        """0 for the more familiar half of the rows, and 1 at the threshold."""
+        return np.asarray(np.maximum(0, self.median - np.asarray(familiarity)) / (self.median - self.threshold))
+
+
 class Calibration(BaseModel):
     slope: float = 1.0
     intercept: float = 0.0
+    novelty_weight: float = 0.0
+    scope: ScopeLimit | None = None
     rows: int = 0
     coverage: list[Coverage] = []
 
     @classmethod
-    def fit(cls, log_probabilities: Values, right: Mask) -> Self:
-        """Fit the slope and intercept by logistic regression on the log-odds, with a Gaussian prior."""
+    def fit(
+        cls, log_probabilities: Values, right: Mask, scope: ScopeLimit | None = None, familiarities: ArrayLike = 0
+    ) -> Self:
+        """Logistic regression on the log-odds and the squared novelty, with a Gaussian prior."""
         from scipy.optimize import minimize  # slow to import
 
         odds = _log_odds(log_probabilities)
+        novelty = scope.novelty(familiarities) if scope else 0
         signs = np.where(right, 1, -1)
 
         def cost(line: Values) -> float:
             prior = np.square((line - _PRIOR_MEAN) / _PRIOR_SPREAD).sum() / 2
-            return float(np.logaddexp(0, -signs * (line[0] * odds + line[1])).sum() + prior)
+            return float(np.logaddexp(0, -signs * (line[0] * odds + line[1] - line[2] * novelty**2)).sum() + prior)
 
-        slope, intercept = minimize(cost, _PRIOR_MEAN, bounds=[(0.01, None), (None, None)]).x
-        confidences = expit(slope * odds + intercept)
-        coverage = [_coverage(confidences, right, precision) for precision in PRECISIONS if len(right)]
-        return cls(slope=slope, intercept=intercept, rows=len(right), coverage=coverage)
+        slope, intercept, weight = minimize(cost, _PRIOR_MEAN, bounds=_BOUNDS).x
+        fitted = cls(slope=slope, intercept=intercept, novelty_weight=weight, scope=scope, rows=len(right))
+        confidences = fitted._confidences(log_probabilities, familiarities)
+        fitted.coverage = [_coverage(confidences, right, precision) for precision in PRECISIONS if len(right)]
+        return fitted
 
-    def confidence(self, log_probability: float) -> float:
-        return float(expit(self.slope * _log_odds(np.array(log_probability)) + self.intercept))
+    def confidence(self, log_probability: float, familiarity: float = 0) -> float:
+        return float(self._confidences(np.array(log_probability), familiarity))
+
+    def is_out_of_scope(self, familiarity: float) -> bool | None:
+        return familiarity < self.scope.threshold if self.scope else None
+
+    def _confidences(self, log_probabilities: Values, familiarities: ArrayLike) -> Values:
+        """Out of scope, the chance is halved: the fit knows only rows that have a right answer among the labels."""
+        novelty = self.scope.novelty(familiarities) if self.scope else 0
+        chances = expit(self.slope * _log_odds(log_probabilities) + self.intercept - self.novelty_weight * novelty**2)
+        return np.asarray(np.where(novelty > 1, chances / 2, chances), float)
 
 
 def _log_odds(log_probabilities: Values) -> Values:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -49,13 +49,10 @@ class Labels(Answers):
         return len(sample) - len(others) >= _LABELLED_SHARE * len(sample) and not is_open
 
     def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
-        """The commonest spelling wins, unless the rows still have the champion's, on which applications rely."""
         counts = Counter(answer for answer in answers if 0 < len(answer) <= LONGEST_LABEL)
-        ranked = sorted(counts, key=lambda answer: (answer.strip() not in served, -counts[answer], len(answer), answer))
-        usual = dict[str, str]()
-        found = {answer: usual.setdefault(label_key(answer), answer) for answer in ranked}
+        found = usual_spellings(counts, served)
         if not is_declared:
-            _require_one_order(usual.values())
+            _require_one_order(dict.fromkeys(found.values()))
         return {answer: spelling for answer, spelling in found.items() if answer != spelling}
 
     def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None] | None:
@@ -122,7 +119,14 @@ class Labels(Answers):
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
         given = next(iter(answers.values()))
-        return [_confusions(expected, given), _precision_and_recall(expected, given)]
+        return [_confusions(expected, given), scores_by_label(expected[:, None].tolist(), given[:, None].tolist())]
+
+
+def usual_spellings(counts: Mapping[str, int], served: Collection[str]) -> dict[str, str]:
+    """The commonest spelling wins, unless the rows still have the champion's, on which applications rely."""
+    ranked = sorted(counts, key=lambda label: (label.strip() not in served, -counts[label], len(label), label))
+    usual = dict[str, str]()
+    return {label: usual.setdefault(label_key(label), label) for label in ranked}
 
 
 def label_of(record: Record) -> str:
@@ -189,17 +193,21 @@ def _confusions(expected: Texts, given: Texts) -> Breakdown:
     return Breakdown("Commonest confusions", ["Expected", "Answered", "Rows"], rows, text_columns=2)
 
 
-def _precision_and_recall(expected: Texts, given: Texts) -> Breakdown:
-    sizes, answered, right = Counter(expected), Counter(given), Counter(given[given == expected])
-    recall = {label: right[label] / size for label, size in sizes.items()}
-    precision = {label: right[label] / answered[label] for label in sizes if answered[label]}
+def scores_by_label(expected: Sequence[Sequence[str]], given: Sequence[Sequence[str]]) -> Breakdown:
+    """From each row's labels as they should be, and as they were answered."""
+    sizes, answered = Counter(chain.from_iterable(expected)), Counter(chain.from_iterable(given))
+    right = Counter(label for wanted, own in zip(expected, given, strict=True) for label in own if label in wanted)
+    f1 = {label: 2 * right[label] / (size + answered[label]) for label, size in sizes.items()}
     rows = [
         [
             label,
             str(sizes[label]),
-            f"{precision[label]:.0%}" if label in precision else "never answered",
-            f"{recall[label]:.0%}",
+            f"{right[label] / answered[label]:.0%}" if answered[label] else "never answered",
+            f"{right[label] / sizes[label]:.0%}",
+            f"{f1[label]:.0%}",
         ]
-        for label in sorted(sizes, key=lambda label: (recall[label], precision.get(label, 0), label))
+        for label in sorted(sizes, key=lambda label: (f1[label], label))
     ]
-    return Breakdown("Precision and recall by label, weakest first", ["Label", "Rows", "Precision", "Recall"], rows)
+    return Breakdown(
+        "Precision and recall by label, weakest first", ["Label", "Rows", "Precision", "Recall", "F1"], rows
+    )

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tunegate.answers.lexical import centroid_similarities, vectorize
+from tunegate.answers.leave_one_out import centroid_similarities, vectorize
 from tunegate.store.tables import Keys, Mask, Texts
 
 _FEWEST_ROWS = 3

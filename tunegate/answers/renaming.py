@@ -1,4 +1,4 @@
-"""`data.rename`: new names for labels, and for the keys of JSON answers."""
+"""`data.rename`: new names for labels, alone or in a list, and for the keys of JSON answers."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tunegate.answers.spelling import label_key
+from tunegate.answers.spelling import as_set, label_key, listed_labels
 from tunegate.errors import InputError
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?')
@@ -34,6 +34,8 @@ class Renaming:
             return answer
         if len(answer) <= LONGEST_LABEL and (new := self._labels.get(label_key(answer))):
             return new
+        if (labels := listed_labels(answer)) and (new_labels := list(map(self, labels))) != labels:
+            return as_set(new_labels) if labels == sorted(labels) else json.dumps(new_labels, ensure_ascii=False)
         return answer if self.merges_keys(answer) else _with_keys(answer, self._names)
 
     def merges_keys(self, answer: str) -> bool:

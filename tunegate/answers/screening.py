@@ -5,26 +5,28 @@ prompts resemble the old ones while their answers do not fit. Prompts are compar
 n-grams: the new ones are "alike" if a nearest-centroid classifier separates them from the old with a low ROC AUC.
 
 For labels, the evidence is the "clear" rows: those where a nearest-centroid model of the old rows is confident and
-predicts the same label as the champion. The given labels of those rows are tested for a swapped pair, and for agreement
-near chance, each with Fisher's exact test against the usual agreement. A single new label on nearly all rows is
-reported too. For free text, alike prompts are broken if nearly all have one answer that was rare before, or if the
-champion's losses are far above its held-out losses (Mann-Whitney U). Preferences count as swapped if the champion's
-accuracy is significantly below chance, and about the mirror image of its held-out accuracy.
+predicts the same label as the champion. That model reads the prompts' embeddings too, if there is an encoder.
+The given labels of the clear rows are tested for a swapped pair, and for agreement near chance, each with Fisher's
+exact test against the usual agreement. A single new label on nearly all rows is reported too.
+
+For free text, alike prompts are broken if nearly all have one answer that was rare before, or if the champion's losses
+are far above its held-out losses (Mann-Whitney U). Preferences count as swapped if the champion's accuracy is
+significantly below chance, and about the mirror image of its held-out accuracy.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tunegate.answers.lexical import Vectors, centroid_similarities, vectorize
+from tunegate.answers.leave_one_out import Embeddings, Vectors, centroid_similarities, joined, vectorize
 from tunegate.store.tables import Mask, Texts, Values
 from tunegate.wording import quoted
 
 FEWEST_ROWS = 8
 _SIGNIFICANCE = 1e-3
 _UNSURE_SHARE = 0.3
-"""The share of the old rows on which the lexical model counts as unsure."""
+"""The share of the old rows on which the centroid model counts as unsure."""
 _NEAR_CHANCE = 0.4
 """Labels are broken if the champion keeps less than this share of its lead over chance."""
 _SWAPPED_SHARE, _DEFAULT_SHARE = 0.7, 0.8
@@ -35,6 +37,7 @@ _ALIKE_AUC = 0.7
 class TextRows:
     prompts: Texts
     expected: Texts
+    embeddings: Embeddings | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ def diagnose_labels(old: TextRows, held_out: AnsweredRows, new: AnsweredRows) ->
     vectors = vectorize([*old.prompts, *new.prompts])
     is_alike = _are_alike(vectors, len(old.prompts))
     commonest, all_the_same = _dominant_answer(new)
+    if old.embeddings is not None and new.embeddings is not None:
+        vectors = joined(vectors, np.vstack([old.embeddings, new.embeddings]))
     clear, usual_share, usual_right = _clear_rows(vectors, old, held_out, new, is_alike)
     known = np.isin(new.expected, old.expected)
     if all_the_same and commonest not in old.expected:
@@ -107,10 +112,10 @@ def _are_alike(vectors: Vectors, old_count: int) -> bool:
 def _clear_rows(
     vectors: Vectors, old: TextRows, held_out: AnsweredRows, new: AnsweredRows, is_alike: bool
 ) -> tuple[Mask, float, Mask]:
-    """Find the new rows on which a confident lexical model and the champion predict the same label.
+    """Find the new rows on which a confident centroid model and the champion predict the same label.
 
     Returns their mask, the share of such rows to expect in sound data, and a baseline: for each old row on which the
-    lexical model is confident, whether it is right. If the lexical model is much less accurate than the champion,
+    centroid model is confident, whether it is right. If the centroid model is much less accurate than the champion,
     either all new rows are clear or none, by `is_alike`, and the baseline is the champion's on its held-out rows.
     """
     labels, classes = np.unique(old.expected, return_inverse=True)

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _DEEPEST = 16
@@ -31,6 +31,27 @@ def label_key(answer: str) -> str:
         text = "".join(each for each in text if unicodedata.category(each) != "Cf" and each != _EMOJI_STYLE)
     text = _SPACE_OUTSIDE_NUMBERS.sub("", " ".join(text.split()))
     return _ENDING.sub(lambda found: found[1] or "", text) or answer
+
+
+def listed_labels(answer: str) -> list[str] | None:
+    """The items of a JSON list of texts and numbers, as text. None for any other answer."""
+    if not answer.lstrip().startswith("["):
+        return None
+    try:
+        items = json.loads(answer, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        return None
+    return items if all(isinstance(item, str) for item in items) else None
+
+
+def as_words(label: str) -> str:
+    """A label such as track_order or trackOrder, as a text that an encoder can read."""
+    return re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", label)
+
+
+def as_set(labels: Iterable[str]) -> str:
+    """The answer that has these labels."""
+    return json.dumps(sorted(set(labels)), ensure_ascii=False)
 
 
 def as_text(given: Any) -> str:

@@ -16,7 +16,7 @@ from tunegate.errors import InputError
 from tunegate.wording import printable
 
 if TYPE_CHECKING:
-    from tunegate.serving.version import Generation
+    from tunegate.serving.version import Reply
 
 
 def chat(
@@ -42,8 +42,8 @@ def chat(
         found = registry.find(version)
         folder = registry.folder(found)
         from tunegate.records import Message
+        from tunegate.serving.loaded import serving_here
         from tunegate.serving.protocol import Sampling
-        from tunegate.serving.version import serving_here
 
         history: list[Message] = []
         with serving_here(pipeline, found.number, folder) as (served, portal):
@@ -55,12 +55,14 @@ def chat(
                     history = [*messages, Message(role="assistant", content=answer.parts.content)]
 
 
-async def _show(answer: "Generation", file: TextIO) -> None:
+async def _show(answer: "Reply", file: TextIO) -> None:
     """Print the answer as it is written. Its reasoning goes to standard error."""
-    async for parts, _ in answer.stream():
+    async for parts in answer.stream():
         err.print(printable(parts.reasoning), style="dim", end="")
         print(printable(parts.content), end="", file=file, flush=True)
     print(file=file, flush=True)
+    if answer.out_of_scope:
+        err.print("Out of scope: this message is unlike those that the version learnt from.", style="dim")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -13,7 +13,9 @@ import typer
 from tunegate.cli.terminal import DEFAULT_CONFIG, ConfigFile, out, working
 from tunegate.errors import InputError
 
-Name = Literal["sft", "tutorial", "teacher", "judge", "kto", "grpo", "all-weights", "search", "pretrain", "diffusion"]
+Name = Literal[
+    "sft", "classify", "tutorial", "teacher", "judge", "kto", "grpo", "all-weights", "search", "pretrain", "diffusion"
+]
 FOLDER = Path(__file__).parent.parent / "example"
 Files = Iterator[tuple[str, bytes]]
 _DIGITS = "zero one two three four five six seven eight nine".split()
@@ -157,6 +159,7 @@ def _check_and_run(name: str) -> list[str]:
 
 EXAMPLES = {
     "sft": ExampleProject("pipelines.yaml", _support, _check_and_run("support")),
+    "classify": ExampleProject("classify.yaml", _support, _check_and_run("route")),
     "tutorial": ExampleProject("tutorial.yaml", _weeks, _check_and_run("shop")),
     "teacher": ExampleProject(
         "teacher.yaml", _teacher, ["tunegate run teacher", "tunegate endpoint teacher &", *_check_and_run("student")]

@@ -65,7 +65,7 @@ def check(
             require_can_follow(prepared.pipeline, prepared.rendering, champion)
         summary = prepared.summary(show)
         summary.notes += gguf_note(pipeline, prepared.rendering)
-        if not pipeline.is_full_model:
+        if pipeline.traits.writes_answers and not pipeline.is_full_model:
             summary.notes += experts_note(prepared.rendering.tokenizer, pipeline.model.trust_remote_code)
         add_requests(summary, prepared)
         if replay := prepared.replay():

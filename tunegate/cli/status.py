@@ -11,10 +11,10 @@ from tunegate.config.loading import Config, home_of
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, TunegateError
 from tunegate.store import progress
-from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.endpoint import EndpointStatus, RecentScope
 from tunegate.store.files import atomic
 from tunegate.store.home import Home
-from tunegate.wording import printable, versions_listed
+from tunegate.wording import counted, printable, versions_listed
 
 if TYPE_CHECKING:
     from tunegate.registry.version import Version
@@ -71,7 +71,8 @@ def _status(pipeline: Pipeline) -> Part:
         lines.append(f"Awaiting approval: version {challenger}")
     if undecided := now.undecided:
         lines.append(f"Undecided, and scored on later rows: {versions_listed(undecided)}")
-    for more, more_lines in (_erasure(pipeline, versions), _endpoint(endpoint), _runs(pipeline)):
+    parts = _erasure(pipeline, versions), _endpoint(endpoint), _scope(pipeline, document["champion"]), _runs(pipeline)
+    for more, more_lines in parts:
         document, lines = document | more, lines + more_lines
     return document | {"challenger": challenger, "undecided": undecided}, lines
 
@@ -129,6 +130,15 @@ def _endpoint(endpoint: EndpointStatus | None) -> Part:
     ]
     document = endpoint.model_dump(exclude={"format", "process"})
     return {"endpoint": document}, [f"Endpoint: {endpoint.url} {endpoint.standing()}", *problems]
+
+
+def _scope(pipeline: Pipeline, champion: int | None) -> Part:
+    recent = RecentScope.of(Home.of(pipeline))
+    if recent is None or recent.version != champion:
+        return {"out_of_scope": None}, []
+    flagged, requests = recent.flags.count("1"), len(recent.flags)
+    line = str(recent) if recent.has_risen else f"Out of scope: {flagged} of the last {counted(requests, 'request')}"
+    return {"out_of_scope": {"flagged": flagged, "requests": requests, "has_risen": recent.has_risen}}, [line]
 
 
 def _runs(pipeline: Pipeline) -> Part:

@@ -131,7 +131,7 @@ class Data(Section):
     rename: dict[Text, Text] = Field({}, description="New names for labels, or for the keys of JSON answers.")
     encoding: Text | None = Field(None, description="Of text files. Default: Unicode or Windows-1252, as detected.")
     system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
-    answers: Literal["auto", "labels", "json", "text"] = Field(
+    answers: Literal["auto", "labels", "label_sets", "json", "text"] = Field(
         "auto", description="What an answer is. `auto` goes by the rows."
     )
     teacher: Teacher | None = Field(None, description="A server that answers the rows of `source` that have no answer.")

@@ -42,7 +42,9 @@ class Refresh(Section):
 
 
 class Gate(Section):
-    metric: MetricName = Field("loss", description="What must improve.")
+    metric: MetricName = Field(
+        "loss", description="What must improve. Unless it is set, sets of labels go by `micro_f1`."
+    )
     judge: JudgeSettings | None = Field(None, description="The server that compares answers, for the metric `judge`.")
     min_improvement: Number = Field(0.0, description="Margin to clear. Negative accepts 'not worse than'.")
     confidence: Number | None = Field(0.95, ge=0.5, le=0.9999, description="`null` compares the means alone.")

@@ -5,9 +5,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tunegate.config.metrics import LIKELIHOODS, needs_expected_answer
-from tunegate.config.training import AnyTrain, DiffusionTrain, DpoTrain, GrpoTrain, KtoTrain, PretrainTrain, SftTrain
+from tunegate.config.training import (
+    AnyTrain,
+    ClassifyTrain,
+    DiffusionTrain,
+    DpoTrain,
+    GrpoTrain,
+    KtoTrain,
+    PretrainTrain,
+    SftTrain,
+)
 
 Reads = Literal["chats", "pairs", "marks", "prompts", "documents", "pictures"]
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _FREE_ANSWER_TOKENS = 256
 
 
@@ -27,11 +37,18 @@ class Traits:
     """Whether a model's loss is relative to that of the reference, the model where training began."""
     guards: tuple[dict[str, Any], ...] = ()
     """Checks that hold besides the user's. One of the user's on the same metric and rows takes a guard's place."""
+    is_classifier: bool = False
+    """Whether a version chooses its answer without generating tokens."""
 
     @property
     def is_chat(self) -> bool:
         """Whether a version answers messages. Only such a version can be an adapter."""
         return self.reads not in ("documents", "pictures")
+
+    @property
+    def writes_answers(self) -> bool:
+        """Whether a version is a language model with a chat template."""
+        return self.is_chat and not self.is_classifier
 
     @property
     def pairs(self) -> bool:
@@ -55,6 +72,8 @@ class Traits:
 
         Any language model can learn to chat. The other methods need a model of their own kind.
         """
+        if self.is_classifier or other.is_classifier:
+            return False
         return other.reads != "pictures" if self.is_chat else other.reads == self.reads
 
     def require_metrics(self, metrics: Iterable[str]) -> None:
@@ -93,6 +112,11 @@ def _pretraining_defaults(settings: Any) -> dict[str, Any]:
     }
 
 
+def _classifier_defaults(settings: Any) -> dict[str, Any]:
+    """A label is one token to a classifier and about four to a chat model, which scales `gate.retention`."""
+    return {"model": {"id": DEFAULT_ENCODER}, "gate": {"retention": 0.2}}
+
+
 _CHAT = _keys(
     model="quantization chat_template trust_remote_code",
     data="system_prompt max_length",
@@ -126,6 +150,14 @@ METHODS = {
         _CHAT | _keys(data="teacher answers"),
         defaults=_grpo_defaults,
         guards=({"metric": "stop_rate", "max_regression": 0.1},),
+    ),
+    "classify": Traits(
+        "chats",
+        ("loss", "loss_per_byte"),
+        ClassifyTrain,
+        _keys(model="prefix trust_remote_code", data="system_prompt teacher answers"),
+        defaults=_classifier_defaults,
+        is_classifier=True,
     ),
     "pretrain": Traits(
         "documents",

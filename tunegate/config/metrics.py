@@ -11,7 +11,7 @@ LIKELIHOODS = ("loss", "bits_per_byte", "preference_accuracy", "chosen_loss")
 JUDGE = "judge"
 OF_THE_ANSWER_ALONE = (JUDGE, "json_valid", "stop_rate")
 ANSWER_METRICS = tuple(
-    "exact_match accuracy macro_f1 token_f1 rouge_l json_valid json_fields tool_call_match stop_rate".split()
+    "exact_match accuracy micro_f1 macro_f1 token_f1 rouge_l json_valid json_fields tool_call_match stop_rate".split()
 )
 SHARES = (*ANSWER_METRICS, JUDGE, "preference_accuracy")
 METRICS = tuple(dict.fromkeys(["loss", *ANSWER_METRICS, JUDGE, *LIKELIHOODS]))

@@ -19,6 +19,7 @@ class Model(Section):
     quantization: Quantization = Field("auto", description="`auto` is nf4 on CUDA and none on CPU.")
     chat_template: Path | None = Field(None, description="A Jinja file to use instead of the model's template.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+    prefix: str | None = Field(None, description="What an encoder gets before each text. Default: its own.")
     preset: Preset | None = Field(None, description="The size of a model to build from scratch, instead of `id`.")
     width: Count | None = Field(None, description="Instead of the preset's.")
     layers: Count | None = Field(None, description="Instead of the preset's.")

@@ -96,6 +96,13 @@ def problems(pipeline: Pipeline, overridden: Container[Key]) -> Iterator[Problem
         yield "data.token_type", "data.token_type applies to files of token ids, which need data.vocab_size too"
     if pipeline.data.vocab_size and pipeline.publish and pipeline.publish.gguf:
         yield "publish.gguf", "publish.gguf: a GGUF file is checked on held-out text, and the data is token ids"
+    if traits.is_classifier and pipeline.data.answers in ("json", "text"):
+        yield "data.answers", f"data.answers: the method {method} gives labels or label_sets. Set method: sft"
+    for name in ("merged", "gguf") if traits.is_classifier and pipeline.publish else ():
+        if getattr(pipeline.publish, name):
+            yield f"publish.{name}", f"publish.{name}: a classifier is shipped as it is. Leave that out"
+    if traits.is_classifier and pipeline.start_from == "champion":
+        yield "start_from", f"start_from: the method {method} is fitted to all rows each time. Leave it out"
     yield from _feedback_problems(pipeline)
     yield from _reward_problems(pipeline)
     yield from _candidate_problems(pipeline)

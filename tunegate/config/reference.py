@@ -61,7 +61,9 @@ class _WithShortForms(GenerateJsonSchema):
 
 
 def key_table() -> str:
-    by_key = {cells[0]: cells for cells in _rows(Settings, "", set())}
+    by_key = dict[str, list[str]]()
+    for cells in _rows(Settings, "", set()):
+        by_key.setdefault(cells[0], cells)
     rows = (f"| {' | '.join(cells)} |\n" for cells in by_key.values())
     return "| Key | Default | Methods | Meaning |\n|---|---|---|---|\n" + "".join(rows)
 
@@ -86,8 +88,11 @@ def _default(key: str, field: FieldInfo) -> str:
     own_defaults = []
     for method, traits in METHODS.items():
         own = dict(flattened(traits.defaults(Settings.model_validate(least | {"method": method}))))
-        if key == "train.beta" and traits.takes("train", "beta"):  # the one key that several classes declare
-            text, own[key] = "", traits.train.model_fields["beta"].default
+        declared = traits.train.model_fields.get(key.removeprefix("train."))  # a method may have its own default
+        if key == "train.beta" and declared:
+            text, own[key] = "", declared.default
+        elif key.startswith("train.") and declared and declared.default != field.default:
+            own[key] = "false" if declared.default is None else declared.default
         if key in own:
             own_defaults.append(f"{method}: `{own[key]}`")
         elif key.count(".") == 1 and any(each.startswith(f"{key}.") for each in own):

@@ -54,8 +54,8 @@ class Settings(Section):
 
     @property
     def is_full_model(self) -> bool:
-        """Whether a version is a full model, and not an adapter."""
-        return self.train.adapter is None
+        """Whether a version is a full model, which needs no base under it."""
+        return self.train.trains_all_weights
 
     @property
     def learns_without_answers(self) -> bool:

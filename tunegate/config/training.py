@@ -121,8 +121,11 @@ class Train(Section):
 
     @property
     def adapter(self) -> Lora | None:
-        """None if all weights are trained."""
         return None
+
+    @property
+    def trains_all_weights(self) -> bool:
+        return self.adapter is None
 
     @property
     def is_sharded(self) -> bool:
@@ -144,7 +147,7 @@ class Train(Section):
 
 class ChatTrain(Train):
     lora: Annotated[Lora | None, BeforeValidator(switch)] = Field(
-        Lora(), description="Train an adapter. `false` trains all weights."
+        Lora(), description="Train an adapter. `false` trains all weights, or under classify only the head."
     )
 
     @property
@@ -231,6 +234,32 @@ class GrpoTrain(_WithReference):
         return self.reward
 
 
+class ClassifyTrain(Train):
+    lora: Annotated[Lora | None, BeforeValidator(switch)] = Field(None, description="Tune the encoder too.")
+    batch_size: Count = Field(32, description="Rows per optimizer step.")
+
+    @model_validator(mode="after")
+    def _has_steps_to_choose_among(self) -> Self:
+        if not self.lora and (self.candidates or self.early_stopping):
+            raise ValueError("a frozen encoder takes no steps, so candidates and early_stopping need lora: true")
+        return self
+
+    def fingerprinted(self) -> dict[str, Any]:
+        return super().fingerprinted() if self.lora else {}
+
+    def without_effect(self) -> list[str]:
+        """The keys that are set, and apply only to the steps that tune an encoder."""
+        return [] if self.lora else sorted(super().fingerprinted())
+
+    @property
+    def adapter(self) -> Lora | None:
+        return self.lora
+
+    @property
+    def trains_all_weights(self) -> bool:
+        return False
+
+
 class PretrainTrain(Train):
     micro_batch: Count | None = Field(None, description="Cap on the examples in one pass. Default: what fits.")
     activation_checkpointing: bool | None = Field(
@@ -247,7 +276,7 @@ class DiffusionTrain(PretrainTrain):
     )
 
 
-AnyTrain = SftTrain | DpoTrain | KtoTrain | GrpoTrain | PretrainTrain | DiffusionTrain
+AnyTrain = SftTrain | DpoTrain | KtoTrain | GrpoTrain | ClassifyTrain | PretrainTrain | DiffusionTrain
 
 
 def train_settings(kind: type[AnyTrain], written: Any) -> AnyTrain:

@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tunegate.answers import AnyAnswers, resolve_answers
+from tunegate.answers import AnyAnswers, resolve_answers, resolve_labels
 from tunegate.answers.base import Answers
 from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
@@ -156,7 +156,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         ids, groups, corrected, overlap, duplicate = _sorted_out(found, given, from_feedback)
         keep = ~overlap & ~duplicate
         sample = _answered(pipeline, found, sample_of(ids, keep & ~corrected, INSPECTED_ROWS))
-        answers = resolve_answers(data.answers, sample)
+        answers = _resolved(pipeline, reading, sample)
         if (respelled := relabeller.respelled(found, keep, answers)) is not found:
             found = respelled
             ids, groups, corrected, overlap, duplicate = _sorted_out(found, given, from_feedback)
@@ -178,7 +178,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             keep[list(taught.drops)] = False
             found = relabeller.renamed(taught.table)
             inspected = sample_of(tables.keys(found, "id"), keep, INSPECTED_ROWS)
-            answers = resolve_answers(data.answers, _answered(pipeline, found, inspected))
+            answers = _resolved(pipeline, reading, _answered(pipeline, found, inspected))
             found = relabeller.respelled(found, keep, answers)
             ids = tables.keys(found, "id")
 
@@ -245,6 +245,12 @@ def _answered(pipeline: Pipeline, found: pa.Table, rows: tables.Mask) -> list[Re
     if pipeline.learns_without_answers:
         return []
     return [each for each in records_of(found, rows) if has_one_right_answer(each) and not is_unanswered(each)]
+
+
+def _resolved(pipeline: Pipeline, reading: Reading, sample: list[Record]) -> AnyAnswers:
+    if pipeline.traits.is_classifier:
+        return resolve_labels(reading.data.answers, sample, is_training=reading.is_training)
+    return resolve_answers(reading.data.answers, sample)
 
 
 def _invalid_answers(

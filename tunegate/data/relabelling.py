@@ -67,7 +67,10 @@ class Relabeller:
         written = map(answer_of, records_of(table, rows))
         if not (usual := answers.respellings(written, self._served, is_declared=self._is_declared)):
             return table
-        return self._changed(table, lambda answer: usual.get(answer, answer), "a label has another spelling")
+        if not answers.are_sets:
+            return self._changed(table, lambda answer: usual.get(answer, answer), "a label has another spelling")
+        listed = self._changed(table, lambda answer: usual.get(answer, answer), "the answer becomes a sorted list")
+        return self.renamed(listed)  # a delimited cell's labels are apart only now
 
     def _changed(self, table: pa.Table, change: Change, what: str) -> pa.Table:
         remembered = lru_cache(maxsize=4096)(change)

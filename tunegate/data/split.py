@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers import AnyAnswers
 from tunegate.answers.spelling import json_object
 from tunegate.config.data import Split
 from tunegate.config.schema import Pipeline
@@ -56,6 +57,12 @@ class Splits(BaseModel):
 
     def inventory(self) -> Inventory:
         return Ledger.read(self.ledger).inventory
+
+    def learnt_answers(self) -> AnyAnswers:
+        """What a version that is trained on this split knows of its answers, such as their labels."""
+        table, inventory = tables.read(self.records.table), self.inventory()
+        usable, trained = (np.isin(tables.keys(table, "id"), ids) for ids in (inventory.ids, inventory.learnt))
+        return self.records.answers.learnt(records_of(table, usable), records_of(table, trained))
 
     def model_labelled(self) -> tuple[int, int]:
         """How many of the training rows have the teacher's answer, and how many of the held-out ones."""

@@ -188,8 +188,10 @@ def _label_counts(splits: Splits) -> list[LabelCount]:
     is_usable = np.isin(tables.keys(records, "id"), splits.inventory().ids)
     if not (classes := answers.classes(records_of(records, is_usable))):
         return []
-    rows = Counter(map(answers.stratum, records_of(records, is_usable)))
-    held = Counter(map(answers.stratum, records_of(tables.read(splits.validation))))
+    rows, held = (
+        Counter(label for record in own for label in answers.members(answer_of(record)))
+        for own in (records_of(records, is_usable), records_of(tables.read(splits.validation)))
+    )
     ranked = sorted(classes, key=lambda label: (-rows[label], label))
     return [LabelCount(label=label, rows=rows[label], held_out=held[label]) for label in ranked]
 

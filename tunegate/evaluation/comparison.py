@@ -16,8 +16,8 @@ from tunegate.evaluation.eval_set import FEWEST_ROWS_LEFT, EvalSet
 from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.evaluation.highlights import Highlights, pick_forgotten, pick_highlights
 from tunegate.evaluation.plan import EvalPlan, StartingPoint, require_comparable, title_of
-from tunegate.gate.improvement import Evidence
-from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
+from tunegate.gate.improvement import Evidence, SimpleBaseline
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS
 from tunegate.gate.sequential import Looks
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 class Comparison(BaseModel):
     candidate: Version
     champion: Version | None
+    policy: Gate
+    """The pipeline's, with the metric that applies to these two versions."""
     today: StoredScores
     retained: StoredScores | None
     check_sets: dict[int, StoredScores]
@@ -44,6 +46,7 @@ class Comparison(BaseModel):
     rolled_back_parent: str | None
     """The version whose weights the candidate continues, if that has been rolled back."""
     answers: AnyAnswers
+    simple_baseline: SimpleBaseline | None
     growth: float
     is_undecided: bool
     looks: dict[int, Looks]
@@ -59,6 +62,7 @@ class Comparison(BaseModel):
             rolled_back_parent=self.rolled_back_parent,
             answers=self.answers,
             judge=self.today.judge,
+            simple_baseline=self.simple_baseline,
             growth=self.growth,
             is_undecided=self.is_undecided,
             replaces_erased=bool(self.champion and self.champion.knows_erased_rows),
@@ -81,7 +85,7 @@ def compare_models(
 
     The champion is looked up now, since it may have changed while the candidate trained.
     """
-    registry, policy = Registry.of(pipeline), pipeline.gate
+    registry = Registry.of(pipeline)
     now = registry.snapshot()
     champion = registry.champion(repair=True)
     rolled_back_parent = f"version {candidate.parent}" if now.continues_rolled_back(candidate) else None
@@ -94,7 +98,8 @@ def compare_models(
         require_comparable(report.base, folders[CHAMPION])
         growth = report.rows.kept / folders[CHAMPION].report().rows.kept - 1
 
-    eval_sets = _eval_sets(pipeline, eval_plan, folders, later_rows)
+    policy = _policy(pipeline.gate, eval_plan.records.answers, folders)
+    eval_sets = _eval_sets(pipeline.model_copy(update={"gate": policy}), eval_plan, folders, later_rows)
     holders: list[VersionFolder | Records] = [*folders.values(), *eval_plan.check_sets.values()]
     if later_rows:
         holders.append(eval_plan.records)
@@ -104,12 +109,14 @@ def compare_models(
     found = Comparison(
         candidate=candidate,
         champion=champion,
+        policy=policy,
         today=stored["today"],
         retained=stored.get("retained"),
         check_sets={place: stored[str(place)] for place in eval_plan.check_sets},
         base_name=report.base_name,
         rolled_back_parent=rolled_back_parent,
         answers=eval_plan.records.answers,
+        simple_baseline=report.simple_baseline,
         growth=growth,
         is_undecided=candidate.number in now.undecided,
         looks=now.looks(),
@@ -126,13 +133,22 @@ def compare_models(
     return found
 
 
+def _policy(gate: Gate, answers: AnyAnswers, folders: dict[str, VersionFolder]) -> Gate:
+    """A language model's loss also pays for spelling the label, so it says nothing beside a classifier's."""
+    if answers.gate_metric and "metric" not in gate.model_fields_set:
+        return gate.model_copy(update={"metric": answers.gate_metric})
+    if gate.metric == LOSS and len({folder.report().traits.is_classifier for folder in folders.values()}) > 1:
+        return gate.model_copy(update={"metric": ACCURACY, "min_improvement": 0.0})  # that margin is in nats
+    return gate
+
+
 def _specs(pipeline: Pipeline, start: StartingPoint, folders: dict[str, VersionFolder]) -> dict[str, ModelSpec]:
     registry = Registry.of(pipeline)
     base = registry.starting_spec(folders[CANDIDATE], start.base)
     report = folders[CANDIDATE].report()
     theirs = report.base.revision, report.system_prompt, report.settings["model"]
     is_todays = theirs == (start.base.revision, start.rendering.system_prompt, pipeline.settings()["model"])
-    if is_todays and report.is_chat:  # through its own tokenizer's folder, so that versions share its results
+    if is_todays and report.traits.writes_answers:  # through its own tokenizer's folder, so versions share its results
         uncut = start.rendering.model_copy(update={"max_length": base.rendering.max_length})
         base = base.model_copy(update={"rendering": uncut})
     return {name: registry.spec(folder, start.base) for name, folder in folders.items()} | {BASE: base}
@@ -220,7 +236,7 @@ def scoring_dry_run(
     Scoring cuts no row short, so it may meet longer rows than training does. A pretrained model needs no check, since
     it is scored in windows of its training length.
     """
-    if not pipeline.traits.is_chat:
+    if not pipeline.traits.writes_answers:
         return None
     policy = pipeline.gate
     context = context_length(start.rendering.tokenizer) or 2**31 - 1
@@ -228,7 +244,7 @@ def scoring_dry_run(
     models = [ModelSpec(base=start.base, rendering=uncut, weights=None)]
     metrics = [(held_out, policy.metrics() + list(eval_plan.records.answers.reported_metrics))]
     metrics += [(records.table, [policy.checks[place].metric]) for place, records in eval_plan.check_sets.items()]
-    if champion:
+    if champion and champion.report().traits.writes_answers:
         models.append(Registry.of(pipeline).spec(champion, start.base))
         if _has_rows_to_retain(pipeline, champion):
             metrics.append((champion.held_out, []))

@@ -5,7 +5,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
@@ -15,8 +15,11 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.answers import AnyAnswers
+from tunegate.answers.base import FreeText
 from tunegate.answers.renaming import Renaming
 from tunegate.chat_server import ChatServer
+from tunegate.config.methods import METHODS
 from tunegate.config.metrics import JUDGE, LIKELIHOODS, needs_generation
 from tunegate.config.schema import Pipeline
 from tunegate.evaluation.eval_set import EvalSet
@@ -57,6 +60,7 @@ class StoredScores(BaseModel):
     row_scores: Path
     predictions: Path
     """The last answer to each row, by each model that was asked for answers."""
+    answers: AnyAnswers = FreeText()
     judge: JudgeSummary | None = None
     reasons: Path | None = None
     """The judge's reasons on each row, against the baseline to beat."""
@@ -87,7 +91,8 @@ class StoredScores(BaseModel):
         def in_order(texts: dict[int, str]) -> Texts:
             return np.array([texts.get(id_, "") for id_ in ids], object)
 
-        return Predictions(in_order(expected), {m: in_order(own) for m, own in answers.items()}) if answers else None
+        given = {model: in_order(own) for model, own in answers.items()}
+        return Predictions(in_order(expected), given, self.answers.members) if answers else None
 
 
 def scoring_worker(pipeline: Pipeline) -> AbstractContextManager[Worker]:
@@ -144,8 +149,10 @@ class Evaluator:
         self._metric = cache(lambda name: load_metric(name, pipeline.root))
         # Scores from another device would differ by more than a candidate may improve.
         device = worker.device()
-        self._digests = {name: cache_key(pipeline.method, device, _digest(spec)) for name, spec in specs.items()}
-        self._normalise = next(iter(specs.values())).answers.normalise
+        self._methods = {name: _scoring_method(pipeline, spec) for name, spec in specs.items()}
+        self._digests = {name: cache_key(self._methods[name], device, _digest(spec)) for name, spec in specs.items()}
+        self._answers = next(iter(specs.values())).answers
+        self._normalise = self._answers.normalise
         self._rename = Renaming(pipeline.data.rename)
 
     @classmethod
@@ -209,25 +216,27 @@ class Evaluator:
         return [row | {"id": key(text), "record": text} for text in texts]
 
     def _own_results(self, wanted: Mapping[ScoreKey, list[Row]]) -> Results:
-        requests = []
-        for score_key, rows in wanted.items():
-            known = self._cached(score_key, rows)
+        by_method = defaultdict[str, list[ScoreRequest]](list)
+        for (model, kind), rows in wanted.items():
+            known = self._cached((model, kind), rows)
             if missing := {row["id"]: row for row in rows if row["id"] not in known}:
                 records = tables.store_rows(self._home.tables, RECORDS, missing.values())
-                spec = self._specs[score_key[0]]
-                requests.append(
-                    ScoreRequest(spec=spec, kind=score_key[1], records=records, output=self._folder(score_key))
+                by_method[self._methods[model]].append(
+                    ScoreRequest(
+                        spec=self._specs[model], kind=kind, records=records, output=self._folder((model, kind))
+                    )
                 )
-        if requests:
+        for name, requests in by_method.items():
             limit = self._pipeline.gate.max_new_tokens
-            self._worker.score(ScoreJob(requests=requests, attachments=self._attachments, max_new_tokens=limit))
+            job = ScoreJob(requests=requests, attachments=self._attachments, max_new_tokens=limit)
+            replace(self._worker, method=name).score(job)
         return {score_key: self._cached(score_key, rows) for score_key, rows in wanted.items()}
 
     def _folder(self, score_key: ScoreKey) -> Path:
         model, kind = score_key
-        decoding = (
-            [self._pipeline.gate.max_new_tokens, self._specs[model].answers.choices] if kind == "answers" else None
-        )
+        labels = self._specs[model].answers.labels
+        is_chosen = kind == "answers" or METHODS[self._methods[model]].is_classifier
+        decoding = [self._pipeline.gate.max_new_tokens, labels] if is_chosen else None
         return self._home.results / digest([self._digests[model], kind, decoding])
 
     def _cached(self, score_key: ScoreKey, rows: list[Row]) -> dict[int, Any]:
@@ -283,6 +292,7 @@ class Evaluator:
             columns=columns,
             row_scores=tables.store_rows(self._home.tables, ROW_SCORES, row_scores()),
             predictions=tables.store_rows(self._home.tables, PREDICTIONS, predictions),
+            answers=self._answers,
             judge=judging.summary() if judging else None,
             reasons=tables.store_rows(self._home.tables, REASONS, reasons) if judging else None,
         )
@@ -314,6 +324,12 @@ class Evaluator:
         record = record_of(row)
         turns = turns_of(record, answers, self._normalise) if answers and applies(metric, record) else []
         return float(sum(map(self._metric(metric), turns))), len(turns)
+
+
+def _scoring_method(pipeline: Pipeline, spec: ModelSpec) -> str:
+    """Language models are all scored by the pipeline's method. After a change to or from a classifier, by their own."""
+    is_foreign = spec.method and METHODS[spec.method].is_classifier != pipeline.traits.is_classifier
+    return spec.method if spec.method and is_foreign else pipeline.method
 
 
 def _balancing_weights(rows: list[Row]) -> dict[int, float]:

@@ -17,7 +17,7 @@ from tunegate.wording import capitalised, counted, escaped, fenced, table
 def model_card(repo: str, version: Version, report: Report, exports: list[Exported]) -> str:
     script = method(report.method).SCRIPT
     tags = {
-        "lora": report.adapted_base is not None,
+        "lora": report.adapted_base is not None and report.training.learning_rate > 0,
         "model-labelled": report.teacher is not None,
         "gguf": any(each.name.endswith(".gguf") for each in exports),
     }
@@ -36,6 +36,7 @@ def _blocks(repo: str, version: Version, report: Report, exports: list[Exported]
     base = report.base_as_trained
     yield f"# {escaped(report.pipeline)}, version {version.number}"
     what = "A full model from" if report.is_full_model else "A LoRA adapter for"
+    what = "A classifier on" if report.traits.is_classifier else what
     yield f"{what} {escaped(base.name)}, trained and judged by tunegate."
     facts = {
         "Base model": f"{base.name}, at revision {base.revision}",

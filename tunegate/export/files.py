@@ -13,6 +13,7 @@ from tunegate.errors import InputError
 from tunegate.export.job import MERGED, MODELFILE, Exported, ExportJob
 from tunegate.export.portable import portable_files
 from tunegate.export.preflight import require_exportable, with_absolute_converter
+from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import describe
 from tunegate.registry.registry import Registry
@@ -31,8 +32,13 @@ _SHIPPED = (
 
 def model_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, Path | bytes]:
     """The files of the adapter or full model. They are picked by name, as a version's folder also has held-out rows."""
-    paths = sorted({path for pattern in _SHIPPED for path in folder.path.glob(pattern) if path.is_file()})
+    script = method(folder.report().method).SCRIPT
+    paths = sorted(
+        {path for pattern in (*_SHIPPED, *script.own_files) for path in folder.path.glob(pattern) if path.is_file()}
+    )
     files = {path.relative_to(folder.path).as_posix(): path for path in paths}
+    if script.own_files:
+        return {**files, script.path.name: script.path}
     portable = portable_files(folder.path)  # a stored version may load only under transformers 5
     return {**files, **portable, **(_template_files(pipeline, folder) if folder.report().is_chat else {})}
 
@@ -59,6 +65,8 @@ def _template_files(pipeline: Pipeline, folder: VersionFolder) -> dict[str, byte
 def make_exports(
     pipeline: Pipeline, folder: VersionFolder, settings: Exports, output: Path, gguf_name: str | None = None
 ) -> list[Exported]:
+    if folder.report().traits.is_classifier:
+        raise InputError("A classifier has no merged or GGUF form. Ship it as it is, with --format adapter.")
     served = Registry.of(pipeline).spec(folder)
     settings = with_absolute_converter(pipeline.root, settings)
     if not folder.report().is_full_model:

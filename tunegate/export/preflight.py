@@ -36,7 +36,7 @@ def require_publishable(pipeline: Pipeline, rendering: Rendering) -> None:
 
 def gguf_note(pipeline: Pipeline, rendering: Rendering) -> list[str]:
     """A note for `check` if a GGUF export of the chat model would need llama.cpp's converter."""
-    if not pipeline.traits.is_chat:
+    if not pipeline.traits.writes_answers:
         return []
     from tunegate.data.templates.chat import ChatFormat
     from tunegate.export.gguf.writer import obstacle

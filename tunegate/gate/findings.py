@@ -14,6 +14,7 @@ _SPOKEN = {
     JUDGE: "share of the judge's wins",
     "token_f1": "token F1",
     "rouge_l": "ROUGE-L",
+    "micro_f1": "micro F1",
     "macro_f1": "macro F1",
     "json_fields": "share of right JSON fields",
     "json_valid": "valid JSON",

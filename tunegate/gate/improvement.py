@@ -14,19 +14,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from pydantic import BaseModel
 
 from tunegate.answers.base import Answers, FreeText
 from tunegate.config.gate import Gate, Refresh
-from tunegate.gate.findings import ROUNDING, Finding, change, figures, shown
+from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, shown
 from tunegate.gate.judge import JudgeSummary
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, ScoredSet, Scores
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, Predictions, ScoredSet, Scores
 from tunegate.gate.sequential import Looks
-from tunegate.gate.statistics import compare
+from tunegate.gate.statistics import compare, measure
 from tunegate.store.tables import Keys
-from tunegate.wording import capitalised
+from tunegate.wording import capitalised, counted
 
 _TIE = 0.25
 """In standard errors. Refreshing on a smaller gain made production no fresher, and more often worse."""
+
+
+class SimpleBaseline(BaseModel):
+    """What a linear classifier gets on a language model's held-out labels, from the same training rows."""
+
+    encoder: str | None
+    """None if it read only n-grams."""
+    rows: int
+    accuracy: float
+    own_accuracy: float
+    is_clearly_better: bool
+
+    def __str__(self) -> str:
+        theirs, ours = figures(ACCURACY, self.accuracy, self.own_accuracy)
+        name = "simple classifier" if self.encoder else "classifier of n-grams"
+        advice = ", so try method: classify" if self.is_clearly_better else ""
+        return f"A {name} gets {theirs} {on_rows(self.rows, 'held-out rows')}, where this version gets {ours}{advice}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,7 @@ class Evidence:
     rolled_back_parent: str | None = None
     answers: Answers = field(default_factory=FreeText)
     judge: JudgeSummary | None = None
+    simple_baseline: SimpleBaseline | None = None
     growth: float = 0.0
     """The share by which the candidate's data is larger than the champion's."""
     is_undecided: bool = False
@@ -78,7 +97,11 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
     capped = _capped(policy, evidence, scores) if looks else None
     found = compare(capped or scores, baseline, confidence, always_pad=not looks)
 
-    reason = change(means, name, today.title) + _accuracy_beside(policy, today, baseline)
+    reason = change(means, name, today.title)
+    if evidence.answers.has_classes and today.predictions:
+        reason = f"{_accuracy_first(policy, evidence, today.predictions)}; {reason}"
+    else:
+        reason += _accuracy_beside(policy, today, baseline)
     cap, how = evidence.answers.loss_cap, ""
     if capped:
         before, after = figures(LOSS, capped.mean(baseline), capped.mean(CANDIDATE))
@@ -148,6 +171,22 @@ def _looks(policy: Gate, evidence: Evidence, groups: Keys) -> Looks | None:
     if earlier and (earlier.champion, earlier.metric, earlier.confidence) == test:
         return earlier.again(groups)
     return Looks.begin(*test, groups, evidence.other_looks)
+
+
+def _accuracy_first(policy: Gate, evidence: Evidence, predictions: Predictions) -> str:
+    """The candidate's accuracy with its interval, and the rows that it gets right and wrong unlike the champion."""
+    found = measure(evidence.today.scores(ACCURACY, CANDIDATE), (1 + (policy.confidence or 0.95)) / 2)
+    value, low, high = (shown(ACCURACY, each) for each in (found.value, found.at_least, found.at_most))
+    clause = f"accuracy is {value} ({low} to {high})"
+    if not evidence.champion:
+        return clause
+    ours, theirs = (predictions.answers[model] == predictions.expected for model in (CANDIDATE, CHAMPION))
+    gained, lost = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
+    before = shown(ACCURACY, evidence.today.scores(ACCURACY, CHAMPION).mean(CHAMPION))
+    return (
+        f"{clause} against version {evidence.champion}'s {before}, "
+        f"with {counted(gained, 'row')} newly right and {lost:,} newly wrong"
+    )
 
 
 def _accuracy_beside(policy: Gate, scored: ScoredSet, baseline: str) -> str:

@@ -19,7 +19,7 @@ from rapidfuzz.distance import LCSseq
 from tunegate.answers.spelling import canonical, fields_of, json_number, parse_answer
 from tunegate.config.metrics import OF_THE_ANSWER_ALONE, needs_expected_answer
 from tunegate.errors import InputError, brief
-from tunegate.gate.scores import MACRO_F1
+from tunegate.gate.scores import F1_OF_LABELS
 from tunegate.records import Chat, has_expected_answer, words
 from tunegate.store.files import digest
 from tunegate.wording import quoted
@@ -47,6 +47,8 @@ class Answer(TypedDict):
     stopped: bool
     log_probability: NotRequired[float]
     """Of the choice, if the model had to choose among given answers."""
+    familiarity: NotRequired[float]
+    """Of the prompt, to a classifier."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def stop_rate(turn: Turn) -> float:
 BUILT_IN: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (exact_match, accuracy, token_f1, rouge_l, json_valid, json_fields, tool_call_match, stop_rate)
-} | {MACRO_F1: accuracy}  # no single answer has a macro F1: ScoredSet.scores computes it from all of them
+} | dict.fromkeys(F1_OF_LABELS, accuracy)  # no single answer has these: ScoredSet.scores computes them from all
 
 
 def _f1(turn: Turn, overlap: Callable[[list[str], list[str]], int]) -> float:

@@ -1,5 +1,6 @@
 """Scores of several models on the same rows."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from tunegate.store.tables import Keys, Mask, Texts, Values
 CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
 LOSS, LOSS_PER_BYTE, BITS_PER_BYTE = "loss", "loss_per_byte", "bits_per_byte"
 PREFERENCE_ACCURACY, CHOSEN_LOSS = "preference_accuracy", "chosen_loss"
-ACCURACY, MACRO_F1, JSON_FIELDS = "accuracy", "macro_f1", "json_fields"
+ACCURACY, JSON_FIELDS = "accuracy", "json_fields"
+F1_OF_LABELS = MICRO_F1, MACRO_F1 = "micro_f1", "macro_f1"
 Counts = NDArray[np.float64]
 
 
@@ -36,7 +38,7 @@ class Scores:
     """The factor that converts a margin to this metric. Margins on a loss are stated per token."""
     is_same_text: bool = True
     label_counts: dict[str, Counts] | None = None
-    """For macro F1, which is no mean of independent scores: each model's `Predictions.counts`."""
+    """For an F1 of labels, which is no mean of independent scores: each model's `Predictions.counts`."""
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -56,18 +58,27 @@ class Predictions:
 
     expected: Texts
     answers: dict[str, Texts]
+    members: Callable[[str], Sequence[str]] = lambda answer: [answer]
+    """The labels in an answer."""
 
     def only(self, rows: Mask) -> "Predictions":
-        return Predictions(self.expected[rows], {model: answers[rows] for model, answers in self.answers.items()})
+        answers = {model: own[rows] for model, own in self.answers.items()}
+        return Predictions(self.expected[rows], answers, self.members)
 
-    def counts(self, model: str) -> Counts:
+    def counts(self, model: str, metric: str = MACRO_F1) -> Counts:
         """Of shape (rows, 2, labels): twice the true positives, and the expected plus the answered.
 
-        Summed over the rows, their ratio is each label's F1. The labels are the expected ones.
+        Summed over the rows, their ratio is each label's F1. The labels are the expected ones. For micro F1 all labels
+        count as one, so that it is the macro F1 of these counts.
         """
-        labels = np.unique(self.expected)
-        expected, answered = (texts[:, None] == labels for texts in (self.expected, self.answers[model]))
-        return np.stack([2.0 * (expected & answered), 1.0 * expected + answered], axis=1)
+        expected, answered = ([set(self.members(each)) for each in own] for own in (self.expected, self.answers[model]))
+        columns = {label: at for at, label in enumerate(sorted(set().union(*expected)))}
+        counts = np.zeros((len(expected), 2, 1 if metric == MICRO_F1 else len(columns)))
+        for row, wanted, given in zip(counts, expected, answered, strict=True):
+            for label in (*wanted, *given):
+                if (column := 0 if metric == MICRO_F1 else columns.get(label)) is not None:
+                    row[:, column] += label in wanted and label in given, 1
+        return counts
 
 
 @dataclass(frozen=True)
@@ -100,8 +111,8 @@ class ScoredSet:
         totals = {model: self.row_scores[metric, model].totals[rows] for model in models}
         if metric == JUDGE and models[0] == CANDIDATE != models[-1]:
             totals[CANDIDATE] = scale[rows] - totals[models[-1]]
-        if metric == MACRO_F1 and self.predictions and all(np.isfinite(each).all() for each in totals.values()):
-            counts = {model: self.predictions.only(rows).counts(model) for model in models}
+        if metric in F1_OF_LABELS and self.predictions and all(np.isfinite(each).all() for each in totals.values()):
+            counts = {model: self.predictions.only(rows).counts(model, metric) for model in models}
             totals = {model: macro_f1_by_row(each) for model, each in counts.items()}
             return Scores(metric, self.groups[rows], np.ones(rows.sum()), totals, label_counts=counts)
         return Scores(metric, self.groups[rows], scale[rows], totals, per_token, bool(is_same_text))
@@ -147,5 +158,7 @@ def macro_f1(counts: Counts) -> Counts:
 
 def macro_f1_by_row(counts: Counts) -> Counts:
     """Each row's part in the macro F1, scaled so that their mean is the macro F1."""
-    parts: Counts = (counts[:, 0] / counts[:, 1].sum(axis=0)).sum(axis=1) * len(counts) / max(counts.shape[2], 1)
+    parts: Counts = (
+        (counts[:, 0] / counts[:, 1].sum(axis=0).clip(min=1)).sum(axis=1) * len(counts) / max(counts.shape[2], 1)
+    )
     return parts

@@ -61,6 +61,8 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
     if (judge := evidence.judge) and judge.missing_votes and policy.metric == JUDGE:
         tries = f"{judge.missing_votes:,} of {judge.votes:,} tries"
         gain.finding.reason += f". The judge gave no readable verdict in {tries}, which count as losses"
+    if evidence.simple_baseline:
+        gain.finding.reason += f". {evidence.simple_baseline}"
     verdict.findings += [gain.finding, *others]
     return verdict
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import BaseModel
 
-from tunegate.answers.lexical import label_probabilities
+from tunegate.answers.leave_one_out import Embeddings, label_probabilities, membership_probabilities
+from tunegate.answers.spelling import as_set, as_words
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records, ingest
 from tunegate.errors import InputError
@@ -13,6 +14,7 @@ from tunegate.evaluation.evaluator import Evaluator
 from tunegate.gate.scores import BASE
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec
+from tunegate.pipeline.baseline import embeddings_of
 from tunegate.pipeline.prepare import with_its_model
 from tunegate.records import Row, answer_of, gist, has_expected_answer, prompt_of, record_of
 from tunegate.registry.pointer import mirrored_precedent
@@ -24,6 +26,7 @@ _WRONG_SHARE = 0.05
 _LOWEST_SCORE = 0.05
 _MOST_ROWS, _MOST_CELLS = 200_000, 5 * 10**7
 _FEWEST_LISTED, _LISTED_SHARE = 50, 0.1
+_ALL_ALIKE = "All the rows have the same answer, so there is none to compare it with."
 
 
 class Suspect(BaseModel):
@@ -53,22 +56,23 @@ def audit(pipeline: Pipeline) -> Audit:
     rows = sorted(tables.rows(tables.read(records.table)), key=lambda row: row["id"])  # their order has no effect
     rows = [row for row in rows if has_expected_answer(record_of(row))]
     notes: list[str] = []
-    has_labels = records.answers.has_classes
-    found = _by_label(records, rows, notes) if has_labels else _by_loss(pipeline, rows, notes)
+    if has_labels := records.answers.has_classes or records.answers.are_sets:
+        answered = [row for row in rows if answer_of(record_of(row))]
+        found = (_by_set if records.answers.are_sets else _by_label)(pipeline, records, answered, notes)
+    else:
+        found = _by_loss(pipeline, rows, notes)
     suspects = sorted(found, key=lambda suspect: -suspect.score)
     return Audit(suspects=suspects, rows=len(rows), has_labels=has_labels, notes=notes)
 
 
-def _by_label(records: Records, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:
-    answered = [(row, record) for row in rows if answer_of(record := record_of(row))]
-    labels = np.array([records.answers.normalise(answer_of(record)) for _, record in answered], object)
+def _by_label(pipeline: Pipeline, records: Records, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:
+    labels = np.array([records.answers.normalise(answer_of(record_of(row))) for row in rows], object)
     names, first, classes, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
     if len(names) < 2:
-        notes.append("All the rows have the same answer, so there is none to compare it with.")
+        notes.append(_ALL_ALIKE)
         return
-    if len(answered) * len(names) > _MOST_CELLS:
-        raise _too_many(records, _MOST_CELLS // len(names))
-    probabilities = label_probabilities([prompt_of(record) for _, record in answered], classes, names.tolist())
+    texts, embeddings = _features(pipeline, records, rows, names.tolist())
+    probabilities = label_probabilities(texts, classes, embeddings)
     best = probabilities.argmax(axis=1)
     own = probabilities[np.arange(len(classes)), classes].astype(float)
     if (best == classes).mean() < sizes.max() / len(classes) + 0.02:
@@ -76,7 +80,34 @@ def _by_label(records: Records, rows: list[Row], notes: list[str]) -> Iterator[S
     if_wrong = _WRONG_SHARE * (1 - own) / (len(names) - 1)
     scores = if_wrong / (if_wrong + (1 - _WRONG_SHARE) * own)
     for at in np.flatnonzero((best != classes) & (scores >= _LOWEST_SCORE)):
-        yield _suspect(answered[at][0], answer_of(answered[first[best[at]]][1]), scores[at])
+        yield _suspect(rows[at], answer_of(record_of(rows[first[best[at]]])), scores[at])
+
+
+def _by_set(pipeline: Pipeline, records: Records, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:
+    """A row's score is that of its most doubtful label, be that given or missing."""
+    sets = [set(records.answers.members(answer_of(record_of(row)))) for row in rows]
+    if len(set(map(frozenset, sets))) < 2:
+        notes.append(_ALL_ALIKE)
+        return
+    names = np.array(sorted(set[str]().union(*sets)), object)
+    texts, embeddings = _features(pipeline, records, rows, names.tolist())
+    given = np.array([[name in own for name in names] for own in sets])
+    present = membership_probabilities(texts, given, embeddings)
+    own = np.where(given, present, 1 - present)
+    if_wrong = _WRONG_SHARE / len(names) * (1 - own)
+    scores = if_wrong / (if_wrong + own)
+    for at in np.flatnonzero((is_doubted := (own < 0.5) & (scores >= _LOWEST_SCORE)).any(axis=1)):
+        yield _suspect(rows[at], as_set(names[given[at] ^ is_doubted[at]]), scores[at].max())
+
+
+def _features(
+    pipeline: Pipeline, records: Records, rows: list[Row], labels: list[str]
+) -> tuple[list[str], Embeddings | None]:
+    """The prompts and then the labels' names, and the embeddings of both."""
+    if len(rows) * len(labels) > _MOST_CELLS:
+        raise _too_many(records, _MOST_CELLS // len(labels))
+    texts = [*(prompt_of(record_of(row)) for row in rows), *map(as_words, labels)]
+    return texts, embeddings_of(pipeline, texts)
 
 
 def _by_loss(pipeline: Pipeline, rows: list[Row], notes: list[str]) -> Iterator[Suspect]:

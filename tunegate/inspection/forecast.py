@@ -114,7 +114,7 @@ def work_on(gpu: Gpu, job: SizingJob, taken: int = 0) -> RunWork:
 
 
 def forecast(pipeline: Pipeline, gpu: Gpu) -> Forecast:
-    if not pipeline.traits.is_chat:
+    if not pipeline.traits.writes_answers:
         raise InputError(
             f"--device plans for chat models, and the memory of {pipeline.method} is measured as it starts.\n"
             "Run tunegate probe on the machine itself."

@@ -7,6 +7,7 @@ import statistics
 from pydantic import BaseModel
 
 from tunegate.config.metrics import JUDGE
+from tunegate.errors import InputError
 from tunegate.methods import method
 from tunegate.pipeline.prepare import Prepared
 from tunegate.pipeline.replay import ReplayPlan
@@ -54,6 +55,10 @@ def probe(prepared: Prepared, timed_steps: int) -> Probe:
     Training starts from the base model, which costs what continuing a version does.
     """
     pipeline, replay = prepared.pipeline, prepared.replay()
+    if pipeline.traits.is_classifier and not pipeline.train.adapter:
+        raise InputError(
+            f"probe times training steps, and a frozen encoder takes none. Try: tunegate run {pipeline.name}"
+        )
     base = method(pipeline.method).pin(pipeline, prepared.rendering)
 
     def train(steps: int, *, heaviest: bool = False, rows: ReplayPlan | None = None) -> tuple[Training, list[Step]]:

@@ -16,7 +16,7 @@ from tunegate.data.render import Renderer
 from tunegate.gate.metrics import Loss
 from tunegate.methods.scoring import AnswerPair, ModelSpec, RowScore, ScoreJob
 from tunegate.models.base import Base
-from tunegate.training.job import TrainJob
+from tunegate.training.job import Training, TrainJob
 
 if TYPE_CHECKING:
     from tunegate.models.hardware import Device
@@ -31,9 +31,11 @@ class Script(NamedTuple):
     """The module that serves a version under MLflow."""
     libraries: tuple[str, ...]
     """The libraries that serving needs besides torch and transformers. The first of them loads the version."""
-    task: Literal["text-generation", "text-to-image"]
+    task: Literal["text-generation", "text-classification", "text-to-image"]
     usage: Callable[[str, Base | None], str]
     """Makes the example for the model card, from the repository and an adapter's base model."""
+    own_files: tuple[str, ...] = ()
+    """The files of a model that only this module can load. They are shipped with it, its labels included."""
 
     def open(self, folder: Path) -> Any:
         """The version, as MLflow would load it."""
@@ -54,8 +56,11 @@ class Method(Protocol):
 
     def renderer(self, rendering: Rendering) -> Renderer: ...
 
-    def make_recipe(self, job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe":
-        """The model, its data, the objective and the weights that learn, for the training loop."""
+    def make_recipe(self, job: TrainJob, device: "Device", group: "ProcessGroup") -> "Recipe | Training":
+        """The model, its data, the objective and the weights that learn, for the training loop.
+
+        A model that a solver fits needs no loop: it is saved at once, and the result says how that went.
+        """
 
     def score(self, job: ScoreJob) -> None:
         """Score each request of the job, and store its results."""

@@ -42,6 +42,8 @@ class ModelSpec(BaseModel):
     weights: Path | None
     """The folder of a version, which is an adapter or a full model. None for the base alone."""
     answers: AnyAnswers = FreeText()
+    method: str | None = None
+    """The method that made the version."""
     sets_aside_system_prompt: bool = False
     """Whether a conversation's own system prompt gives way to the one of training."""
 
@@ -77,6 +79,8 @@ class ScoreRequest(BaseModel):
 class ScoreJob(BaseModel):
     requests: list[ScoreRequest]
     attachments: list[Path] = []
+    cache: Path | None = None
+    """The folder for work that later jobs can use too. The worker fills it in."""
     max_new_tokens: int | None = None
     may_shard: bool = True
     """Whether several workers hold one model between them."""

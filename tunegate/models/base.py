@@ -17,7 +17,7 @@ from tunegate.store.files import digest_files
 
 REVISION_FILES = (*DESCRIPTION_FILES, "*.safetensors")
 SCRATCH = "random weights"
-PIPELINE_INDEX = "model_index.json"
+PIPELINE_INDEX, SENTENCE_MODULES = "model_index.json", "modules.json"
 _HUB_URL = re.compile(r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)(?:/tree/([^/?#]+))?")
 DEQUANTIZED = ("mxfp4", "fp8")
 """The formats whose kernels have no backward pass. Their weights are dequantized as they are loaded."""
@@ -129,8 +129,9 @@ def pin(model: Model, root: Path, description: Path) -> Base:
 
 
 def folder_revision(folder: Path) -> str:
-    """A diffusers pipeline has each of its parts in a folder."""
-    depths = ["", "[!.]*/"] if (folder / PIPELINE_INDEX).exists() else [""]
+    """A diffusers pipeline has each of its parts in a folder, as a sentence-transformers model has its pooling."""
+    has_parts = any((folder / index).exists() for index in (PIPELINE_INDEX, SENTENCE_MODULES))
+    depths = ["", "[!.]*/"] if has_parts else [""]
     return digest_files(folder, [depth + pattern for depth in depths for pattern in REVISION_FILES])
 
 

@@ -1,4 +1,4 @@
-"""Measures what serving needs to know of a candidate: its confidence's calibration, and a few known scores."""
+"""Measures what serving needs to know of a candidate: its calibration, its scope, and a few known scores."""
 
 import json
 import math
@@ -8,18 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from tunegate.answers.calibration import Calibration
+from tunegate.answers import AnyAnswers
+from tunegate.answers.calibration import Calibration, ScopeLimit
 from tunegate.config.schema import Pipeline
 from tunegate.data.split import Splits
+from tunegate.gate.improvement import SimpleBaseline
+from tunegate.gate.metrics import Answer
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
+from tunegate.pipeline.baseline import simple_baseline
 from tunegate.records import RECORDS, Chat, Message, sample_of, serialize
 from tunegate.registry.version import KNOWN_SCORES, KnownScores
 from tunegate.store import tables
-from tunegate.store.files import scratch
+from tunegate.store.files import atomic, scratch
 from tunegate.store.home import Home
 from tunegate.worker.parent import Worker
 
-_MOST_ROWS = 2000
+_MOST_ROWS, _MOST_TRAINING_ROWS = 2000, 20_000
 _PROBES = (
     "Hello, can you help me?",
     "Where is my order? It should have come on Monday.",
@@ -32,19 +36,20 @@ _PROBES = (
 )
 
 
-def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: Worker) -> None:
+def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: Worker) -> SimpleBaseline | None:
     """Fit the confidence calibration and score the probe prompts, and save both beside the weights.
 
-    One job computes both, so that the model is loaded once.
+    One job computes both, so that the model is loaded once. A language model's answers to the held-out labels are also
+    compared with a simple classifier's, which is the result.
     """
     assert candidate.weights
-    folder, answers = Home.of(pipeline).tables, candidate.answers
+    folder, answers, is_classifier = Home.of(pipeline).tables, candidate.answers, pipeline.traits.is_classifier
     wanted: dict[ScoreKind, Path] = {}
-    if answers.choices:
+    if answers.choices or is_classifier:
         held_out = tables.read(splits.validation)
         sample = sample_of(tables.keys(held_out, "id"), np.ones(len(held_out), bool), _MOST_ROWS)
         wanted["answers"] = tables.store(folder, RECORDS, tables.select(held_out, sample))
-    if not pipeline.is_full_model:
+    if not (pipeline.is_full_model or is_classifier):
         wanted["next_token"] = tables.store_rows(folder, RECORDS, _probes())
     with scratch(folder) as output:
         requests = [
@@ -53,18 +58,45 @@ def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: 
         if requests:
             worker.score(ScoreJob(requests=requests, may_shard=pipeline.train.is_sharded))
         results = {request.kind: _results(request) for request in requests}
-    if answers.choices:
-        chosen = [last for *_, last in results["answers"] if math.isfinite(last["log_probability"])]
-        log_probabilities = np.array([each["log_probability"] for each in chosen], float)
-        right = np.array(
-            [answers.normalise(each["text"]) == answers.normalise(each["expected"]) for each in chosen], bool
-        )
-        answers = answers.model_copy(update={"calibration": Calibration.fit(log_probabilities, right)})
-    if answers.file:
-        answers.write(candidate.weights / answers.file)
-    if scored := results.get("next_token"):
+    if scored := [result for _, result in results.get("next_token", [])]:
         prompts, likeliest = [prompt for prompt, _ in scored], [dict(tokens) for _, tokens in scored]
         KnownScores(prompts=prompts, likeliest=likeliest).write(candidate.weights / KNOWN_SCORES)
+    baseline = None
+    if "answers" in results:
+        chosen = [(record, last) for record, (*_, last) in results["answers"] if math.isfinite(last["log_probability"])]
+        answers, baseline = _calibrated(pipeline, candidate, splits, chosen, worker)
+    if answers.file:
+        answers.write(candidate.weights / answers.file)
+    return baseline
+
+
+def _calibrated(
+    pipeline: Pipeline, candidate: ModelSpec, splits: Splits, chosen: list[tuple[Chat, Answer]], worker: Worker
+) -> tuple[AnyAnswers, SimpleBaseline | None]:
+    """A classifier has its scope already. A language model gets one here, from the n-grams of its training rows."""
+    from tunegate.methods.classify.fitting import TrainingSet, fit_scope, without_encoder  # slow to import
+    from tunegate.methods.classify.tunegate_classifier import SCOPE, Scope, text_of
+
+    assert candidate.weights
+    answers, baseline = candidate.answers, None
+    given = [answer for _, answer in chosen]
+    right = np.array([answers.normalise(each["text"]) == answers.normalise(each["expected"]) for each in given], bool)
+    if pipeline.traits.is_classifier:
+        scope, familiarities = Scope.read(candidate.weights / SCOPE), [each["familiarity"] for each in given]
+    else:
+        table = tables.read(splits.records.table)
+        ids = tables.keys(table, "id")
+        trained = list(tables.rows(table, sample_of(ids, np.isin(ids, splits.inventory().learnt), _MOST_TRAINING_ROWS)))
+        scope = fit_scope(TrainingSet.of(trained, answers, without_encoder))
+        with atomic(candidate.weights / SCOPE) as partial:
+            scope.write(partial)
+        held_out = [(text_of(record["messages"][:-1]), answer["expected"]) for record, answer in chosen]
+        familiarities = scope.lexical_familiarity([text for text, _ in held_out]).tolist() if held_out else []
+        baseline = simple_baseline(pipeline, answers, trained, held_out, right, worker) if held_out else None
+    limit = ScopeLimit.fit(np.array(familiarities, float), scope.usual.astype(float))
+    log_probabilities = np.array([each["log_probability"] for each in given], float)
+    calibration = Calibration.fit(log_probabilities, right, limit, familiarities)
+    return answers.model_copy(update={"calibration": calibration}), baseline
 
 
 def _probes() -> Iterator[dict[str, Any]]:
@@ -73,7 +105,7 @@ def _probes() -> Iterator[dict[str, Any]]:
         yield {"id": number, "record": serialize(chat)}
 
 
-def _results(request: ScoreRequest) -> list[Any]:
-    """The result of each record that the model could read."""
-    rows = tables.rows(tables.read(*tables.parts(request.output)))
-    return [result for row in rows if (result := json.loads(row["result"]))]
+def _results(request: ScoreRequest) -> list[tuple[Any, Any]]:
+    """Each record that the model could read, with its result."""
+    records, rows = request.read(), tables.rows(tables.read(*tables.parts(request.output)))
+    return [(records[row["id"]], result) for row in rows if (result := json.loads(row["result"]))]

@@ -24,6 +24,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunegate.answers.spelling import listed_labels
 from tunegate.config.schema import Pipeline
 from tunegate.data.exclusion import Exclusion, require_narrow, words_of
 from tunegate.data.ingest import ingest
@@ -184,12 +185,14 @@ class _ErasedRows:
         logger.warning("data.exclude has changed, and erases %s of the data.", counted(len(records), "row"))
         openings = [*map(opening, records), *(normalise(text) for text, _ in exclusion.entries)]
         ids, prompts = (np.fromiter(map(key, texts), np.int64) for texts in (map(serialize, records), openings))
-        answers = np.unique(np.fromiter((key(answer_of(record).strip()) for record in records_of(kept)), np.int64))
+        answers = np.unique(
+            np.fromiter((key(text) for record in records_of(kept) for text in _answered(record)), np.int64)
+        )
         return cls(exclusion, records, ids, prompts, tables.keys(kept, "id"), prompt_keys(kept), answers)
 
     def own_answers(self, records: Iterable[Record]) -> set[str]:
         """The answers that only these erased records have, and no remaining row."""
-        answers = list({answer_of(record).strip() for record in records} - {""})
+        answers = list({text for record in records for text in _answered(record)} - {""})
         return set(compress(answers, ~np.isin(list(map(key, answers)), self.kept_answers)))
 
     def were_trained_in(self, folder: VersionFolder) -> str:
@@ -214,6 +217,12 @@ class _ErasedRows:
         is_known = np.isin(ids, self.ids) | (np.isin(prompt_keys(table), self.prompts) & ~np.isin(ids, self.kept_ids))
         rows = zip(ids.tolist(), is_known, records_of(table), table["labels"].to_pylist(), strict=True)
         return {id_: row for id_, known, row, labels in rows if known or self.exclusion.find([*strings(row), labels])}
+
+
+def _answered(record: Record) -> list[str]:
+    """A record's answer, and each label in it if it is a set."""
+    answer = answer_of(record).strip()
+    return [answer, *(listed_labels(answer) or ())]
 
 
 def _mark_trained(

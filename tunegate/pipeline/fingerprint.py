@@ -72,7 +72,7 @@ def _effective_length(pipeline: Pipeline, rendering: Rendering, records: Records
 
     A token has at least a byte, so such rows give the same examples under either.
     """
-    if pipeline.data.max_length or not pipeline.traits.is_chat:
+    if pipeline.data.max_length or not pipeline.traits.writes_answers:
         return rendering.max_length
     longest_bytes = pc.max(pc.binary_length(tables.read(records.table)["record"])).as_py()
     is_short = longest_bytes + len((rendering.system_prompt or "").encode()) < SHORT_TOKENS

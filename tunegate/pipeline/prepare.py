@@ -7,6 +7,7 @@ from typing import Any
 
 from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
+from tunegate.config.training import ClassifyTrain
 from tunegate.data.accounting import Rows
 from tunegate.data.examples import SHORT_TOKENS, Rendering
 from tunegate.data.ingest import Records, ingest
@@ -17,14 +18,18 @@ from tunegate.data.summary import Summary, summarise
 from tunegate.data.teacher import Unanswered
 from tunegate.errors import InputError, brief
 from tunegate.methods import method
+from tunegate.methods.classify.encoders import misfits
 from tunegate.pipeline.replay import NoReplay, ReplayPlan, plan_replay
+from tunegate.records import prompt_of, records_of, sample_of
 from tunegate.registry.pointer import mirrored_champion, mirrored_latest, mirrored_precedent
 from tunegate.registry.version import VersionFolder
+from tunegate.store import tables
 from tunegate.store.home import Home
 from tunegate.training.job import SizingJob
 from tunegate.worker.parent import Worker
 
 logger = logging.getLogger(__name__)
+_INSPECTED_TEXTS = 1000
 LongestFitting = Callable[[SizingJob], int]
 """Says how many tokens an example may have in some device's memory."""
 
@@ -46,7 +51,7 @@ def render_records(
     make = method(pipeline.method).renderer
     examples = render(pipeline, records, rendering, make)
     if (
-        not (longest_fitting and pipeline.traits.is_chat)
+        not (longest_fitting and pipeline.traits.writes_answers)
         or pipeline.data.max_length
         or examples.longest() <= SHORT_TOKENS
     ):
@@ -97,8 +102,15 @@ def _split_settings(settings: dict[str, Any]) -> tuple[Any, bool]:
     return settings["split"], bool(settings["data"].get("validation_source"))
 
 
-def summarise_data(method_name: str, rendering: Rendering, examples: Examples, splits: Splits, show: int) -> Summary:
-    return summarise(examples, splits, method(method_name).renderer(rendering), show=show)
+def summarise_data(pipeline: Pipeline, rendering: Rendering, examples: Examples, splits: Splits, show: int) -> Summary:
+    summary = summarise(examples, splits, method(pipeline.method).renderer(rendering), show=show)
+    if isinstance(pipeline.train, ClassifyTrain):
+        table = tables.read(examples.records.table)
+        sample = sample_of(tables.keys(table, "id"), examples.usable_records(), _INSPECTED_TEXTS)
+        summary.notes += misfits(rendering, list(map(prompt_of, records_of(table, sample))))
+        if keys := ", ".join(f"train.{key}" for key in pipeline.train.without_effect()):
+            summary.notes.append(f"The encoder is frozen, so without train.lora: true these have no effect: {keys}.")
+    return summary
 
 
 def shrinkage(data: Data, rows: Rows, inventory: Inventory, champion: VersionFolder | None) -> str | None:
@@ -124,7 +136,7 @@ class Prepared:
     champion: VersionFolder | None
 
     def summary(self, show: int) -> Summary:
-        return summarise_data(self.pipeline.method, self.rendering, self.examples, self.splits, show)
+        return summarise_data(self.pipeline, self.rendering, self.examples, self.splits, show)
 
     def replay(self) -> ReplayPlan | NoReplay | None:
         return plan_replay(self.pipeline, self.rendering, self.splits, self.champion)

@@ -51,7 +51,7 @@ def act_on_verdicts(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgemen
             elif writer.now.champion == candidate.number:
                 chosen, action = judgements[-1], "promoted"
                 reasons = ["it was made the champion while this run was judging it"]
-                writer.note_gate_result(candidate, _gate_result(pipeline.gate, plan, chosen, run_id))
+                writer.note_gate_result(candidate, _gate_result(plan, chosen, run_id))
                 judgements = []
             elif (
                 writer.now.champion != chosen.verdict.baseline
@@ -89,7 +89,7 @@ def _record(writer: Writer, pipeline: Pipeline, plan: RunPlan, judgements: list[
             is_candidate or version.number in writer.now.undecided
         ):
             continue
-        result = _gate_result(pipeline.gate, plan, judgement, run_id)
+        result = _gate_result(plan, judgement, run_id)
         if verdict.undecided and not is_candidate:
             writer.note_gate_result(version, result)
         else:
@@ -99,7 +99,7 @@ def _record(writer: Writer, pipeline: Pipeline, plan: RunPlan, judgements: list[
             writer.close(number, f"it is still unproven, and gate.wait keeps only {pipeline.gate.wait}", GATE)
 
 
-def _gate_result(policy: Gate, plan: RunPlan, judgement: Judgement, run_id: str) -> GateResult:
+def _gate_result(plan: RunPlan, judgement: Judgement, run_id: str) -> GateResult:
     verdict = judgement.verdict
     return GateResult(
         gate=plan.eval_plan.fingerprint,
@@ -108,14 +108,14 @@ def _gate_result(policy: Gate, plan: RunPlan, judgement: Judgement, run_id: str)
         run_id=run_id,
         looks=verdict.looks,
         baseline=verdict.baseline,
-        gains=dict(_gains(policy, judgement)),
+        gains=dict(_gains(judgement)),
         rows_needed=verdict.rows_needed,
     )
 
 
-def _gains(policy: Gate, judgement: Judgement) -> Iterator[tuple[str, Gain]]:
+def _gains(judgement: Judgement) -> Iterator[tuple[str, Gain]]:
     """The candidate's gains over its baseline, with bounds at the confidence of the verdict's look."""
-    scored = judgement.comparison.today.scored()
+    policy, scored = judgement.comparison.policy, judgement.comparison.today.scored()
     looks = judgement.verdict.looks
     baseline = CHAMPION if judgement.verdict.baseline else BASE
     confidence = 1 - looks.level if looks else policy.confidence

@@ -32,7 +32,7 @@ def require_one_name(
     if batches.min() == batches.max():
         return
     labels = np.fromiter(map(sys.intern, map(records.answers.stratum, records_of(table))), object, len(table))
-    settled = [label for folder in (champion, latest) if folder for label in folder.answers().choices]
+    settled = [label for folder in (champion, latest) if folder for label in folder.answers().labels]
     found = renamed_labels(labels, batches, lambda rows: list(map(prompt_of, records_of(table, rows))), settled)
     if renamed := [each for each in found if each.old and each.new]:
         evidence = "\n".join(_evidence(table, each) for each in renamed[:_LISTED])

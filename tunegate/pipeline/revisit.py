@@ -106,7 +106,7 @@ class _LaterEvidence:
             compare_models, pipeline, self.plan.eval_plan, self.plan, version, self.worker, later_rows=table
         )
         comparison = compare(with_highlights=False)
-        verdict = decide(pipeline.gate, comparison.evidence())
+        verdict = decide(comparison.policy, comparison.evidence())
         is_same_look = verdict.looks and verdict.looks == comparison.looks.get(version.number)
         if is_same_look or verdict.baseline != self.champion.number:
             return None

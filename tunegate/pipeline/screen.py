@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tunegate.evaluation.eval_set import EvalSet
 from tunegate.evaluation.evaluator import Evaluator, StoredScores, scoring_worker
 from tunegate.gate.findings import shown
 from tunegate.gate.scores import ACCURACY, BASE, CHAMPION, LOSS, PREFERENCE_ACCURACY
+from tunegate.pipeline.baseline import embeddings_of
 from tunegate.records import Row, answer_of, has_expected_answer, prompt_of, record_of, records_of, sample_of
 from tunegate.registry.history import GATE
 from tunegate.registry.registry import Registry
@@ -100,7 +101,11 @@ def find_broken_rows(
     is_old = np.isin(ids, champion.ledger().trained.ids)
     trained = _rows(answers, list(records_of(records, sample_of(ids, is_old, _OLD_ROWS))))
     old = TextRows(np.append(trained.prompts, held_out.prompts), np.append(trained.expected, held_out.expected))
+    if answers.has_classes:
+        old = replace(old, embeddings=embeddings_of(pipeline, old.prompts.tolist(), worker))
     for batch, (rows, answered) in zip(batches, scored, strict=True):
+        if old.embeddings is not None and len(rows):
+            answered = replace(answered, embeddings=embeddings_of(pipeline, answered.prompts.tolist(), worker))
         if problem := _diagnose(answers, old, held_out, answered):
             files = excerpt(", ".join(dict.fromkeys(row["source"] for row in rows)), 120)
             summary = f"{batch.sum():,} new rows in {files} look broken: {problem}. {_figures(held_out, answered)}"

@@ -103,9 +103,9 @@ def train_candidate(
         result = _Result.read(work / _RESULT)
         base = plan.base.model_copy(update={"avoids_fp16": result.training.avoids_fp16})
         candidate = ModelSpec(base=base, rendering=plan.rendering, weights=trained, answers=answers)
-        calibrate(pipeline, candidate, splits, trainer.worker())
+        simple_baseline = calibrate(pipeline, candidate, splits, trainer.worker())
     make_portable(trained)
-    context = context_length(plan.rendering.tokenizer) if pipeline.traits.is_chat else plan.rendering.max_length
+    context = context_length(plan.rendering.tokenizer) if pipeline.traits.writes_answers else plan.rendering.max_length
     Report(
         pipeline=pipeline.name,
         method=pipeline.method,
@@ -128,6 +128,7 @@ def train_candidate(
         split=splits.counts(),
         replay=replay.counts if replay else None,
         teacher=_teacher_rows(pipeline.data, splits),
+        simple_baseline=simple_baseline,
         settings=pipeline.settings() | {"train": result.settings},
         training=result.training,
         libraries=library_versions(),
@@ -167,9 +168,7 @@ def _learnt(splits: Splits, system_prompt: str | None) -> tuple[AnyAnswers, Prof
     ids = tables.keys(records, "id")
     trained = np.isin(ids, inventory.learnt)
     from_files = ~np.isin(ids, inventory.corrections)
-    answers = splits.records.answers.learnt(
-        records_of(records, np.isin(ids, inventory.ids)), records_of(records, trained)
-    )
+    answers = splits.learnt_answers()
     profiled = trained & from_files if (trained & from_files).any() else trained
     return answers, Profile.of(records_of(records, profiled), answers, system_prompt)
 

@@ -121,6 +121,8 @@ class Mirror:
             "answers": origin.answers() if origin else FreeText(),
             "sets_aside_system_prompt": folder.profile().sets_aside(self._system_prompt),  # to read rows as it does
         }
+        if report.traits.is_classifier:  # which guesses among the same labels
+            del own["answers"]
         return folder.spec(self._base_of(folder, pinned)).model_copy(update=own)
 
     def _base_of(self, folder: VersionFolder, pinned: Base | None) -> str:

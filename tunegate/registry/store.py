@@ -24,7 +24,10 @@ from tunegate.store.home import Home
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 _MODEL, _ROWS = "model", "held_out"
-"""The run's two folders of artifacts. MLflow serves and ships the first, so the second has all text of rows."""
+"""The run's two folders of artifacts. MLflow serves and ships the first, so the second has all text of rows.
+
+A classifier cannot answer without its labels, so those are in the first.
+"""
 _WITH_TEXT_OF_ROWS = (HELD_OUT, ATTACHMENTS, *(kind.file for kind in KINDS.values()))
 _MLFLOW_FILES = ("MLmodel", "code", "conda.yaml", "python_env.yaml", "requirements.txt", "registered_model_meta")
 
@@ -82,11 +85,12 @@ class Store:
         if not self.has_model():
             self._create()
         report = folder.report()
+        apart = set(_WITH_TEXT_OF_ROWS).difference(method(report.method).SCRIPT.own_files)
         with scratch(self._home.tables) as staging:
             _write_mlflow_model(staging / _MODEL, report)
             for path in filter(Path.is_file, folder.path.rglob("*")):
                 name = path.relative_to(folder.path)
-                link = staging / (_ROWS if str(name) in _WITH_TEXT_OF_ROWS else _MODEL) / name
+                link = staging / (_ROWS if str(name) in apart else _MODEL) / name
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path.resolve())
             self._client.log_artifacts(run_id, str(staging))
@@ -116,7 +120,8 @@ class Store:
     def replace_rows(self, version: Version, file: Path) -> None:
         """Overwrite one of the version's files that have the text of rows."""
         self.separate_rows(version)
-        self._client.log_artifact(version.run_id, str(file), _ROWS)
+        is_in_model = any(Path(each.path).name == file.name for each in self._files(version, _MODEL))
+        self._client.log_artifact(version.run_id, str(file), _MODEL if is_in_model else _ROWS)
 
     def separate_rows(self, version: Version) -> None:
         """Move any text of rows out of the model that MLflow serves.

@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field, model_validator
 from tunegate.answers import KINDS, AnyAnswers
 from tunegate.answers.base import FreeText
 from tunegate.config.data import Columns
-from tunegate.config.methods import METHODS
+from tunegate.config.methods import METHODS, Traits
 from tunegate.data.accounting import Rows
 from tunegate.data.columns.layouts import ColumnLayout, Precedent
 from tunegate.data.examples import Rendering
 from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.profile import Profile
+from tunegate.gate.improvement import SimpleBaseline
 from tunegate.gate.sequential import Looks
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
@@ -202,6 +203,7 @@ class Report(Stored):
     split: dict[str, int]
     replay: Replay | None = None
     teacher: TeacherRows | None = None
+    simple_baseline: SimpleBaseline | None = None
     settings: dict[str, Any]
     training: Training
     libraries: dict[str, str]
@@ -209,8 +211,12 @@ class Report(Stored):
     _migrated = model_validator(mode="before")(migration.report)
 
     @property
+    def traits(self) -> Traits:
+        return METHODS[self.method]
+
+    @property
     def is_chat(self) -> bool:
-        return METHODS[self.method].is_chat
+        return self.traits.is_chat
 
     @property
     def base_as_trained(self) -> Base:
@@ -227,6 +233,8 @@ class Report(Stored):
     @property
     def base_name(self) -> str:
         """The name, in a sentence, of the baseline that is not the champion."""
+        if self.traits.is_classifier:
+            return "guessing"
         return str(self.origin or ("the untrained model" if self.base.id == SCRATCH else "the base model"))
 
     @property
@@ -281,9 +289,9 @@ class VersionFolder:
         return report.profile or migration.profile(self.held_out, report.system_prompt)
 
     def precedent(self, method: str | None = None) -> Precedent:
-        """How the version read its data. Another `method` reads other columns, and is bound only by the labels."""
-        report, labels = self.report(), self.answers().choices
-        if method not in (None, report.method):
+        """How the version read its data. A `method` that reads other records is bound only by the labels."""
+        report, labels = self.report(), self.answers().labels
+        if method and METHODS[method].reads != report.traits.reads:
             return Precedent(labels=labels)
         columns = report.settings["data"].get("columns")
         return Precedent(report.layouts, labels, columns and Columns.model_validate(columns))
@@ -309,5 +317,8 @@ class VersionFolder:
 
     def spec(self, base_id: str) -> ModelSpec:
         """The model as it is served. `base_id` is where its base is now."""
-        base = self.report().base_as_trained.model_copy(update={"id": base_id})
-        return ModelSpec(base=base, rendering=self.rendering(), weights=self.path, answers=self.answers())
+        report = self.report()
+        base = report.base_as_trained.model_copy(update={"id": base_id})
+        return ModelSpec(
+            base=base, rendering=self.rendering(), weights=self.path, answers=self.answers(), method=report.method
+        )

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from tunegate.answers.base import Answers
-from tunegate.answers.calibration import Calibration, Coverage
+from tunegate.answers.calibration import FALSE_ALARMS, Calibration, Coverage
 from tunegate.config.methods import METHODS
 from tunegate.config.metrics import JUDGE
 from tunegate.config.schema import Pipeline
@@ -147,6 +147,20 @@ class ReportContent:
             "The last column is a 95% lower bound, which is far below the aim when the rows are few."
         )
 
+    def about_scope(self) -> str | None:
+        if not (scope := self.calibration and self.calibration.scope):
+            return None
+        features = "its embedding and its n-grams" if self.report.traits.is_classifier else "its n-grams"
+        others = scope.rows - scope.held_out
+        pooled = f", and {counted(others, 'training row')}, each left out of the centroids" if others else ""
+        return (
+            f"A message's familiarity is the cosine of {features} to the nearest label's centroid. Below "
+            f"{scope.threshold:.2f} it is out of scope, and the median is {scope.median:.2f}. That threshold is set so "
+            f"that about {FALSE_ALARMS:.0%} of messages like the data fall below it, from "
+            f"{counted(scope.held_out, 'held-out row')}{pooled}. It flags {scope.flagged:,} of the held-out rows. "
+            "No off-topic message was tried, so the share of those that it catches is not known."
+        )
+
     def is_wrong(self, case: Case, answer: str) -> bool:
         """Whether to mark an answer as wrong.
 
@@ -157,6 +171,10 @@ class ReportContent:
     def training(self) -> str:
         report, done = self.report, self.report.training
         start = report.start or report.base_name
+        if not done.learning_rate:
+            return (
+                f"Fitted on {report.trained_on} in {duration(done.seconds)}, on the frozen encoder {report.base.name}."
+            )
         kept = f" Early stopping kept step {done.best_step:,}." if done.best_step else ""
         return (
             f"Trained from {start} on {report.trained_on}: {counted(done.steps, 'step')} in "

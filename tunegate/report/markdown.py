@@ -38,6 +38,8 @@ def _blocks(content: ReportContent) -> Iterator[str]:
     if coverage := content.coverage():
         yield "### Messages that can be handled automatically"
         yield from (table(coverage[0], coverage[1:]), content.about_coverage())
+    if scope := content.about_scope():
+        yield from ("### Out of scope", scope)
     if (mistakes := content.mistakes) and mistakes.wrong:
         yield f"### {mistakes.wrong:,} of {counted(mistakes.rows, 'row')} answered wrongly"
         yield escaped(first_few([row.place for row in mistakes.wrong_rows], _WRONG_ROWS))

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tunegate.serving.follower import Follower
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Json, as_api_error, as_event
-from tunegate.serving.version import Generation
+from tunegate.serving.version import Reply
 from tunegate.store.traffic import Exchange
 
 _SENDING_SECONDS = 20
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Prepare = Callable[[Callable[[], Generation]], Awaitable[Generation]]
+Prepare = Callable[[Callable[[], Reply]], Awaitable[Reply]]
 
 
 class _NotReadError(Exception):
@@ -48,7 +48,7 @@ class ChatResponse:
         self._follower, self._number = follower, number
         self._id = f"chatcmpl-{uuid.uuid4().hex}"
         self._at = time.time()
-        self._answer: Generation | None = None
+        self._answer: Reply | None = None
         self._has_begun, self._status = False, _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,33 +98,34 @@ class ChatResponse:
                 await answer.complete()
         await self._log(answer, draw)  # first, since feedback may follow the reply at once
         self._status = 200
-        confidence = {} if answer.confidence is None else {"confidence": answer.confidence}
+        if version is (self._follower.champion and self._follower.champion.version):
+            self._follower.scope.count(version.number, answer.out_of_scope)
+        judgement = answer.judgement()
         choice = {"index": 0, "logprobs": None, "finish_reason": answer.finish_reason}
         if asked.stream:
-            last = [head | confidence | {"choices": [choice | {"delta": {}}]}]
+            last = [head | judgement | {"choices": [choice | {"delta": {}}]}]
             if asked.stream_options.include_usage:
                 last.append(head | {"choices": [], "usage": answer.usage()})
             await self._send_events(send, last)
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         else:
-            choice |= {
-                "message": answer.message(),
-                "logprobs": answer.logprobs(answer.tokens) if asked.logprobs else None,
-            }
-            whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | confidence
+            choice |= {"message": answer.message(), "logprobs": self._logprobs(answer)}
+            whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | judgement
             await JSONResponse(whole)(scope, receive, send)
 
-    async def _deltas(self, answer: Generation) -> AsyncGenerator[Json]:
+    async def _deltas(self, answer: Reply) -> AsyncGenerator[Json]:
         opening: Json = {"role": "assistant", "content": ""}
         async with aclosing(answer.stream()) as steps:
-            async for parts, tokens in steps:
+            async for parts in steps:
                 delta, opening = opening | parts.fields(), {}
                 if parts.calls:
                     numbered = enumerate(parts.calls, len(answer.parts.calls) - len(parts.calls))
                     delta["tool_calls"] = [call | {"index": index} for index, call in numbered]
                 if delta or self._asked.logprobs:
-                    logprobs = answer.logprobs(tokens) if self._asked.logprobs else None
-                    yield {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+                    yield {"index": 0, "delta": delta, "logprobs": self._logprobs(answer), "finish_reason": None}
+
+    def _logprobs(self, answer: Reply) -> Json | None:
+        return {"content": answer.logprobs(), "refusal": None} if self._asked.logprobs else None
 
     async def _send_events(self, send: Send, events: list[Json]) -> None:
         if not self._has_begun:
@@ -132,7 +133,7 @@ class ChatResponse:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": b"".join(map(as_event, events)), "more_body": True})
 
-    async def _log(self, answer: Generation, draw: Json) -> None:
+    async def _log(self, answer: Reply, draw: Json) -> None:
         """Record the request in the traffic log. If that fails, the client still gets its answer."""
         if not self._follower.pipeline.endpoint.log:
             return
@@ -143,7 +144,7 @@ class ChatResponse:
             user=self._asked.user,
             chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
             answer=answer.message(),
-            confidence=answer.confidence if answer.version.answers.choices else answer.mean_probability(),
+            confidence=answer.sureness(),
             **draw,
         )
         if not await self._follower.log.record(exchange):

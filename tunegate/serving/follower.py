@@ -24,6 +24,7 @@ from tunegate.registry.version import VersionFolder
 from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
 from tunegate.serving.protocol import ApiError
 from tunegate.serving.request_log import RequestLog
+from tunegate.serving.scope_watch import ScopeWatch
 from tunegate.serving.version import UnseenPrompt
 from tunegate.store.endpoint import EndpointStatus
 from tunegate.store.home import Home
@@ -51,6 +52,7 @@ class Follower:
         self._failures: dict[object, tuple[float, str]] = {}
         self._posted: EndpointStatus | None = None
         self.log = RequestLog(self.pipeline)
+        self.scope = ScopeWatch(self.pipeline)
         self.unseen_prompts = Counter[UnseenPrompt]()
 
     @asynccontextmanager
@@ -58,6 +60,7 @@ class Follower:
         loops = [
             ("champion", self._follow_pointer, 0.2),
             ("registry", self._follow_registry, 1),
+            ("scope", self._post_scope, 1),
             ("upkeep", self._upkeep, _UPKEEP_SECONDS),
         ]
         if self.pipeline.endpoint.log:
@@ -72,6 +75,8 @@ class Follower:
                 task.cancel()
             await asyncio.wait(tasks)
             await self.log.flush()
+            with suppress(OSError):
+                await self._post_scope()
             await self._versions.close()
             with suppress(TunegateError):  # the file is damaged
                 if self._posted == EndpointStatus.of(self._home):
@@ -219,6 +224,9 @@ class Follower:
         await self.log.flush()
         if problem := self.log.problem:
             raise TunegateError(problem)
+
+    async def _post_scope(self) -> None:
+        await in_thread(self.scope.post)
 
     async def _upkeep(self) -> None:
         with suppress(Exception):  # the registry's loop tells of an outage

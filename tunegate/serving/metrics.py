@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from tunegate.serving.follower import Follower
-from tunegate.serving.version import Generation
+from tunegate.serving.version import Reply
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _CONFIDENCES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -30,6 +30,7 @@ class Metrics:
         self._unseen = counter(
             "unseen_system_prompts", "Requests with a system prompt that is new to their version.", "was"
         )
+        self._out_of_scope = counter("out_of_scope_requests", "Requests that are unlike their version's training rows.")
         self._requests = counter("requests", "Chat requests. The status 499 is a hang-up.", "version", "status")
         self._tokens = counter("tokens", "Tokens in prompts and in answers.", "kind")
         self._seconds = histogram("request_seconds", "Time until an answer was complete.", _SECONDS)
@@ -38,7 +39,7 @@ class Metrics:
         self._champion = gauge("champion_version", "The version that is served, or 0.")
         self._canary = gauge("canary_version", "The version that is the canary, or 0.")
 
-    def count(self, pipeline: str, status: int, seconds: float, answer: Generation | None) -> None:
+    def count(self, pipeline: str, status: int, seconds: float, answer: Reply | None) -> None:
         self._requests.labels(pipeline, answer.version.number if answer else "", status).inc()
         if answer and answer.unseen_prompt:
             self._unseen.labels(pipeline, answer.unseen_prompt).inc()
@@ -48,6 +49,8 @@ class Metrics:
                 self._tokens.labels(pipeline, kind).inc(answer.usage()[f"{kind}_tokens"])
             if (confidence := answer.confidence) is not None:
                 self._confidence.labels(pipeline).observe(confidence)
+            if answer.out_of_scope is not None:
+                self._out_of_scope.labels(pipeline).inc(answer.out_of_scope)
 
     def page(self, followers: Iterable[Follower]) -> bytes:
         for each in followers:

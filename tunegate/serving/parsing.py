@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from transformers.utils.chat_parsing.response_parser import ResponseParser
@@ -14,7 +14,7 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplate,
 
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.gate.metrics import calls_in
-from tunegate.serving.protocol import Json
+from tunegate.serving.protocol import Json, Parts
 
 _THINK = r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel>thought"
 _THOUGHT = r"</think>|</seed:think>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>"
@@ -27,25 +27,6 @@ _ANY_FAMILY = {
 }
 _STILL_THINKING = re.compile(rf"(?:{_THINK})\s*\Z")
 _MAY_OPEN_A_CALL = re.compile(r"[{\[<`]")
-
-
-@dataclass
-class Parts:
-    """An answer, or what a step has added to it."""
-
-    content: str = ""
-    reasoning: str = ""
-    calls: list[Json] = field(default_factory=list)
-
-    def __iadd__(self, more: "Parts") -> Self:
-        self.content += more.content
-        self.reasoning += more.reasoning
-        self.calls += more.calls
-        return self
-
-    def fields(self) -> Json:
-        named = {"content": self.content, "reasoning_content": self.reasoning, "tool_calls": self.calls}
-        return {name: value for name, value in named.items() if value}
 
 
 @dataclass(frozen=True)

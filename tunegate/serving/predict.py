@@ -59,7 +59,11 @@ class _Predictor:
 
     def columns(self, found: Iterable[str]) -> list[str]:
         """The columns to add, given the keys of all the results."""
-        usual = ["answer", "confidence"] if self.folder.answers().choices else ["answer"]
+        answers, usual = self.folder.answers(), ["answer"]
+        if answers.choices or answers.calibration:
+            usual.append("confidence")
+        if answers.calibration and answers.calibration.scope:
+            usual.append("out_of_scope")
         return usual + [name for name in _OPTIONAL_COLUMNS if name in found]
 
     def chats(self, name: str, rows: Iterator[Cells | RowError]) -> Iterator[Chat | RowError]:
@@ -84,8 +88,8 @@ class _Predictor:
 
     def results(self, chats: Iterable[Chat | RowError]) -> Generator[Cells]:
         """Each chat's added cells, in order."""
+        from tunegate.serving.loaded import serving_here  # slow to import
         from tunegate.serving.protocol import ApiError, Sampling
-        from tunegate.serving.version import serving_here  # slow to import
 
         unseen = Counter[str | None]()
 
@@ -100,7 +104,7 @@ class _Predictor:
                 return {"error": str(error)}
             cut = _CUT_SHORT if answer.finish_reason == "length" else None
             optional = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
-            usual = {"answer": answer.parts.content, "confidence": answer.confidence}
+            usual = {"answer": answer.parts.content} | answer.judgement()
             return usual | {name: value for name, value in optional.items() if value}
 
         with serving_here(self.pipeline, self.version.number, self.folder) as (served, portal):

@@ -1,8 +1,9 @@
-"""OpenAI's chat completions on the wire: the request and the errors. Also the feedback request."""
+"""OpenAI's chat completions on the wire: the request, an answer's parts and the errors. Also the feedback request."""
 
 import json
 import logging
 import re
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -109,6 +110,25 @@ class ChatRequest(Sampling):
             return question(turns, {"tools": self.tools} if self.tools and self.tool_choice == "auto" else {})
         except RowError as error:
             raise ApiError(400, f"The conversation cannot be read: {error}.", param="messages") from None
+
+
+@dataclass
+class Parts:
+    """An answer, or what a step has added to it."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+
+    def __iadd__(self, more: "Parts") -> Self:
+        self.content += more.content
+        self.reasoning += more.reasoning
+        self.calls += more.calls
+        return self
+
+    def fields(self) -> Json:
+        named = {"content": self.content, "reasoning_content": self.reasoning, "tool_calls": self.calls}
+        return {name: value for name, value in named.items() if value}
 
 
 class Feedback(_Strict, extra="forbid"):

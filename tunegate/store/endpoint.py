@@ -1,10 +1,12 @@
 """What a running endpoint serves of a pipeline, and how it logs, in files that other commands can read."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 from tunegate.config.endpoint import Log
 from tunegate.config.schema import Pipeline
+from tunegate.errors import TunegateError
 from tunegate.store.files import Posted
 from tunegate.store.home import Home
 from tunegate.store.process import Process
@@ -45,6 +47,28 @@ class EndpointStatus(Posted):
     def standing(self) -> str:
         serving = f"serves version {self.version}" if self.version else "serves no version"
         return f"{serving}, and version {self.canary} as a canary" if self.canary else serving
+
+
+class RecentScope(Posted):
+    """Which of a champion's latest requests were out of scope."""
+
+    version: int
+    flags: str = ""
+    """A 1 or a 0 for each request, oldest first."""
+    has_risen: bool = False
+
+    @classmethod
+    def of(cls, home: Home) -> Self | None:
+        """A damaged file counts as none, and the next request replaces it."""
+        with suppress(TunegateError):
+            return cls.read(home.recent_scope) if home.recent_scope.exists() else None
+        return None
+
+    def __str__(self) -> str:
+        return (
+            f"The share of requests that are out of scope has risen: {self.flags.count('1')} of the last "
+            f"{len(self.flags)} are unlike the rows that version {self.version} learnt from. Add rows of their topics."
+        )
 
 
 class _LogSettings(Posted):

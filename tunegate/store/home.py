@@ -53,6 +53,7 @@ class Home:
     erased = _Location("cache/{name}/erased")
     """The digest of the list in `data.exclude` that the stored copies were last purged of."""
     endpoint = _Location("endpoint/{name}.json")
+    recent_scope = _Location("endpoint/{name}.scope.json")
     log_settings = _Location("endpoint/{name}.log.json")
     traffic = _Location("endpoint/traffic.db")
     gguf_bases = _Location("endpoint/gguf")

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, Field, field_serializer, field_validator
 
+from tunegate.answers import AnyAnswers
+from tunegate.answers.base import FreeText
 from tunegate.config.metrics import JUDGE
 from tunegate.config.models import Quantization
 from tunegate.config.schema import Pipeline
@@ -54,6 +56,8 @@ class SizingJob(_JobWithSettings):
 class TrainJob(_JobWithSettings):
     rendering: Rendering
     examples: Path
+    answers: AnyAnswers = FreeText()
+    """The labels, for a method that has an output for each."""
     replayed: list[Path] = []
     """Further examples, in tables of one length. Each epoch adds one of them, in turn."""
     rate_factor: float = 1.0
@@ -92,6 +96,7 @@ class TrainJob(_JobWithSettings):
             rendering=rendering,
             settings=pipeline.train,
             examples=splits.train,
+            answers=splits.learnt_answers() if pipeline.traits.is_classifier else FreeText(),
             watched=splits.watched,
             root=pipeline.root,
             judge=Judge.of(pipeline) if pipeline.train.reward_metric == JUDGE else None,
@@ -149,6 +154,7 @@ class Training(TrainingSummary):
     longest: int
     """Tokens in an example."""
     learning_rate: float
+    """0 if the steps are a solver's."""
     out_of_time: bool
     best_step: int | None = None
     """The step whose weights early stopping kept."""

@@ -31,7 +31,9 @@ _REPORTS_BYTES = 2**21
 
 
 def train(
-    job: TrainJob, make_recipe: Callable[[TrainJob, Device, ProcessGroup], Recipe], report: Callable[[Step], None]
+    job: TrainJob,
+    make_recipe: Callable[[TrainJob, Device, ProcessGroup], Recipe | Training],
+    report: Callable[[Step], None],
 ) -> Training:
     """Train from the last complete checkpoint, if there is one, and save the version into `job.output`."""
     group = ProcessGroup.current(sharded=job.settings.is_sharded)
@@ -43,7 +45,8 @@ def train(
     def run(device: Device) -> Training:
         state.precision = device.precision
         device.reset_peak()
-        return _Loop(job, make_recipe(job, device, group), device, group, checkpoint, state).run(report)
+        made = make_recipe(job, device, group)
+        return made if isinstance(made, Training) else _Loop(job, made, device, group, checkpoint, state).run(report)
 
     return within_range(device, job.base, run)
 

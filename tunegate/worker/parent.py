@@ -120,6 +120,7 @@ class Worker:
         return Training.model_validate(self._call("train", job, [job.rendering.tokenizer], report))
 
     def score(self, job: ScoreJob) -> None:
+        job = job.model_copy(update={"cache": self.home.renderings})
         self._call("score", job, [each.spec.rendering.tokenizer for each in job.requests])
 
     def longest_fitting(self, job: SizingJob) -> int:
@@ -128,6 +129,10 @@ class Worker:
     def export(self, function: str, job: BaseModel) -> Any:
         """The result, as JSON, of the function that `module:name` names. Naming it spares this process its imports."""
         return self._call("export", job, function=function)
+
+    def encode(self, function: str, job: BaseModel) -> Any:
+        """The same for a function that runs an encoder."""
+        return self._call("run the encoder", job, function=function)
 
     def jobs_at_once(self) -> int:
         """How many trainings like this worker's the Ray cluster has room for."""

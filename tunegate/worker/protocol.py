@@ -20,7 +20,16 @@ from tunegate.training.job import SizingJob, TrainJob
 
 Event = dict[str, Any]
 Send = Callable[[Event], None]
-Verb = Literal["train", "score", "export", "size up the examples", "size up the cluster", "find a device", "release"]
+Verb = Literal[
+    "train",
+    "score",
+    "export",
+    "run the encoder",
+    "size up the examples",
+    "size up the cluster",
+    "find a device",
+    "release",
+]
 
 
 class Rendezvous(BaseModel):
@@ -82,7 +91,7 @@ def _result(request: WorkerRequest, send: Send) -> Any:
             from tunegate.methods.chat.planning import longest_fitting_here
 
             return longest_fitting_here(SizingJob.model_validate(request.job))
-        case "export" | "size up the cluster":
+        case "export" | "run the encoder" | "size up the cluster":
             assert request.function
             return TypeAdapter(Any).dump_python(validate_call(resolve_name(request.function))(request.job), mode="json")
         case "find a device":

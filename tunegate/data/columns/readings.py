@@ -6,6 +6,7 @@ id, a date or a verdict, which are about a row.
 
 from collections.abc import Collection, Iterator
 
+from tunegate.config.data import FIELD
 from tunegate.data.columns.paths import Shape
 from tunegate.data.columns.profiles import FEWEST_ROWS, NUMBER, Column, Sample
 from tunegate.data.shapes.dialects import COLUMNS, HINTS, is_about_the_row, plain
@@ -96,6 +97,26 @@ def labelled_texts(sample: Sample, taken: Collection[str]) -> Shape | None:
     is_filled = 2 * len(labels.values) > len(labels.cells)
     fits = repeats and is_filled and labels.holds not in ("list", "date", "id")
     return {"prompt": texts[0].place, "completion": labels.place} if fits else None
+
+
+def texts_with_sets(sample: Sample, taken: Collection[str], *, any_layout: bool) -> Shape | None:
+    """The reading of a table that has one column of texts, and beside it only their sets of labels.
+
+    Those are one column of lists. With `any_layout`, they may also be any one column, or one of flags for each label.
+    """
+    columns = [each for each in _flat(sample, taken) if each.holds not in _ABOUT_A_ROW or each.hint in _ANSWERS]
+    texts = [each for each in columns if _is_message(each) and each.hint not in _ANSWERS]
+    texts = [each for each in texts if each.hint in _PROMPTS] or texts
+    others = [each for each in columns if each not in texts]
+    flags = [each for each in others if each.holds in ("flag", "nothing")]
+    cells = [each for each in others if each not in flags and not each.is_metadata]
+    if len(texts) != 1:
+        return None
+    if len(cells) == 1 and (cells[0].holds == "list" or (any_layout and (cells[0].hint in _ANSWERS or not flags))):
+        return {"prompt": texts[0].place, "completion": cells[0].place}
+    if any_layout and len(flags) > 1 and not cells:
+        return {"prompt": texts[0].place} | {f"{FIELD}{each.place}": each.place for each in flags}
+    return None
 
 
 def is_plain_text(text: str, sample: Sample, ignore: Collection[str]) -> bool:

@@ -15,7 +15,7 @@ from tunegate.registry.snapshot import Snapshot
 from tunegate.registry.uris import server_uri
 from tunegate.registry.version import Version
 from tunegate.store import progress
-from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.endpoint import EndpointStatus, RecentScope
 from tunegate.store.home import Home
 from tunegate.store.progress import LastRun
 from tunegate.store.traffic import Traffic, Usage
@@ -63,6 +63,7 @@ class Standing:
     """Whether runs leave their trace in this state folder. Only then is a skipped one known."""
     endpoint: EndpointStatus | None = None
     endpoint_has_died: bool = False
+    recent_scope: RecentScope | None = None
     traffic: dict[str, Usage] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     is_complete: bool = False
@@ -97,6 +98,7 @@ class Reader:
             found.pipeline, home = pipeline, Home(pipeline.home, name)
             found.last_run, found.endpoint = progress.last_run(home), EndpointStatus.of(home)
             found.runs_here, found.endpoint_has_died = found.last_run is not None, EndpointStatus.has_died(home)
+            found.recent_scope = RecentScope.of(home)
             if server_uri() or home.mlflow.exists():
                 tracked = Run.latest(home)
                 found.registered = self._registered(home, tracked)
