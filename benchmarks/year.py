@@ -1,6 +1,7 @@
 """Plays a year of weekly runs under five policies, and measures how far production lags behind the best model so far.
 
-The split, the evidence and the decisions are tunegate's own. The model's stand-in is TF-IDF with logistic regression.
+The split, the evidence and the decisions are tunegate's own, and so is the model: that of `method: classify`, with its
+default encoder. `--stand-in` takes a noisier model instead, as training a language model is.
 Both files have the columns `text` and `category`. No policy sees TEST, whose accuracy is the truth.
 """
 
@@ -11,11 +12,15 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 import workloads
+from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -23,14 +28,18 @@ from threadpoolctl import threadpool_limits
 from workloads import Pair
 
 from tunegate.answers.labels import Labels
+from tunegate.answers.spelling import as_words
 from tunegate.config.data import Split
 from tunegate.config.gate import Gate, Refresh
+from tunegate.config.methods import DEFAULT_ENCODER, METHODS
 from tunegate.data.hold_out import hold_out
 from tunegate.data.ledger import Ledger, RowKeys, seen_by
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, RowScores, ScoredSet
 from tunegate.gate.sequential import Looks
 from tunegate.gate.verdict import Verdict, decide
+from tunegate.methods.classify.fitting import TrainingSet, fit_classifier
+from tunegate.methods.classify.tunegate_classifier import Encoder
 from tunegate.records import key, opening, serialize
 from tunegate.registry.history import GATE, Decision, History
 
@@ -38,14 +47,15 @@ INTENTS, FEWEST_ROWS = 12, 120
 WEEKS, FIRST_ROWS, WEEKLY_ROWS, FROZEN_ROWS = 52, 200, 25, 1000
 NOISE, WEAK_WEEKS = 0.05, 0.1
 USUAL_SHARE, WEAK_SHARE = 0.9, 0.3
-TOKENS = 6
+STAND_IN_TOKENS = 6
 POLICIES = {
-    "default": Gate(),
-    "refresh": Gate(refresh=Refresh()),
-    "no_wait": Gate(wait=0),
+    "default": {},
+    "refresh": {"refresh": Refresh()},
+    "no_wait": {"wait": 0},
     "always_ship": None,
-    "better_mean": Gate(confidence=None),
+    "better_mean": {"confidence": None},
 }
+Embedded = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class Week:
     ledger: Ledger
     losses: np.ndarray
     """The version's loss on each row of the year."""
+    tokens: int
+    """In an answer."""
     accuracy: float
     is_weak: bool
 
@@ -85,30 +97,56 @@ def stand_in(prompts: np.ndarray, labels: np.ndarray) -> LogisticRegression:
     )
 
 
+def embed(texts: list[str]) -> Embedded:
+    description = {"id": DEFAULT_ENCODER, "revision": None, "trust_remote_code": False, "prefix": ""}
+    return dict(zip(texts, Encoder(description).embed(texts), strict=True))
+
+
+class RealModel:
+    """What `method: classify` fits, with the interface of the stand-in."""
+
+    def __init__(self, prompts: np.ndarray, labels: np.ndarray, embedded: Embedded) -> None:
+        self._embed = lambda texts: np.stack([embedded[text] for text in texts])
+        rows = [_row(prompt, label) for prompt, label in zip(prompts, labels, strict=True)]
+        self._classifier = fit_classifier(TrainingSet.of(rows, Labels(answers=sorted(set(labels))), self._embed))
+        self.classes_ = np.array(self._classifier.labels, object)
+
+    def predict_proba(self, texts: np.ndarray) -> np.ndarray:
+        return softmax([each.logits for each in self._classifier.classify(texts, self._embed(texts))], axis=1)
+
+
+def _row(prompt: str, label: str) -> dict[str, Any]:
+    chat = {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": label}]}
+    return {"id": key(prompt), "group": key(opening(chat)), "record": serialize(chat)}
+
+
 def train_weeks(
-    rows: list[Pair], test: list[Pair], sizes: list[int], weak: np.ndarray, draw: np.random.Generator
+    rows: list[Pair],
+    test: list[Pair],
+    sizes: list[int],
+    weak: np.ndarray,
+    draw: np.random.Generator,
+    embedded: Embedded | None,
 ) -> list[Week]:
+    """Without `embedded`, the model is the stand-in."""
+    fit = partial(RealModel, embedded=embedded) if embedded else stand_in
+    usual_share, tokens = (1, 1) if embedded else (USUAL_SHARE, STAND_IN_TOKENS)
     (prompts, labels), (test_prompts, test_labels) = columns(rows), columns(test)
-    chats = (
-        {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": ""}]} for text in prompts
-    )
-    records = pa.Table.from_pylist(
-        [
-            {"id": key(each["messages"][0]["content"]), "group": key(opening(each)), "record": serialize(each)}
-            for each in chats
-        ]
-    )
+    records = pa.Table.from_pylist([_row(text, "") for text in prompts])
     weeks, ledger = [], Ledger()
     for size, is_weak in zip(sizes, weak, strict=True):
         is_same = weeks and len(weeks[-1].keys.ids) == size
+        if is_same and embedded:  # equal rows give an equal model
+            weeks.append(weeks[-1])
+            continue
         keys = weeks[-1].keys if is_same else RowKeys.of(records.slice(0, size))
         held, _, ledger = hold_out(keys, ledger, Split(), strata=np.array(list(map(key, labels[:size]))))
         fitted = draw.permutation(np.flatnonzero(~held))
-        fitted = fitted[: round(len(fitted) * (WEAK_SHARE if is_weak else USUAL_SHARE))]
-        model = stand_in(prompts[fitted], labels[fitted])
+        fitted = fitted[: round(len(fitted) * (WEAK_SHARE if is_weak else usual_share))]
+        model = fit(prompts[fitted], labels[fitted])
         chances = (model.predict_proba(prompts) * (labels[:, None] == model.classes_)).sum(axis=1)
-        accuracy = model.score(test_prompts, test_labels)
-        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-4)), accuracy, is_weak))
+        accuracy = (model.classes_[model.predict_proba(test_prompts).argmax(axis=1)] == test_labels).mean()
+        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-6)), tokens, accuracy, is_weak))
     return weeks
 
 
@@ -145,7 +183,7 @@ class Registry:
 
         def scored(week: Week, among: np.ndarray) -> ScoredSet:
             among = among & ~seen_by([ours.ledger, theirs.ledger], week.keys)
-            at, tokens = np.flatnonzero(among), np.full(among.sum(), TOKENS, float)
+            at, tokens = np.flatnonzero(among), np.full(among.sum(), week.tokens, float)
             losses = {CANDIDATE: ours.losses[at], CHAMPION: theirs.losses[at], BASE: tokens * 5}
             return ScoredSet(
                 "rows", week.keys.clusters[at], {(LOSS, m): RowScores(each, tokens) for m, each in losses.items()}
@@ -196,7 +234,9 @@ def measure(policy: Gate | None, growing: list[Week], frozen: list[Week]) -> dic
     }
 
 
-def train_years(train: list[Pair], test: list[Pair], seed: int) -> tuple[list[Week], list[Week]]:
+def train_years(
+    train: list[Pair], test: list[Pair], embedded: Embedded | None, seed: int
+) -> tuple[list[Week], list[Week]]:
     """A year in which the data grow, and one in which the same rows are trained on again and again."""
     draw = np.random.default_rng(seed)
     rows, test = draw_rows(train, test, draw)
@@ -204,26 +244,33 @@ def train_years(train: list[Pair], test: list[Pair], seed: int) -> tuple[list[We
     if len(sizes) < WEEKS:
         print(f"Seed {seed}: the rows last for {len(sizes)} weeks.", file=sys.stderr)
     weak = np.append(False, draw.random(len(sizes) - 1) < WEAK_WEEKS)
-    growing = train_weeks(rows, test, sizes, weak, draw)
-    return growing, train_weeks(rows, test, [min(len(rows), FROZEN_ROWS)] * WEEKS, np.zeros(WEEKS, bool), draw)
+    growing = train_weeks(rows, test, sizes, weak, draw, embedded)
+    frozen = [min(len(rows), FROZEN_ROWS)] * WEEKS
+    return growing, train_weeks(rows, test, frozen, np.zeros(WEEKS, bool), draw, embedded)
 
 
-def play(train: list[Pair], test: list[Pair], seed: int) -> dict[str, dict[str, float]]:
+def play(train: list[Pair], test: list[Pair], embedded: Embedded | None, seed: int) -> dict[str, dict[str, float]]:
+    torch.set_num_threads(1)
+    defaults = METHODS["classify"].defaults(None)["gate"] if embedded else {}
+    policies = {name: None if own is None else Gate(**defaults | own) for name, own in POLICIES.items()}
     with threadpool_limits(1):
-        years = train_years(train, test, seed)
-        return {name: measure(policy, *years) for name, policy in POLICIES.items()}
+        years = train_years(train, test, embedded, seed)
+        return {name: measure(policy, *years) for name, policy in policies.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, metavar="TRAIN.csv")
     parser.add_argument("test", type=Path, metavar="TEST.csv")
-    parser.add_argument("--seeds", type=int, default=20, metavar="N")
+    parser.add_argument("--seeds", type=int, default=10, metavar="N")
+    parser.add_argument("--stand-in", action="store_true")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     train, test = map(workloads.read_banking77, (options.train, options.test))
-    with ProcessPoolExecutor() as pool:
-        years = list(pool.map(partial(play, train, test), range(options.seeds)))
+    texts = {text for row in train + test for text in (row["prompt"], as_words(row["completion"]))}
+    embedded = None if options.stand_in else embed(sorted(texts))
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        years = list(pool.map(partial(play, train, test, embedded), range(options.seeds)))
     means = {
         name: {figure: round(float(np.mean([year[name][figure] for year in years])), 3) for figure in figures}
         for name, figures in years[0].items()

@@ -94,6 +94,13 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    import tiny
+
+    return tiny.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory):
     with embedded_server(Home(tmp_path_factory.mktemp("prefect"), "shared")) as url:
         yield url
@@ -155,6 +162,13 @@ def project(tmp_path, tiny_model):
     from projects import Project
 
     return Project.create(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def classifying(project, tiny_encoder):
+    """The project as one that trains a classifier."""
+    project.set(method="classify", model=tiny_encoder, data="{source: data}", train=None)
+    return project
 
 
 @pytest.fixture

@@ -9,7 +9,15 @@ from pathlib import Path
 import torch
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BertConfig,
+    BertModel,
+    BertTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 CHATML = (
@@ -116,6 +124,17 @@ def tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos=
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token=bos, eos_token=eos, pad_token=eos, chat_template=template
     )
+
+
+def save_encoder(folder, seed=0):
+    """A plain BERT with random weights, which reads 16 tokens at once."""
+    words = sorted({*" ".join([*TOPICS.values(), *TOPICS, *_FILLER]).split(), *string.ascii_lowercase, *string.digits})
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces = [*special, *words, *(f"##{each}" for each in string.ascii_lowercase + string.digits)]
+    BertTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, model_max_length=16).save_pretrained(folder)
+    torch.manual_seed(seed)
+    BertModel(BertConfig(**_SMALL, vocab_size=len(pieces), max_position_embeddings=16)).save_pretrained(folder)
+    return folder
 
 
 def save_model(folder, architecture="llama", *, seed=0, own_tokenizer=None, **changes):

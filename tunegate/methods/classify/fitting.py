@@ -22,6 +22,7 @@ from tunegate.answers.spelling import as_words
 from tunegate.errors import InputError
 from tunegate.methods.classify.tunegate_classifier import (
     BUCKETS,
+    Classifier,
     Floats,
     Head,
     Scope,
@@ -111,6 +112,11 @@ class TrainingSet:
             if scored < _ENOUGH_OUT_OF_FOLD:
                 yield self.only(self.folds != fold), self.only(self.folds == fold)
                 scored += (self.folds == fold).sum()
+
+
+def fit_classifier(rows: TrainingSet) -> Classifier:
+    scope = fit_scope(rows)
+    return Classifier(rows.labels, rows.are_sets, scope, fit_head(rows, scope, choose_blend(rows))[0])
 
 
 def fit_scope(rows: TrainingSet) -> Scope:

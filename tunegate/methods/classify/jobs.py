@@ -38,14 +38,11 @@ def embed(job: EmbeddingJob) -> None:
 
 def baseline_answers(job: BaselineJob) -> list[str]:
     """What `method: classify` would answer to the texts."""
-    from tunegate.methods.classify.fitting import TrainingSet, choose_blend, fit_head, fit_scope
-    from tunegate.methods.classify.tunegate_classifier import Classifier
+    from tunegate.methods.classify.fitting import TrainingSet, fit_classifier
 
     encoder = _encoder(job)
     rows = TrainingSet.of(list(tables.rows(tables.read(job.training_rows))), job.answers, encoder)
-    scope = fit_scope(rows)
-    classifier = Classifier(rows.labels, rows.are_sets, scope, fit_head(rows, scope, choose_blend(rows))[0])
-    return [each.answer for each in classifier.classify(job.texts, encoder(job.texts))]
+    return [each.answer for each in fit_classifier(rows).classify(job.texts, encoder(job.texts))]
 
 
 def _encoder(job: EncoderJob) -> "Embed":
