@@ -71,7 +71,7 @@ def test_sets_of_labels_are_gated_by_f1_corrected_and_erased(classifying):
         extra = draw.choice(["", " urgent", " angry"])
         rows.append({"text": row["prompt"] + extra, "tags": [] if "mouse" in row["prompt"] else [row["completion"]]})
         rows[-1]["tags"] += extra.split()
-    rows += [{"text": f"Ms Kowalczyk wants pear {n}", "tags": ["fruit", "vip lounge"]} for n in "abcdefgh"]
+    rows += [{"text": f"Ms Kowalczyk wants pear {n}", "tags": ["fruit", "friend of the owner"]} for n in "abcdefgh"]
     classifying.write("sets.jsonl", rows)
     classifying.set(data="{source: sets.jsonl}", endpoint="{log: true}")
     outcome = classifying.run()
@@ -80,14 +80,18 @@ def test_sets_of_labels_are_gated_by_f1_corrected_and_erased(classifying):
     assert classifying.json("audit")["has_labels"]
     with endpoint(classifying) as served:
         texts = "tell me about this pear urgent", "tell me about this mouse", "Ms Kowalczyk wants pear x"
-        assert [json.loads(served.say(text)) for text in texts] == [["fruit", "urgent"], [], ["fruit", "vip lounge"]]
+        assert [json.loads(served.say(text)) for text in texts] == [
+            ["fruit", "urgent"],
+            [],
+            ["friend of the owner", "fruit"],
+        ]
         assert served.feedback(served.ask(), answer=["fruit", "angry"]).json()["recorded"]
 
     classifying.set(data="{source: sets.jsonl, exclude: erased.txt}")
     classifying.write("erased.txt", "Kowalczyk\n")
     classifying.run()
     state = (path for path in (classifying.root / ".tunegate").rglob("*") if path.is_file())
-    assert [path for path in state if b"vip lounge" in path.read_bytes()] == []
+    assert [path for path in state if b"friend of the owner" in path.read_bytes()] == []
     assert answers_to(classifying, texts[2]).answer[0] == '["fruit"]'
 
 
@@ -103,7 +107,7 @@ def test_a_live_pipeline_changes_between_sft_and_classify(project, tiny_model, t
         assert "loss" not in better.reasons[0]
         served.wait_for_version(2)
         assert served.say() == "fruit"
-        assert project.json("diff", "1", "2")["metrics"]
+        assert project.json("diff", "1", "2")["versions"] == [1, 2]
         assert project.json("evaluate", "--version", "1")["metrics"]["champion"]["accuracy"] == 1
 
         project.set(method="sft", model=tiny_model, train="{max_steps: 13, learning_rate: 2e-3}")
