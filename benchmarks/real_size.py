@@ -2,12 +2,10 @@
 
 `smol` takes SmolLM2-1.7B-Instruct from the example's file to a promoted, served and exported version. `llama` trains
 Llama-3.1-8B's shape with random weights for two steps, scores it and serves one answer. It writes 15 GiB of weights.
-`long` probes SmolLM2-1.7B on rows of 4,000 tokens.
 """
 
 import argparse
 import json
-import random
 import subprocess
 import time
 from collections.abc import Iterator
@@ -80,9 +78,9 @@ def show_estimate(training: dict[str, Any]) -> None:
 
 def run_and_serve(folder: Path) -> None:
     outcome = json.loads(tunegate(folder, "run", "support", "--json"))
-    print(outcome["reason"])
+    print(outcome["reasons"][0])
     show_estimate(json.loads((Path(outcome["path"]) / "training_report.json").read_text())["training"])
-    if outcome["outcome"] != "promoted":
+    if not outcome["champion"]:
         tunegate(folder, "promote", "support", "1", "--reason", "Random weights are served only to measure them.")
     with measured("endpoint, and one answer"), server([*TUNEGATE, "endpoint", "support"], folder) as (url, _):
         reply = httpx.post(f"{url}/v1/chat/completions", json=chat(MESSAGE, "support"), timeout=None)
@@ -93,16 +91,6 @@ def smol(folder: Path) -> None:
     start(folder, SMOL)
     run_and_serve(folder)
     tunegate(folder, "export", "support", "--format", "gguf", "--quant", "q8_0", "--out", "support.gguf")
-
-
-def long(folder: Path) -> None:
-    start(folder, SMOL, data={"source": "long.jsonl", "columns": {"prompt": "text", "completion": "topic"}})
-    words = "the parcel has not come and I would like to know where it is or get my money back".split()
-    rows = ({"text": " ".join(random.Random(n).choices(words, k=3950)), "topic": words[n % 2]} for n in range(40))
-    (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    show_estimate(
-        json.loads(tunegate(folder, "probe", "support", "--steps", "1", "--set", "train.batch_size=1", "--json"))
-    )
 
 
 def llama(folder: Path) -> None:
@@ -129,7 +117,7 @@ def write_random_llama(folder: Path) -> None:
 
 
 def main() -> None:
-    runs = {"smol": smol, "long": long, "llama": llama}
+    runs = {"smol": smol, "llama": llama}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=runs)
     parser.add_argument("folder", type=Path, help="which gets a new folder with the run's name")

@@ -42,9 +42,12 @@ def test_a_first_model_that_has_learnt_the_labels_passes_even_on_few_rows(expect
     assert judge(answered(expected, candidate=answers)).passed
 
 
-def test_the_verdict_gives_the_accuracy_beside_the_loss():
+def test_the_verdict_opens_with_the_accuracy():
     today = answered("ab" * 20, candidate="ab" * 19 + "aa", champion="ab" * 10 + "aa" * 10, base="x" * 40)
-    assert judge(today).reasons[0].endswith("to 0.3 on 40 held-out rows (accuracy from 75% to 98%)")
+    assert judge(today).reasons[0] == (
+        "accuracy is 98% (87% to 99.94%) against version 6's 75%, with 9 rows newly right and 0 newly wrong; "
+        "loss fell from 1 (version 6) to 0.3 on 40 held-out rows"
+    )
     assert judge(today, metric="accuracy").reasons[0] == "accuracy rose from 75% (version 6) to 98% on 40 held-out rows"
 
 
@@ -53,11 +56,11 @@ def test_the_figures_by_label_are_those_of_scikit_learn():
     today = answered(draw.choice(list("abcd"), 60), candidate=draw.choice(list("abcx"), 60))
     pair, labels = (today.predictions.expected, today.predictions.answers["candidate"]), list("abcd")
     assert today.means()["candidate"]["macro_f1"] == pytest.approx(f1_score(*pair, labels=labels, average="macro"))
-    precision, recall, _, rows = precision_recall_fscore_support(*pair, labels=labels, zero_division=0)
+    precision, recall, f1, rows = precision_recall_fscore_support(*pair, labels=labels, zero_division=0)
     confusions, by_label = Labels().breakdowns(pair[0], {"Version 7": pair[1]})
     assert sorted(by_label.rows) == [
-        [label, str(count), f"{sure:.0%}" if label != "d" else "never answered", f"{found:.0%}"]
-        for label, count, sure, found in zip(labels, rows, precision, recall, strict=True)
+        [label, str(count), f"{sure:.0%}" if label != "d" else "never answered", f"{found:.0%}", f"{both:.0%}"]
+        for label, count, sure, found, both in zip(labels, rows, precision, recall, f1, strict=True)
     ]
     wanted, given, count = confusions.rows[0]
     assert int(count) == ((pair[0] == wanted) & (pair[1] == given)).sum() > 1

@@ -24,7 +24,9 @@ def project(first_run):
 def test_it_prints_progress_and_a_verdict_and_nothing_from_libraries(first_run):
     result = first_run[1]
     verdict, trivial, trained, where, report = result.stdout.splitlines()
-    assert re.fullmatch(r"Promoted version 1: loss fell from .* held-out rows \(accuracy (9\d|100)%\)\.", verdict)
+    assert re.fullmatch(
+        r"Promoted version 1: accuracy is (9\d|100)% \(.*\); loss fell from .* held-out rows\. A classifier .*", verdict
+    )
     assert re.fullmatch(r"  Accuracy is .*, and 3\d% by always answering “\w+”\.", trivial)
     assert (trained.split()[:2], where.split()[:2]) == (["Trained", "for"], ["The", "champion"])
     assert report.endswith("/reports/topics.html")

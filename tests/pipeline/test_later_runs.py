@@ -151,9 +151,7 @@ def test_the_champion_is_scored_on_its_own_base_and_system_prompt_and_compared_p
     before = promoted.run().metrics
     outcome = promoted.run(model=str(other), data__system_prompt="Other.", train__max_steps=1)
     after = outcome.metrics
-    assert outcome.reasons[0].startswith(
-        f"loss per byte rose from {after['champion']['loss_per_byte']:.3g} (version 1)"
-    )
+    assert f"; loss per byte rose from {after['champion']['loss_per_byte']:.3g} (version 1)" in outcome.reasons[0]
     assert after["champion"]["loss"] == pytest.approx(before["candidate"]["loss"], rel=1e-3)
     assert after["base"]["loss"] != pytest.approx(before["base"]["loss"], rel=1e-3)
 

@@ -44,8 +44,8 @@ def test_predict_evaluate_and_check_read_the_columns_that_the_version_read(promo
 def test_predict_keeps_every_row_and_column_and_the_delimiter(promoted):
     lines = [";prompt;Note;Note;;", *(f"{n};{row['prompt']};a;#N/A;;z{n}" for n, row in enumerate(UNSEEN))]
     header, *rows = predicted(promoted, promoted.write("in.csv", "\n".join(lines))).splitlines()
-    assert header == f"{lines[0]};answer;confidence"
-    assert [row.rpartition(";")[0] for row in rows] == [
+    assert header == f"{lines[0]};answer;confidence;out_of_scope"
+    assert [row.rsplit(";", 2)[0] for row in rows] == [
         f"{line};{row['completion']}" for line, row in zip(lines[1:], UNSEEN, strict=True)
     ]
     book = openpyxl.Workbook()

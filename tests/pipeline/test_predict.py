@@ -39,7 +39,7 @@ def test_the_output_is_the_input_with_answers_in_each_format(promoted):
     for suffix, read in READERS.items():
         assert predict(promoted, "in.xlsx", f"out{suffix}")["rows"] == 12
         found = read(promoted.root / f"out{suffix}")
-        assert found.drop(columns="confidence").equals(frame.assign(answer=TOPICS))
+        assert found.drop(columns="confidence").equals(frame.assign(answer=TOPICS, out_of_scope=False))
         assert found["confidence"].between(0.5, 1).all()
     assert "exists already" in predict(promoted, "in.xlsx", "out.csv")["error"]
 
@@ -126,7 +126,13 @@ def test_a_frame_keeps_its_index_also_inside_an_event_loop(promoted):
     assert found[["text", "n"]].equals(frame)
     assert found["answer"].fillna("").tolist() == [TOPICS[0], "", TOPICS[1]]
     assert found["confidence"].isna().tolist() == found["error"].notna().tolist() == [False, True, False]
-    assert list(tunegate.predict(NAME, frame[:0], promoted.config)) == ["text", "n", "answer", "confidence"]
+    assert list(tunegate.predict(NAME, frame[:0], promoted.config)) == [
+        "text",
+        "n",
+        "answer",
+        "confidence",
+        "out_of_scope",
+    ]
 
 
 @pytest.mark.parametrize(

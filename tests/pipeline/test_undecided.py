@@ -31,7 +31,7 @@ def waiting(promoted):
     arrive(promoted, "week-2", range(14))
     result = promoted.invoke("run", "topics")
     assert result.exit_code == 3
-    assert result.stdout.startswith("Rejected version 2 for now: loss fell")
+    assert result.stdout.startswith("Rejected version 2 for now: accuracy is")
     return promoted
 
 
@@ -46,7 +46,7 @@ def test_later_rows_promote_an_undecided_version_and_diff_shows_what_it_has_lear
     arrive(waiting, "week-3", range(20, 60))
     outcome = waiting.run(**WEAK)
     assert (outcome.outcome, outcome.version, outcome.trained, outcome.undecided) == ("promoted", 2, 4, [])
-    assert re.search(r"on 7\d held-out and later rows \(accuracy from \d+% to \d+%\)", outcome.reasons[0])
+    assert re.search(r"against version 1's \d+%.* on 7\d held-out and later rows", outcome.reasons[0])
     assert (verdicts(waiting), pointed(waiting), outcome.path.name) == (["promoted"] * 2 + ["rejected"] * 2, 2, "2")
     assert re.search(r"(?s)version 2</title>.*this is look 2.*Version 4</td>", waiting.home.report.read_text())
     assert waiting.json("status")["metrics"] == outcome.metrics["candidate"]

@@ -78,7 +78,7 @@ def test_a_run_from_the_form_is_promoted_and_found_in_the_registry(project, quic
 
         page.goto(f"{stack.mlflow}/#/models/topics/versions/1")
         expect(page.get_by_text("@ champion").first).to_be_visible()
-        expect(page.get_by_text("Promoted version 1: loss fell").first).to_be_visible()
+        expect(page.get_by_text("Promoted version 1: accuracy is").first).to_be_visible()
         link = re.search(r"\((http.*)\)", shown["mlflow"]["data"])[1]
         page.goto(link)
         back = page.get_by_role("link", name="The run in Prefect").get_attribute("href")

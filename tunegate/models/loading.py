@@ -1,10 +1,16 @@
 """Loads a base model's weights."""
 
+import ctypes
+import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from tunegate.errors import InputError, brief
@@ -13,6 +19,9 @@ from tunegate.models.hardware import CPU, WORKSPACE_BYTES, Device
 from tunegate.models.memory import Budget
 from tunegate.models.size import Size
 from tunegate.wording import gibibytes
+
+_MALLOC_THRESHOLDS = {-3: 2**20, -1: 2**26}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+_READ: dict[str, Any] = {"backend": "pread"}
 
 
 def load_config(base: Base) -> PreTrainedConfig:
@@ -65,10 +74,12 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
     placement = {"distributed_config": {"fsdp_size": shards}} if shards > 1 else {"device_map": {"": device.kind}}
     config = load_config(base)
     options = base.loading_options() | placement
+    reading: AbstractContextManager[None] = nullcontext()
     if stored := quantization_settings(config.to_dict()):  # each quantization format reads only the key that it knows
         config.quantization_config = stored | {"dequantize": True, "bnb_4bit_compute_dtype": device.dtype}
         options["config"] = config
     elif device.quantization(base.quantization) == "nf4":
+        reading = _quantizing_leanly() if device.kind == "cpu" else reading
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -76,13 +87,14 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
             bnb_4bit_compute_dtype=device.dtype,
         )
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            base.id,
-            dtype=device.dtype,
-            use_safetensors=True,  # the alternative is a pickle
-            output_loading_info=True,
-            **options,
-        )
+        with reading:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                base.id,
+                dtype=device.dtype,
+                use_safetensors=True,  # the alternative is a pickle
+                output_loading_info=True,
+                **options,
+            )
     except OSError as error:
         if not base.is_local and "does not appear to have a file named" not in str(error):
             raise  # probably a transient network error
@@ -93,6 +105,21 @@ def load_base(base: Base, device: Device, *, shards: int = 1) -> PreTrainedModel
         raise InputError(f"model: {base.id} lacks {len(missing)} of its weights, such as {missing[0]}.")
     _make_repeatable(model)
     return model
+
+
+@contextmanager
+def _quantizing_leanly() -> Iterator[None]:
+    """Keep a process that quantizes on the CPU to the memory that its tensors need.
+
+    transformers maps the checkpoint, whose pages then stay resident: 15 GiB for an 8B model. So it is read instead.
+    glibc would put the 4-bit weights between their freed temporaries, and keep a third more memory. So from here on,
+    each large tensor gets a mapping of its own.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_THRESHOLDS.items():
+            ctypes.CDLL(None).mallopt(option, size)
+    with patch("transformers.modeling_utils.safe_open", lambda *file, **how: safe_open(*file, **how | _READ)):
+        yield
 
 
 def _make_repeatable(model: torch.nn.Module) -> None:
