@@ -11,11 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import workloads
-from year import NOISE, columns, stand_in
+from year import NOISE, Embedded, columns, embed, stand_in
 
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_labels
 
 INTENTS, OLD_ROWS, HELD_OUT = 8, 400, 40
+_embedded: Embedded = {}
+
+
+def embeddings(texts: np.ndarray) -> np.ndarray:
+    if missing := sorted(set(texts) - _embedded.keys()):
+        _embedded.update(embed(missing))
+    return np.stack([_embedded[text] for text in texts])
 
 
 def weeks(prompts: np.ndarray, labels: np.ndarray, size: int, seed: int) -> Iterator[tuple[str, bool]]:
@@ -31,7 +38,9 @@ def weeks(prompts: np.ndarray, labels: np.ndarray, size: int, seed: int) -> Iter
     champion = stand_in(prompts[old[HELD_OUT:]], labels[old[HELD_OUT:]])
 
     def answered(texts: np.ndarray, expected: np.ndarray) -> AnsweredRows:
-        return AnsweredRows(texts, expected, np.zeros(len(texts)), champion.predict(texts))
+        return AnsweredRows(
+            texts, expected, np.zeros(len(texts)), champion.predict(texts), embeddings=embeddings(texts)
+        )
 
     def with_typos(text: str) -> str:
         return "".join(draw.choice(list("aeiost")) if draw.random() < 0.3 else letter for letter in text)
@@ -53,8 +62,9 @@ def weeks(prompts: np.ndarray, labels: np.ndarray, size: int, seed: int) -> Iter
         "sound: the champion's hardest rows": (prompts[hardest], labels[hardest]),
     }
     held_out = answered(prompts[old[:HELD_OUT]], labels[old[:HELD_OUT]])
+    before = TextRows(prompts[old], labels[old], embeddings=embeddings(prompts[old]))
     for name, case in cases.items():
-        yield name, diagnose_labels(TextRows(prompts[old], labels[old]), held_out, answered(*case)) is not None
+        yield name, diagnose_labels(before, held_out, answered(*case)) is not None
 
 
 def main() -> None:

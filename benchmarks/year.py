@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -97,9 +97,13 @@ def stand_in(prompts: np.ndarray, labels: np.ndarray) -> LogisticRegression:
     )
 
 
+@cache
+def _encoder() -> Encoder:
+    return Encoder({"id": DEFAULT_ENCODER, "revision": None, "trust_remote_code": False, "prefix": ""})
+
+
 def embed(texts: list[str]) -> Embedded:
-    description = {"id": DEFAULT_ENCODER, "revision": None, "trust_remote_code": False, "prefix": ""}
-    return dict(zip(texts, Encoder(description).embed(texts), strict=True))
+    return dict(zip(texts, _encoder().embed(texts), strict=True))
 
 
 class RealModel:
@@ -112,7 +116,8 @@ class RealModel:
         self.classes_ = np.array(self._classifier.labels, object)
 
     def predict_proba(self, texts: np.ndarray) -> np.ndarray:
-        return softmax([each.logits for each in self._classifier.classify(texts, self._embed(texts))], axis=1)
+        logits = [each.logits for each in self._classifier.classify(texts, self._embed(texts))]
+        return softmax(logits * self._classifier.head.steadying, axis=1)
 
 
 def _row(prompt: str, label: str) -> dict[str, Any]:
@@ -146,7 +151,7 @@ def train_weeks(
         model = fit(prompts[fitted], labels[fitted])
         chances = (model.predict_proba(prompts) * (labels[:, None] == model.classes_)).sum(axis=1)
         accuracy = (model.classes_[model.predict_proba(test_prompts).argmax(axis=1)] == test_labels).mean()
-        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-6)), tokens, accuracy, is_weak))
+        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-4)), tokens, accuracy, is_weak))
     return weeks
 
 

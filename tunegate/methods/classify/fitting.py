@@ -42,6 +42,12 @@ _MOST_NGRAMS, _MOST_NGRAM_WEIGHTS = 2**16, 2**23
 _MOST_CELLS = 2 * 10**8
 _ITERATIONS, _BIAS_SCALE = 200, 0.2
 _PRIOR_SPREAD = 0.5
+_STEADY_SPREAD = 0.7
+"""Of the logits that the gate's loss is taken from, against that of the prior blend.
+
+The fitted temperature changes each week, which changes no answer and moves the loss more than a week's rows do. At a
+steady and somewhat high temperature, the loss follows the rows' margins, and a gain is proven sooner.
+"""
 
 
 class _Member(NamedTuple):
@@ -55,6 +61,15 @@ class _Member(NamedTuple):
 
 
 _MEMBERS = (_Member(False, 50, 0.7), _Member(False, 2, 0.3), _Member(True, 50, 0.4))
+
+
+class Blend(NamedTuple):
+    weights: Values
+    """One for each regression."""
+    shift: float = 0
+    """Of all logits."""
+    steadying: float = 1
+    """The factor that gives the logits their steady spread."""
 
 
 def without_encoder(texts: Sequence[str]) -> Floats:
@@ -147,8 +162,8 @@ def _scope(rows: TrainingSet) -> Scope:
     )
 
 
-def choose_blend(rows: TrainingSet) -> Values:
-    """The weight of each regression and then a shift of all logits, which minimise the out-of-fold loss."""
+def choose_blend(rows: TrainingSet) -> Blend:
+    """The blend with the least out-of-fold loss."""
     from scipy.optimize import minimize  # slow to import
 
     logits, targets = [], []
@@ -168,18 +183,20 @@ def choose_blend(rows: TrainingSet) -> Values:
 
     bounds = [*[(0.02, None)] * len(_MEMBERS), (None, None)]
     blend: Values = minimize(cost, prior, jac=True, bounds=bounds).x
-    return blend
+    usual, own = (float(np.tensordot(each, members, 1).std(axis=1).mean()) for each in (prior, blend))
+    return Blend(blend[:-1], blend[-1], 1 if rows.are_sets or not own else _STEADY_SPREAD * usual / own)
 
 
-def fit_head(rows: TrainingSet, scope: Scope, blend: Values) -> tuple[Head, list[float]]:
+def fit_head(rows: TrainingSet, scope: Scope, blend: Blend) -> tuple[Head, list[float]]:
     """The head, and the mean loss at each step of the solver on the first regression that has features."""
     heads, curves = zip(*_regressions(rows, scope), strict=True)
 
     def blended(name: str) -> Floats:
-        return np.tensordot(blend[:-1].astype(np.float32), [getattr(head, name) for head in heads], 1)
+        return np.tensordot(blend.weights.astype(np.float32), [getattr(head, name) for head in heads], 1)
 
     weights: dict[str, Any] = {name: blended(name) for name in ("embedding_weights", "ngram_weights")}
-    head = replace(heads[0], **weights, bias=blended("bias") + np.float32(blend[-1]))
+    bias = blended("bias") + np.float32(blend.shift)
+    head = replace(heads[0], **weights, bias=bias, steadying=np.array([blend.steadying], np.float32))
     return head, curves[0 if rows.embeddings.size else -1]
 
 
@@ -191,6 +208,7 @@ def _regressions(rows: TrainingSet, scope: Scope) -> Iterator[tuple[Head, list[f
         embedding_weights=np.zeros((len(mean), count), np.float32),
         ngram_weights=np.zeros((len(scope.buckets), count), np.float32),
         bias=np.zeros(count, np.float32),
+        steadying=np.ones(1, np.float32),
         probe=np.empty(0, np.float32),
     )
     for member in _MEMBERS:

@@ -19,11 +19,18 @@ from torch.nn import functional
 
 from tunegate.errors import InputError
 from tunegate.methods.classify.embeddings import CachedEncoder
-from tunegate.methods.classify.fitting import Embed, TrainingSet, choose_blend, fit_head, fit_scope, without_encoder
+from tunegate.methods.classify.fitting import (
+    Blend,
+    Embed,
+    TrainingSet,
+    choose_blend,
+    fit_head,
+    fit_scope,
+    without_encoder,
+)
 from tunegate.methods.classify.tunegate_classifier import ENCODER, HEAD, PROBE, SCOPE, Encoder, Head
 from tunegate.models.hardware import Device
 from tunegate.store import tables
-from tunegate.store.tables import Values
 from tunegate.training.distributed import ProcessGroup
 from tunegate.training.job import CURVES, Curves, Training, TrainJob
 from tunegate.training.recipe import Objective, Passes, Recipe
@@ -47,7 +54,7 @@ def _training_set(job: TrainJob, examples: Path, embed: Embed) -> TrainingSet:
     return TrainingSet.of(list(tables.rows(*job.rows_of(examples))), job.answers, embed)
 
 
-def _save(folder: Path, rows: TrainingSet, blend: Values, encoder: CachedEncoder) -> list[float]:
+def _save(folder: Path, rows: TrainingSet, blend: Blend, encoder: CachedEncoder) -> list[float]:
     """Fit the scope and the head, and write them. Returns the solver's curve."""
     scope = fit_scope(rows)
     head, losses = fit_head(rows, scope, blend)
@@ -164,7 +171,7 @@ def _tuning_recipe(job: TrainJob, frozen: CachedEncoder, device: Device, group: 
         raise InputError(f"train.lora: {job.base.id} has static embeddings, and no layers to tune. Leave it out.")
     rows = _training_set(job, job.examples, frozen)
     blend = group.on_main(lambda: choose_blend(rows))
-    head, _ = fit_head(rows, fit_scope(rows), np.array([1.0, 0, 0, 0]))  # the first regression alone
+    head, _ = fit_head(rows, fit_scope(rows), Blend(np.array([1.0, 0, 0])))  # the first regression alone
     config = LoraConfig(
         target_modules="all-linear",
         exclude_modules=r"pooler\..*",

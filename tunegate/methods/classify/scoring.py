@@ -37,13 +37,16 @@ def score_models(job: ScoreJob) -> None:
 def _predictions(
     spec: ModelSpec, texts: list[str], cache: Path, encoders: dict[str, CachedEncoder]
 ) -> list[Prediction]:
+    """Their logits are at the steady temperature."""
     labels, are_sets = spec.answers.labels, spec.answers.are_sets
     if spec.weights is None:  # the baseline without training, which guesses
         guesses = ("[]" if are_sets else labels[key(text) % len(labels)] for text in texts)
         return [Prediction(guess, -math.inf, 0, np.zeros(len(labels), np.float32)) for guess in guesses]
     own = CachedEncoder(spec.base, spec.rendering.own["prefix"], cache, choose_device().kind, spec.weights)
     embed = encoders.setdefault(str(spec.weights), own)
-    return Classifier.read(spec.weights, labels, are_sets=are_sets).classify(texts, embed(texts))
+    classifier = Classifier.read(spec.weights, labels, are_sets=are_sets)
+    found = classifier.classify(texts, embed(texts))
+    return [each._replace(logits=each.logits * classifier.head.steadying) for each in found]
 
 
 def _answers(answers: Answers, expected: list[str], predictions: list[Prediction]) -> Iterator[Any]:

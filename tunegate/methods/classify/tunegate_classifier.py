@@ -216,6 +216,8 @@ class Head(_Tensors):
     embedding_weights: Floats
     ngram_weights: Floats
     bias: Floats
+    steadying: Floats
+    """One factor, which gives the logits the temperature at which the gate compares versions' losses."""
     probe: Floats
     """The embedding of PROBE."""
 
