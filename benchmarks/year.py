@@ -31,11 +31,11 @@ from tunegate.answers.labels import Labels
 from tunegate.answers.spelling import as_words
 from tunegate.config.data import Split
 from tunegate.config.gate import Gate, Refresh
-from tunegate.config.methods import DEFAULT_ENCODER, METHODS
+from tunegate.config.methods import DEFAULT_ENCODER
 from tunegate.data.hold_out import hold_out
 from tunegate.data.ledger import Ledger, RowKeys, seen_by
 from tunegate.gate.improvement import Evidence
-from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, LOSS, RowScores, ScoredSet
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, RowScores, ScoredSet
 from tunegate.gate.sequential import Looks
 from tunegate.gate.verdict import Verdict, decide
 from tunegate.methods.classify.fitting import TrainingSet, fit_classifier
@@ -49,11 +49,11 @@ NOISE, WEAK_WEEKS = 0.05, 0.1
 USUAL_SHARE, WEAK_SHARE = 0.9, 0.3
 STAND_IN_TOKENS = 6
 POLICIES = {
-    "default": {},
-    "refresh": {"refresh": Refresh()},
-    "no_wait": {"wait": 0},
+    "default": Gate(),
+    "refresh": Gate(refresh=Refresh()),
+    "no_wait": Gate(wait=0),
     "always_ship": None,
-    "better_mean": {"confidence": None},
+    "better_mean": Gate(confidence=None),
 }
 Embedded = dict[str, np.ndarray]
 
@@ -67,6 +67,8 @@ class Week:
     ledger: Ledger
     losses: np.ndarray
     """The version's loss on each row of the year."""
+    right: np.ndarray | None
+    """Whether it gets each of them right, which is what a classifier has to retain."""
     tokens: int
     """In an answer."""
     accuracy: float
@@ -149,9 +151,11 @@ def train_weeks(
         fitted = draw.permutation(np.flatnonzero(~held))
         fitted = fitted[: round(len(fitted) * (WEAK_SHARE if is_weak else usual_share))]
         model = fit(prompts[fitted], labels[fitted])
-        chances = (model.predict_proba(prompts) * (labels[:, None] == model.classes_)).sum(axis=1)
+        probabilities = model.predict_proba(prompts)
+        losses = -np.log(np.maximum((probabilities * (labels[:, None] == model.classes_)).sum(axis=1), 1e-4))
+        right = model.classes_[probabilities.argmax(axis=1)] == labels if embedded else None
         accuracy = (model.classes_[model.predict_proba(test_prompts).argmax(axis=1)] == test_labels).mean()
-        weeks.append(Week(keys, held, ledger, -np.log(np.maximum(chances, 1e-4)), tokens, accuracy, is_weak))
+        weeks.append(Week(keys, held, ledger, losses, right, tokens, accuracy, is_weak))
     return weeks
 
 
@@ -190,9 +194,11 @@ class Registry:
             among = among & ~seen_by([ours.ledger, theirs.ledger], week.keys)
             at, tokens = np.flatnonzero(among), np.full(among.sum(), week.tokens, float)
             losses = {CANDIDATE: ours.losses[at], CHAMPION: theirs.losses[at], BASE: tokens * 5}
-            return ScoredSet(
-                "rows", week.keys.clusters[at], {(LOSS, m): RowScores(each, tokens) for m, each in losses.items()}
-            )
+            scores = {(LOSS, model): RowScores(each, tokens) for model, each in losses.items()}
+            if ours.right is not None:
+                scores[ACCURACY, CANDIDATE] = RowScores(ours.right[at].astype(float), tokens)
+                scores[ACCURACY, CHAMPION] = RowScores(theirs.right[at].astype(float), tokens)
+            return ScoredSet("rows", week.keys.clusters[at], scores)
 
         evidence = Evidence(
             scored(today, rows),
@@ -256,11 +262,9 @@ def train_years(
 
 def play(train: list[Pair], test: list[Pair], embedded: Embedded | None, seed: int) -> dict[str, dict[str, float]]:
     torch.set_num_threads(1)
-    defaults = METHODS["classify"].defaults(None)["gate"] if embedded else {}
-    policies = {name: None if own is None else Gate(**defaults | own) for name, own in POLICIES.items()}
     with threadpool_limits(1):
         years = train_years(train, test, embedded, seed)
-        return {name: measure(policy, *years) for name, policy in policies.items()}
+        return {name: measure(policy, *years) for name, policy in POLICIES.items()}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -115,3 +116,17 @@ def test_a_live_pipeline_changes_between_sft_and_classify(project, tiny_model, t
         assert (worse.outcome, worse.champion, "against version 2's 100%" in worse.reasons[0]) == ("rejected", 2, True)
         project.invoke("rollback", NAME, "--reason", "To see.")
         served.wait_for_version(1)
+
+
+def test_more_labels_are_no_forgetting_and_shuffled_ones_are(classifying):
+    rows, path = support_rows(), classifying.root / "data/rows.csv"
+    classifying.set(model=None, gate="{check_new_rows: false}")
+    tiny.write_csv(path, [row for row in rows if row["completion"] in ("account_access", "track_order")])
+    classifying.run()
+    tiny.write_csv(path, rows)
+    grown = classifying.run()
+    assert (grown.outcome, grown.reasons[-1].startswith("accuracy")) == ("promoted", True)
+    following = dict(pairwise([*(labels := sorted({row["completion"] for row in rows})), labels[0]]))
+    tiny.write_csv(path, [row | {"completion": following[row["completion"]]} for row in rows])
+    shuffled = classifying.run()
+    assert (shuffled.outcome, "that it was judged on" in shuffled.reasons[0]) == ("rejected", True)

@@ -56,7 +56,9 @@ class Gate(Section):
     )
     check_new_rows: bool = Field(True, description="Refuse new rows whose answers look broken.")
     retention: Number | None = Field(
-        0.05, ge=0, description="How far the loss a token may rise on the rows that the champion was judged on."
+        0.05,
+        ge=0,
+        description="How far the loss a token may rise, or a classifier's accuracy fall, on the champion's own rows.",
     )
     likelihood_drop: Number | None = Field(
         None, ge=0, description="How far the chosen or good answers' loss may rise above the reference's."

@@ -112,11 +112,6 @@ def _pretraining_defaults(settings: Any) -> dict[str, Any]:
     }
 
 
-def _classifier_defaults(settings: Any) -> dict[str, Any]:
-    """A label is one token to a classifier and about four to a chat model, which scales `gate.retention`."""
-    return {"model": {"id": DEFAULT_ENCODER}, "gate": {"retention": 0.2}}
-
-
 _CHAT = _keys(
     model="quantization chat_template trust_remote_code",
     data="system_prompt max_length",
@@ -156,7 +151,7 @@ METHODS = {
         ("loss", "loss_per_byte"),
         ClassifyTrain,
         _keys(model="prefix trust_remote_code", data="system_prompt teacher answers"),
-        defaults=_classifier_defaults,
+        defaults=lambda settings: {"model": {"id": DEFAULT_ENCODER}},
         is_classifier=True,
     ),
     "pretrain": Traits(

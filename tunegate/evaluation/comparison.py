@@ -207,9 +207,12 @@ def _retention_set(champion: VersionFolder, ledgers: list[Ledger], *, with_base:
 
     If data.validation_source moves on, the candidate trains on these rows and scores too well on them. They are used
     all the same, since retention can only reject, and they still catch a broken export.
+
+    A classifier is held to its accuracy, since its loss on these rows rises with each label that it adds.
     """
     title = "rows that the champion was judged on"
-    wanted = {model: list[str]() for model in ((CANDIDATE, CHAMPION, BASE) if with_base else (CANDIDATE, CHAMPION))}
+    metrics = [ACCURACY] if champion.report().traits.is_classifier else []
+    wanted = dict.fromkeys((CANDIDATE, CHAMPION, BASE) if with_base else (CANDIDATE, CHAMPION), metrics)
     unseen = EvalSet.of(title, champion.held_out, wanted, unseen_by=ledgers)
     if len(unseen.rows) >= FEWEST_ROWS_LEFT:
         return unseen

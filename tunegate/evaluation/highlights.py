@@ -7,7 +7,7 @@ from tunegate.data.accounting import place
 from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.gate.findings import ROUNDING
 from tunegate.gate.scores import CANDIDATE, CHAMPION, LOSS, ScoredSet, is_loss
-from tunegate.gate.verdict import mean_loss_exceeds
+from tunegate.gate.verdict import has_worsened
 from tunegate.methods import Method
 from tunegate.methods.scoring import AnswerPair
 from tunegate.records import record_of
@@ -78,7 +78,7 @@ def pick_highlights(
 
 def pick_forgotten(evaluator: Evaluator, method: Method, retained: StoredScores, allowance: float) -> Highlights | None:
     """The worst of the rows that the champion was judged on, if the candidate loses more there than it may."""
-    if mean_loss_exceeds(retained.scored(), CHAMPION, allowance):
+    if has_worsened(retained.scored(), CHAMPION, allowance):
         return pick_highlights(evaluator, method, retained, LOSS, CHAMPION, most_better=0)
     return None
 

@@ -10,7 +10,7 @@ from tunegate.config.metrics import JUDGE
 from tunegate.gate.checks import apply_check
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, unscored
 from tunegate.gate.improvement import Evidence, judge_improvement
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Predictions, ScoredSet
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Predictions, ScoredSet, Scores
 from tunegate.gate.sequential import FIRST_LOOK, Looks
 from tunegate.gate.statistics import chance_of_agreeing, compare
 from tunegate.wording import quoted
@@ -134,8 +134,8 @@ def _stays_likely(policy: Gate, allowance: float, scored: ScoredSet, baseline: s
 def _retention(
     policy: Gate, allowance: float, scored: ScoredSet, baseline: str, name: str, *, has_improved: bool
 ) -> Finding:
-    """Test for forgetting: fail if the loss on the champion's held-out rows provably rose by more than `allowance`."""
-    scores = scored.scores(LOSS, CANDIDATE, baseline)
+    """Test for forgetting: fail if the champion's held-out rows provably worsened by more than `allowance`."""
+    scores = _retained_scores(scored, baseline)
     title = "retention" if baseline == CHAMPION else f"retention, against {name}"
     if problem := unscored(title, scores, scored.title):
         return problem
@@ -146,12 +146,17 @@ def _retention(
     reason = change(found, name, where)
     if not passed and has_improved:  # otherwise it would be rejected all the same
         reason += ". If those answers were changed on purpose, set gate.retention: null for one run"
-    if unclear := passed and mean_loss_exceeds(scored, baseline, allowance):
+    if unclear := passed and has_worsened(scored, baseline, allowance):
         reason += ", too few to tell that from chance"
     return Finding(name=title, passed=passed, unclear=unclear, reason=reason, estimate=found, limit=limit)
 
 
-def mean_loss_exceeds(retained: ScoredSet, baseline: str, allowance: float) -> bool:
-    """Whether the loss on these rows rose by more than it may, clearly or not."""
-    scores = retained.scores(LOSS, CANDIDATE, baseline)
-    return scores.mean(CANDIDATE) - scores.mean(baseline) > allowance * scores.per_token + ROUNDING
+def _retained_scores(retained: ScoredSet, baseline: str) -> Scores:
+    """By the accuracy if that was asked for, and otherwise by the loss."""
+    return retained.scores(ACCURACY if (ACCURACY, baseline) in retained.row_scores else LOSS, CANDIDATE, baseline)
+
+
+def has_worsened(retained: ScoredSet, baseline: str, allowance: float) -> bool:
+    """Whether these rows worsened by more than they may, clearly or not."""
+    scores = _retained_scores(retained, baseline)
+    return compare(scores, baseline, None).value < -allowance * scores.per_token - ROUNDING
