@@ -81,7 +81,8 @@ def show_accuracy(data: Path, folder: Path) -> None:
 
 def show_scope(data: Path, folder: Path, most: int | None = None) -> None:
     bookings = pd.read_json(data / "bookings-test.jsonl", lines=True).sample(frac=1, random_state=0)
-    for name, texts in (("test messages", banking(data, "banking77-test.csv").text), ("bookings", bookings.prompt)):
+    own = {} if folder.name == "example" else {"test messages": banking(data, "banking77-test.csv").text}
+    for name, texts in (own | {"bookings": bookings.prompt}).items():
         found = predict(folder, texts[:most])
         flagged, sure = found.out_of_scope.mean(), (found.confidence > 0.9).mean()
         print(f"  Of {len(found):,} {name}, {flagged:.1%} are out of scope, and {sure:.1%} above 0.9", flush=True)
@@ -112,13 +113,13 @@ def weeks(data: Path, folder: Path) -> None:
     train(folder, rows)
 
 
+def example(data: Path, folder: Path) -> None:
+    train(folder, pd.read_csv(Path(__file__).parents[1] / "examples/support.csv"))
+    show_scope(data, folder, 1000)
+
+
 def tuned(data: Path, folder: Path) -> None:
     train(folder, banking(data), train={"lora": True})
-    show_accuracy(data, folder)
-
-
-def larger(data: Path, folder: Path) -> None:
-    train(folder, banking(data), model="sentence-transformers/all-mpnet-base-v2")
     show_accuracy(data, folder)
 
 
@@ -137,13 +138,13 @@ def sets(data: Path, folder: Path) -> None:
 
 def sft(data: Path, folder: Path) -> None:
     """The scope depends only on the rows, and the speed hardly on the weights, so a few steps will do."""
-    train(folder, banking(data), method="sft", model=workloads.SMALL_MODEL, train={"max_steps": 60})
+    train(folder, banking(data), method="sft", model=workloads.SMALL_MODEL, train={"max_steps": 30})
     show_scope(data, folder, 1000)
     show_rate(data, folder, 400)
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (default, weeks, tuned, larger, few, sets, sft)}
+    parts = {each.__name__: each for each in (default, weeks, example, tuned, few, sets, sft)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("folder", type=Path, metavar="FOLDER")

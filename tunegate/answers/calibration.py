@@ -20,7 +20,7 @@ FALSE_ALARMS, MOST_FALSE_ALARMS = 0.03, 0.05
 """The share of rows like the training rows that is out of scope: the aim, and the most among the held-out rows."""
 _ENOUGH_HELD_OUT = 500
 _SUREST = 1e-6  # float32 tells no finer differences from certainty
-_PRIOR_MEAN, _PRIOR_SPREAD = np.array([1.0, 0.0, 1.0]), np.array([0.5, 1.5, 0.5])
+_PRIOR_MEAN, _PRIOR_SPREAD = np.array([1.0, 0.0, 2.0]), np.array([0.5, 1.5, 0.5])
 """Of the slope, the intercept and the weight of novelty. With few rows, the model's own probability mostly stands."""
 _BOUNDS = [(0.01, None), (None, None), (0.25, None)]
 

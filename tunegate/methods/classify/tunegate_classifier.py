@@ -196,8 +196,12 @@ class Scope(_Tensors):
         return sparse.csr_array(known, shape=(counts.shape[0], len(self.buckets)))
 
     def familiarity(self, tfidf: Sparse, embeddings: Floats) -> Floats:
-        """The cosine to the nearest centroid, added up over the two kinds of feature."""
-        found: Floats = (tfidf @ self.ngram_centroids).max(axis=1) + (embeddings @ self.embedding_centroids).max(axis=1)
+        """The cosine to the nearest centroid, added up over the two kinds of feature.
+
+        Most of the mean over all centroids is taken off, since a vague message is fairly near to every one.
+        """
+        cosines = tfidf @ self.ngram_centroids + embeddings @ self.embedding_centroids
+        found: Floats = cosines.max(axis=1) - 0.75 * cosines.mean(axis=1)
         return found
 
     def lexical_familiarity(self, texts: Sequence[str]) -> Floats:
