@@ -155,8 +155,9 @@ class ReportContent:
         pooled = f", and {counted(others, 'training row')}, each left out of the centroids" if others else ""
         return (
             f"A message's familiarity is the cosine of {features} to the nearest label's centroid, less most of "
-            f"its mean over all labels. Below {scope.threshold:.2f} it is out of scope, and the median is {scope.median:.2f}. That threshold is set so "
-            f"that about {FALSE_ALARMS:.0%} of messages like the data fall below it, from "
+            f"its mean over all labels. Below {scope.threshold:.2f} it is out of scope, and the median is "
+            f"{scope.median:.2f}. That threshold is set so that about {FALSE_ALARMS:.0%} of messages like the data "
+            "fall below it, from "
             f"{counted(scope.held_out, 'held-out row')}{pooled}. It flags {scope.flagged:,} of the held-out rows. "
             "No off-topic message was tried, so the share of those that it catches is not known."
         )
