@@ -99,7 +99,9 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
 
     reason = change(means, name, today.title)
     if evidence.answers.has_classes and today.predictions:
-        reason = f"{_accuracy_first(policy, evidence, today.predictions)}; {reason}"
+        opening = _accuracy_first(policy, evidence, today.predictions)
+        says_it_all = policy.metric == ACCURACY and evidence.champion
+        reason = f"{opening} {on_rows(means.rows, today.title)}" if says_it_all else f"{opening}; {reason}"
     else:
         reason += _accuracy_beside(policy, today, baseline)
     cap, how = evidence.answers.loss_cap, ""
