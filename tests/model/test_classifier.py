@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from projects import support_rows
+from transformers import AutoTokenizer, ModernBertConfig, ModernBertModel
 
 from tunegate.answers.calibration import Calibration, ScopeLimit
 from tunegate.answers.label_sets import LabelSets
@@ -40,6 +41,18 @@ def test_embeddings_are_those_of_sentence_transformers(tiny_encoder, prefix):
     encoder = encoder_in(tiny_encoder, prefix)
     theirs = encoder.model.encode([*TEXTS, "", "a"], prompt=prefix, normalize_embeddings=True)
     np.testing.assert_allclose(encoder.embed([*TEXTS, "", "a"]), theirs, atol=1e-5)
+
+
+def test_modernbert_is_pooled_by_its_mean(tiny_encoder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_encoder)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = ModernBertModel(ModernBertConfig(**shape, vocab_size=len(tokenizer), pad_token_id=0)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    mean = model(tokenizer(TEXTS[0], return_tensors="pt")["input_ids"])[0][0].mean(dim=0).detach()
+    np.testing.assert_allclose(
+        encoder_in(tmp_path).embed([TEXTS[0], TEXTS[1] + " a b"])[0], mean / mean.norm(), atol=1e-5
+    )
 
 
 def test_every_word_of_a_long_text_counts(tiny_encoder):
@@ -126,6 +139,7 @@ def test_confidence_falls_with_familiarity_even_if_every_held_out_row_is_right()
     familiarities = np.linspace(0.3, 0.9, 200)
     limit = ScopeLimit.fit(familiarities, np.array([]))
     calibration = Calibration.fit(np.full(200, -0.001), np.ones(200, bool), limit, familiarities)
+    assert min(each.threshold for each in calibration.coverage) >= 0.5
     near, far, off = (calibration.confidence(-0.001, each) for each in (0.8, 0.35, 0.2))
     assert (near > far > 0.5 > off, calibration.is_out_of_scope(0.35), calibration.is_out_of_scope(0.2)) == (
         True,

@@ -91,7 +91,8 @@ class Calibration(BaseModel):
         slope, intercept, weight = minimize(cost, _PRIOR_MEAN, bounds=_BOUNDS).x
         fitted = cls(slope=slope, intercept=intercept, novelty_weight=weight, scope=scope, rows=len(right))
         confidences = fitted._confidences(log_probabilities, familiarities)
-        fitted.coverage = [_coverage(confidences, right, precision) for precision in PRECISIONS if len(right)]
+        floor = 0.5 if scope else 0  # a lower threshold would let through messages that are out of scope
+        fitted.coverage = [_coverage(confidences, right, precision, floor) for precision in PRECISIONS if len(right)]
         return fitted
 
     def confidence(self, log_probability: float, familiarity: float = 0) -> float:
@@ -112,13 +113,13 @@ def _log_odds(log_probabilities: Values) -> Values:
     return odds
 
 
-def _coverage(confidences: Values, right: Mask, precision: float) -> Coverage:
+def _coverage(confidences: Values, right: Mask, precision: float, floor: float) -> Coverage:
     order = np.argsort(-confidences)
     descending = confidences[order]
     hits = right[order].cumsum()
     counts = np.arange(1, len(order) + 1)
     is_cut = np.append(descending[1:] < descending[:-1], True)  # no threshold parts equal confidences
-    precise = np.flatnonzero(is_cut & (hits >= precision * counts - 1e-9))
+    precise = np.flatnonzero(is_cut & (descending >= floor) & (hits >= precision * counts - 1e-9))
     if not len(precise):
         return Coverage(precision=precision, share=0, threshold=None, proven_precision=None)
     at = precise[-1]
