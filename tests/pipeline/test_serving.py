@@ -132,7 +132,7 @@ def test_mlflow_loads_the_champion_as_a_chat_model_that_stores_no_base_weights(p
     for bad, message in ((forged, "control token"), (request | {"stream": True}, "not supported"), ({}, "Send a chat")):
         with pytest.raises(mlflow.MlflowException, match=message):
             model.predict(bad)
-    assert {path.stem for path in promoted.home.mlflow.rglob("*.safetensors")} == {"adapter_model", "scope"}
+    assert [path.name for path in promoted.home.mlflow.rglob("*.safetensors")] == ["adapter_model.safetensors"]
     shutil.rmtree(promoted.home.models)
     assert resolve(promoted).name == "1"
 

@@ -17,7 +17,7 @@ from tunegate.gate.metrics import Answer
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
 from tunegate.pipeline.baseline import simple_baseline
 from tunegate.records import RECORDS, Chat, Message, sample_of, serialize
-from tunegate.registry.version import KNOWN_SCORES, KnownScores
+from tunegate.registry.version import KNOWN_SCORES, NGRAM_SCOPE, KnownScores
 from tunegate.store import tables
 from tunegate.store.files import atomic, scratch
 from tunegate.store.home import Home
@@ -88,7 +88,7 @@ def _calibrated(
         ids = tables.keys(table, "id")
         trained = list(tables.rows(table, sample_of(ids, np.isin(ids, splits.inventory().learnt), _MOST_TRAINING_ROWS)))
         scope = fit_scope(TrainingSet.of(trained, answers, without_encoder))
-        with atomic(candidate.weights / SCOPE) as partial:
+        with atomic(candidate.weights / NGRAM_SCOPE) as partial:
             scope.write(partial)
         held_out = [(text_of(record["messages"][:-1]), answer["expected"]) for record, answer in chosen]
         familiarities = scope.lexical_familiarity([text for text, _ in held_out]).tolist() if held_out else []

@@ -12,10 +12,10 @@ from tunegate.data.templates.template import RejectedError
 from tunegate.engine.completion import Request, Token
 from tunegate.errors import InputError
 from tunegate.methods.chat.examples import AnswerRenderer
-from tunegate.methods.classify.tunegate_classifier import SCOPE, Scope, text_of
+from tunegate.methods.classify.tunegate_classifier import Scope, text_of
 from tunegate.methods.scoring import ModelSpec
 from tunegate.records import Chat, Message, shared_length, strings
-from tunegate.registry.version import VersionFolder
+from tunegate.registry.version import NGRAM_SCOPE, VersionFolder
 from tunegate.serving.engines import load_engine
 from tunegate.serving.parsing import AnswerParser, ResponseFormat
 from tunegate.serving.protocol import ApiError, Json, Parts, Sampling
@@ -28,7 +28,7 @@ class ServedLanguageModel(ServedVersion):
     def __init__(self, pipeline: Pipeline, number: int, folder: VersionFolder, spec: ModelSpec) -> None:
         super().__init__(pipeline, number, folder, spec)
         calibration = self.answers.calibration
-        self._scope = Scope.read(folder.path / SCOPE) if calibration and calibration.scope else None
+        self._scope = Scope.read(folder.path / NGRAM_SCOPE) if calibration and calibration.scope else None
         self._opening = lru_cache(maxsize=64)(self._find_opening)
         renderer = AnswerRenderer(spec.rendering)
         self.chat = renderer.chat
