@@ -143,7 +143,7 @@ def test_a_broken_export_wins_on_its_own_rows_and_is_still_rejected(promoted):
 def test_force_trains_again_and_an_equal_candidate_is_not_promoted(promoted):
     outcome = promoted.run(force=True)
     assert (outcome.outcome, outcome.version, outcome.champion) == ("rejected", 2, 1)
-    assert outcome.reasons[0].startswith("loss stayed at")
+    assert "0 rows newly right and 0 newly wrong; loss stayed at" in outcome.reasons[0]
 
 
 def test_the_champion_is_scored_on_its_own_base_and_system_prompt_and_compared_per_byte(promoted):
