@@ -9,7 +9,6 @@ from tunegate.engine.completion import Request, Token
 from tunegate.methods.scoring import ModelSpec
 from tunegate.registry.version import KnownScores
 from tunegate.serving.engines.builtin import BuiltinEngine
-from tunegate.serving.engines.llama_cpp import LlamaCppEngine
 from tunegate.serving.engines.vllm import VllmEngine
 from tunegate.store.home import Home
 
@@ -34,5 +33,7 @@ def load_engine(pipeline: Pipeline, name: str, spec: ModelSpec, known: KnownScor
         case Vllm(vllm=url):
             return VllmEngine(url, name, spec, known)
         case "llama.cpp":
+            from tunegate.serving.engines.llama_cpp import LlamaCppEngine  # the other engines run without gguf
+
             return LlamaCppEngine(spec, Home.of(pipeline))
     return BuiltinEngine(spec)
