@@ -103,6 +103,8 @@ class SimulatedGpu(Meter):
             monkeypatch.setitem(table, "meta", table["cuda"])
         monkeypatch.setattr("bitsandbytes.functional.name2qmap", {})  # a cache, which would keep meta tensors
         monkeypatch.setattr(functional, "scaled_dot_product_attention", self._attention)
+        # transformers reads the positions to see that a row is one sequence, and a meta tensor has no values.
+        monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
         monkeypatch.setattr(attention, "_flex_kernel", lambda: self._flex_attention)
         monkeypatch.setattr(Device, "free_bytes", lambda _: gpu.memory - CONTEXT_BYTES - self.live_bytes)
 
