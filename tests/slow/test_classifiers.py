@@ -3,6 +3,7 @@
 import json
 import random
 from itertools import pairwise
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from tunegate import InputError
 from tunegate.config.methods import DEFAULT_ENCODER
 from tunegate.methods.classify.embeddings import CachedEncoder
 from tunegate.methods.classify.encoders import MULTILINGUAL, encoder_of
+from tunegate.pipeline.baseline import embeddings_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_shared_prefect", "quick_workers")]
 
@@ -130,3 +132,10 @@ def test_more_labels_are_no_forgetting_and_shuffled_ones_are(classifying):
     tiny.write_csv(path, [row | {"completion": following[row["completion"]]} for row in rows])
     shuffled = classifying.run()
     assert (shuffled.outcome, "that it was judged on" in shuffled.reasons[0]) == ("rejected", True)
+
+
+def test_a_language_model_does_without_the_encoder_if_its_weights_cannot_be_had(project, monkeypatch):
+    pipeline = project.pipeline(model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert encoder_of(pipeline)[0].id == DEFAULT_ENCODER
+    monkeypatch.setattr("tunegate.methods.classify.encoders.hf_hub_download", Mock(side_effect=OSError("no network")))
+    assert embeddings_of(pipeline, ["Where is my order?"]) is None

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tunegate.config.methods import DEFAULT_ENCODER
@@ -42,19 +43,21 @@ def encoder_of(pipeline: Pipeline) -> tuple[Base, str] | None:
     That is a classifier's own, and otherwise the default one if it can be had. A pipeline whose model is a folder never
     asks the Hub, so it has none.
     """
-    model, root = pipeline.model, pipeline.root
-    if not pipeline.traits.is_classifier:
-        if not model.id or Path(base.locate(model.id, root)[0]).is_absolute():
-            return None
-        model = Model(id=DEFAULT_ENCODER)
+    root = pipeline.root
+    if pipeline.traits.is_classifier:
+        rendering = describe(pipeline)
+        return pin(pipeline, rendering), rendering.own["prefix"]
+    if not pipeline.model.id or Path(base.locate(pipeline.model.id, root)[0]).is_absolute():
+        return None
+    model = Model(id=DEFAULT_ENCODER)
     try:
         rendering = _rendering(model, root)
+        encoder = _pinned(model, root, rendering)
+        hf_hub_download(encoder.id, "model.safetensors", revision=encoder.revision)
     except Exception as error:
-        if pipeline.traits.is_classifier:
-            raise
         logger.info("The rows' words stand in for the encoder %s, which cannot be had: %s", model.id, brief(error))
         return None
-    return _pinned(model, root, rendering), rendering.own["prefix"]
+    return encoder, rendering.own["prefix"]
 
 
 def _pinned(model: Model, root: Path, rendering: Rendering) -> Base:
