@@ -18,6 +18,7 @@ $(BIN)/tunegate:
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 
 demo: $(BIN)/tunegate
+	$(BIN)/tunegate run tickets
 	$(BIN)/tunegate run support
 
 test: install

@@ -7,12 +7,14 @@ from threading import Thread
 
 import torch
 import uvicorn
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
 from peft import PeftModel
 from projects import wait_for
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tunegate.store.process import listen, url_of
 
@@ -24,7 +26,7 @@ def refusal(status, message):
 class Vllm:
     def __init__(self, base):
         self.base, self.root, self.adapters, self.cut_after = str(base), str(base), {}, None
-        self.max_model_len = 256
+        self.max_model_len, self.schemas = 256, []
 
     async def models(self, request):
         cards = [{"id": self.root, "root": self.root, "parent": None, "max_model_len": self.max_model_len}]
@@ -57,13 +59,24 @@ class Vllm:
         return StreamingResponse(self._events(self.adapters[body["model"]], body), media_type="text/event-stream")
 
     def _events(self, model, body):
-        tokens = body["prompt"][:]
+        tokens, matcher = body["prompt"][:], None
+        if wanted := body["structured_outputs"]:
+            self.schemas.append(wanted["json"])
+            vocabulary = from_tokenizer(AutoTokenizer.from_pretrained(self.base))
+            matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_json_schema(wanted["json"]))
         for count in range(1, body["max_tokens"] + 1):
             if count == self.cut_after:
                 return
             with torch.no_grad():
                 logprobs = model(input_ids=torch.tensor([tokens])).logits[0, -1].log_softmax(-1)
-            tokens.append(token := max(body["allowed_token_ids"] or [int(logprobs.argmax())], key=logprobs.__getitem__))
+            scores, allowed = logprobs.clone(), body["allowed_token_ids"]
+            for token, bias in (body["logit_bias"] or {}).items():
+                scores[int(token)] += bias
+            if matcher:
+                allowed = [token for token, is_allowed in enumerate(matcher.compute_logit_bias()) if is_allowed]
+            tokens.append(token := max(allowed or [int(scores.argmax())], key=scores.__getitem__))
+            if matcher:
+                matcher.consume_token(token)
             reason = "stop" if token in body["stop_token_ids"] else "length" if count == body["max_tokens"] else None
             choice = {"index": 0, "text": "", "finish_reason": reason, "logprobs": None}
             choice["token_ids"] = [token] if body["return_token_ids"] else None

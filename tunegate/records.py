@@ -216,6 +216,21 @@ def prompt_of(record: Record) -> str:
     return "\n".join(message["content"] for message in record["messages"] if message["role"] == "user")
 
 
+def source_of(messages: Sequence[Message]) -> str:
+    """The text of a prompt that an answer may copy from: what the user and the tools have said."""
+    return "\n".join(message["content"] for message in messages if message["role"] in ("user", "tool"))
+
+
+def trained_turns(record: Record) -> list[list[Message]]:
+    """For each answer that is trained, the conversation up to and including it."""
+    if "messages" not in record:
+        return []
+    messages = record["messages"]
+    return [
+        messages[: at + 1] for at, each in enumerate(messages) if each["role"] == "assistant" and "weight" not in each
+    ]
+
+
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from tunegate.engine import batching
 from tunegate.engine.batching import Batcher
 from tunegate.engine.choice import choose_decoder
-from tunegate.engine.completion import Choices, Completion, Request
+from tunegate.engine.completion import Choices, Completion, Request, log_probability
 from tunegate.engine.decoders import State
 from tunegate.engine.decoding import Job
 from tunegate.engine.ragged import Ragged
@@ -114,9 +114,9 @@ def test_the_model_is_asked_only_where_the_choices_fork(tiny_model):
     model, answers, passes = load(tiny_model), [[5, 6, 7, 1], [5, 8, 9, 1]], []
     expected = model(input_ids=torch.tensor([[*SYSTEM, 5]])).logits[0, -1].log_softmax(-1)[[6, 8]]
     model.register_forward_pre_hook(lambda *given: passes.append(1))
-    [done] = answered(Batcher(model, Ragged(), 1000), [Request(SYSTEM, 9, choices=(choices := Choices(answers)))])
+    [done] = answered(Batcher(model, Ragged(), 1000), [Request(SYSTEM, 9, constraint=Choices(answers))])
     assert (done.ids, len(passes)) == (answers[expected.argmax()], 1)
-    assert choices.log_probability(done.tokens) == pytest.approx(expected.max().item(), abs=1e-4)
+    assert log_probability(done.tokens) == pytest.approx(expected.max().item(), abs=1e-4)
 
 
 def answered_after(batcher, job):

@@ -26,17 +26,18 @@ def requests():
     shared = [draw.randrange(250) for _ in range(12)]
     own = [Request(shared + [draw.randrange(250) for _ in range(n % 5)], 1 + n, STOPS) for n in range(14)]
     labels = Choices([[30, 31, 32, 5], [30, 31, 40, 41, 42, 5], [30, 31, 40, 41, 43, 5], [50, 5], [60, 61, 5]])
-    return [*own, Request([7], 9, STOPS), own[3], *(replace(each, limit=9, choices=labels) for each in own[:8])]
+    return [*own, Request([7], 9, STOPS), own[3], *(replace(each, limit=9, constraint=labels) for each in own[:8])]
 
 
 @torch.no_grad()
 def one_by_one(model, request):
     """Greedy decoding with no cache, no batch and no mask."""
-    answer = []
+    answer, guide = [], request.constraint and request.constraint.start()
     while len(answer) < request.limit and not set(answer) & set(STOPS):
         logits = model(torch.tensor([request.prompt + answer])).logits[0, -1].tolist()
-        allowed = request.choices.after(answer) if request.choices else range(len(logits))
-        answer.append(max(allowed, key=logits.__getitem__))
+        answer.append(max(guide.allowed.tolist() if guide else range(len(logits)), key=logits.__getitem__))
+        if guide:
+            guide.add(answer[-1])
     return answer
 
 

@@ -1,5 +1,6 @@
 """Every chat template that TRL ships, on a tiny tokenizer that knows the template's own control tokens."""
 
+import json
 import re
 from copy import copy
 from pathlib import Path
@@ -7,13 +8,17 @@ from pathlib import Path
 import pytest
 import tiny
 
+from tunegate.answers.base import FreeText
+from tunegate.answers.schemas import normal_form
 from tunegate.data.accounting import RowError
 from tunegate.data.examples import Rendering
 from tunegate.data.shapes.messages import convert_tools, convert_turns
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.data.templates.template import STOPPED_CLOCK, Template
+from tunegate.engine.completion import Completion, Request, Token
 from tunegate.export.prompting import served_templates
 from tunegate.gate.metrics import calls_match
+from tunegate.methods.chat.constraints import Constraints
 from tunegate.methods.chat.examples import AnswerRenderer
 from tunegate.registry.tunegate_chat import prompt_text
 
@@ -148,3 +153,21 @@ def test_a_shipped_template_gives_the_prompts_of_training_by_itself(subject, is_
     template.tokenizer, source = copy(template.tokenizer), served_templates(trained, 'Be "brief".', is_fixed=is_fixed)
     template.tokenizer.chat_template = source
     assert [template(each, prompt=True) for each in (asked[1:], asked)] == expected
+
+
+def test_json_is_constrained_inside_what_the_template_writes_around_it(subject):
+    name, renderer, _ = subject
+    constraints, answer = Constraints(renderer, FreeText()), '{"a": [1, "é"]}'
+    [tokens] = renderer.answer_tokens([assistant(answer)])
+    grammar = constraints.to_schema(normal_form({"type": "object"}), [])
+    done = Completion(Request([1], 999, renderer.stops, constraint=grammar, alternatives=0))
+    for token in tokens:
+        assert (done.is_done, done.allows(token)) == (False, True)
+        done.add(Token(token))
+    assert (done.is_done, grammar.text(done.tokens)) == (True, answer)
+
+    call = constraints.to_call({"book": normal_form({"properties": {"n": {"const": 2}}, "required": ["n"]})}, [])
+    forced = Completion(Request([1], 999, renderer.stops, constraint=call))
+    assert forced.is_done
+    assert list(json.loads(call.text(forced.tokens)).values()) == ["book", {"n": 2}]
+    assert "<tool_call>" in renderer.decode(forced.ids) or name not in ("qwen2_5", "qwen3")

@@ -24,8 +24,8 @@ def test_tokens_are_drawn_in_proportion_from_the_nucleus():
 def test_each_request_gets_in_a_batch_what_it_gets_alone():
     torch.manual_seed(0)
     labels = Choices([[7], [3], [20]])
-    kinds = [{}, {"choices": labels}, {"alternatives": 2}, {"alternatives": 5, "temperature": 1, "top_p": 0.5}]
-    kinds += [{"choices": labels, "temperature": 3}, {"temperature": 2}]
+    kinds = [{}, {"constraint": labels}, {"alternatives": 2}, {"alternatives": 5, "temperature": 1, "top_p": 0.5}]
+    kinds += [{"constraint": labels, "temperature": 3}, {"temperature": 2}]
     completions = [Completion(Request([1], 1, seed=n, **kinds[n % 6])) for n in range(36)]
     logits = torch.randn(36, 50)
     together = next_tokens(completions, logits)

@@ -218,7 +218,7 @@ def test_a_pass_of_the_endpoint_costs_the_same_for_32_requests_as_for_4(monkeypa
     config = SHAPES["Llama-3.1-8B"]()
     config.num_hidden_layers = 2
     labels = Choices([[5, 6], [5, 7], [0, 0], [0, 8]])
-    kinds = [{"temperature": 1, "top_p": 0.9}, {"choices": labels}, {"alternatives": 3}, {}]
+    kinds = [{"temperature": 1, "top_p": 0.9}, {"constraint": labels}, {"alternatives": 3}, {}]
     requests = [Request([1] * (20 + n), 9, **kinds[n % 4]) for n in range(32)]
     with SimulatedGpu(GPUS["t4"], monkeypatch) as gpu:
         SharedBase(model := gpu.load(config, torch.float16).eval())

@@ -243,7 +243,7 @@ def test_a_correction_in_json_is_held_against_the_versions_answers(promoted):
     refused = {
         '{"date": "tomorrow", "peple": 4': "not valid as one",
         '{"date": "tomorrow", "peple": 4}': 'Did you mean "people"?',
-        '{"date": "tomorrow"}': "Every answer has people",
+        '{"date": "tomorrow"}': "“people” is missing",
         "tomorrow": "not valid as one",
     }
     with endpoint(promoted) as served:

@@ -1,12 +1,14 @@
 """`Answers`, which owns all that depends on what an answer is. Its own behaviour is that of free text."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from tunegate.answers.calibration import Calibration
 from tunegate.answers.renaming import Renaming
+from tunegate.answers.schemas import JsonForm, Schema
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_texts
 from tunegate.answers.spelling import as_text, canonical, is_broken_json
 from tunegate.errors import InputError
@@ -36,11 +38,25 @@ class Breakdown(NamedTuple):
     """How many columns, from the left, hold the user's text. The others hold figures."""
 
 
+class FieldEvidence(NamedTuple):
+    """What a model has written in one field of a JSON answer."""
+
+    is_null: bool
+    log_probability: float
+
+
+class FieldSummary(BaseModel):
+    path: str
+    holds: str
+    null_share: float
+    """Of the rows, those in which the field is null, empty or absent."""
+
+
 class Answers(Stored):
     """A kind of answer. A new kind overrides what differs from free text.
 
-    Ingest makes one that knows only its kind. `learnt` gives one that knows a version's answers too, such as its
-    labels. That is stored with the version, and the gate and the endpoint both decode by it.
+    Ingest makes one that knows its kind, and none of the rows' values. `learnt` gives one that knows a version's
+    answers too, such as its labels. That is stored with the version, and the gate and the endpoint both decode by it.
     """
 
     kind: str
@@ -57,6 +73,8 @@ class Answers(Stored):
     """Whether an answer may have any number of labels."""
     gate_metric: ClassVar[str | None] = None
     """What the gate goes by instead of the loss, unless `gate.metric` is set."""
+    value_metric: ClassVar[str | None] = None
+    """The metric that gives credit for parts of an answer, if a whole one is too often wrong to tell much."""
     reported_metrics: ClassVar[tuple[str, ...]] = ()
     """Measured beside the gate's own metrics. They decide nothing."""
     own_metrics: ClassVar[tuple[str, ...]] = ()
@@ -74,6 +92,10 @@ class Answers(Stored):
     def fits(cls, sample: Sequence[Record]) -> bool:
         """Whether `data.answers: auto` chooses this kind for these answered records."""
         return True
+
+    def for_training(self, sample: Sequence[Record], schema: Schema | None) -> Self:
+        """A copy that knows the form that training rows are held to. `schema` is that of `data.schema`."""
+        return self
 
     def normalise(self, answer: str) -> str:
         """The spelling in which two answers are compared."""
@@ -106,6 +128,9 @@ class Answers(Stored):
         """What the data's owner would want to mend. `rows` gives each row's place and answer."""
         return iter(())
 
+    def field_summaries(self, records: Iterable[Record]) -> list[FieldSummary]:
+        return []
+
     def diagnose(self, old: TextRows, held_out: AnsweredRows, new: AnsweredRows) -> str | None:
         """What is wrong with a batch of new rows, if it looks broken."""
         return diagnose_texts(old, held_out, new)
@@ -114,6 +139,10 @@ class Answers(Stored):
 
     def learnt(self, usable: Iterable[Record], trained: Iterable[Record]) -> Self:
         """The answers of a version that is trained on `trained`. `usable` has the held-out records too."""
+        return self
+
+    def with_field_calibration(self, answers: Iterable[tuple[str, str, Mapping[str, FieldEvidence]]]) -> Self:
+        """Fitted to held-out answers: each as it was given, as it should be, and its fields."""
         return self
 
     def without(self, is_erased: Callable[[str], bool]) -> Self:
@@ -140,6 +169,11 @@ class Answers(Stored):
         return []
 
     @property
+    def form(self) -> JsonForm | None:
+        """What a JSON answer is constrained to. Such an answer has a confidence too."""
+        return None
+
+    @property
     def labels(self) -> list[str]:
         """The labels that answers consist of, sorted. Empty if they have none."""
         return self.choices
@@ -153,6 +187,10 @@ class Answers(Stored):
         is_whole = answer in self.choices or not self.choices
         return self.calibration.confidence(log_probability, familiarity) if self.calibration and is_whole else None
 
+    def field_confidences(self, evidence: Mapping[str, FieldEvidence]) -> dict[str, float]:
+        """The chance that each field is right."""
+        return {}
+
     def correction(self, given: Any) -> Correction:
         """What to record for a text, an object or a list that a person gives. Raises an InputError if it is unfit."""
         text = as_text(given)
@@ -161,6 +199,14 @@ class Answers(Stored):
         return Correction(text)
 
     # Reporting
+
+    def commonest(self, expected: Texts) -> str:
+        """The best answer that ignores the prompt."""
+        return str(Counter(sorted(expected)).most_common(1)[0][0])
+
+    def headline(self, expected: Texts, given: Texts) -> str | None:
+        """A clause on the `value_metric` of normalised answers."""
+        return None
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
         """The report's tables on normalised answers. `answers` is by the models' names, with the candidate first."""

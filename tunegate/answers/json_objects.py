@@ -1,43 +1,110 @@
-"""Answers that are JSON objects, as in extraction. A version remembers their fields, to check corrections by."""
+"""Answers that are JSON objects, as in extraction. A version has their schema, and its answers are held to that."""
 
+import heapq
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import filterfalse, islice
+from itertools import filterfalse, product
 from typing import Any, Literal, Self
 
-from pydantic import Field
+import numpy as np
+from pydantic import BaseModel, Field
 
-from tunegate.answers.base import Answers, Breakdown, Correction
+from tunegate.answers.base import Answers, Breakdown, Correction, FieldEvidence, FieldSummary
+from tunegate.answers.calibration import Calibration
+from tunegate.answers.inferred_schemas import Strays, inferred, with_copies_marked
 from tunegate.answers.renaming import Renaming
-from tunegate.answers.spelling import as_text, fields_of, is_broken_json, json_object
+from tunegate.answers.schemas import (
+    DEEPEST,
+    JsonForm,
+    Schema,
+    branches,
+    described,
+    either,
+    fault_finder,
+    mapped,
+    schema_fields,
+    takes_null,
+)
+from tunegate.answers.spelling import as_text, dotted, fields_of, is_broken_json, json_object
+from tunegate.answers.value_scores import ValueScores, is_null, values_of
 from tunegate.errors import InputError
-from tunegate.records import Record, answer_of
+from tunegate.records import Message, Record, answer_of, has_expected_answer, key, serialize, source_of, trained_turns
 from tunegate.store.tables import Texts
 from tunegate.wording import counted, first_few, quoted
 
-_FEWEST_WITH_A_KEY = 3  # a rarer key may be a person's name
 _STRAY_SHARE = 0.02
-_INSPECTED_ROWS, _COMPARED_KEYS, _LISTED_ROWS, _LISTED_FIELDS = 5000, 100, 20, 200
+_INSPECTED_ROWS, _COMPARED_KEYS, _LISTED_ROWS, _LISTED_FIELDS = 20_000, 100, 20, 200
+
+
+class _Number(str):
+    """As it is written, so that 12.50 keeps its zero."""
+
+
+class Style(BaseModel):
+    """How objects are written. Only a version of an earlier release has been trained on indents or escapes."""
+
+    is_compact: bool = False
+    indent: int | None = None
+    is_ascii: bool = False
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        options = product((False, True), (None, 2, 4), (False, True))
+        styles = [cls(is_compact=compact, indent=indent, is_ascii=escapes) for compact, indent, escapes in options]
+        some = heapq.nsmallest(200, texts, key=key)
+        return max(styles, key=lambda style: sum(style.written(text, {}) == text.strip() for text in some))
+
+    @property
+    def separators(self) -> tuple[str, str]:
+        return (",", ":") if self.is_compact else (", ", ": ")
+
+    def written(self, text: str, schema: Schema) -> str:
+        """A valid object in this style, with its keys in the schema's order."""
+        line = self._written(json.loads(text, parse_float=_Number, parse_int=_Number), schema, 0)
+        if self.indent:
+            line = json.dumps(json.loads(line), indent=self.indent, ensure_ascii=self.is_ascii)
+        return line.encode(errors="backslashreplace").decode()  # half of a surrogate pair stays an escape
+
+    def _written(self, value: Any, schema: Schema, depth: int) -> str:
+        comma, colon = self.separators
+        if isinstance(value, dict) and depth < 4 * DEEPEST:
+            shapes = (branch.get("properties", {}) for branch in branches(schema))
+            known = max(shapes, key=lambda own: len(own.keys() & value.keys()))
+            names = [name for name in known | value if name in value]
+            pairs = ((self._written(n, {}, 0), self._written(value[n], known.get(n, {}), depth + 1)) for n in names)
+            return "{" + comma.join(map(colon.join, pairs)) + "}"
+        if isinstance(value, list) and depth < 4 * DEEPEST:
+            items = either([branch["items"] for branch in branches(schema) if branch.get("items")] or [{}])
+            return "[" + comma.join(self._written(item, items, depth + 1) for item in value) + "]"
+        if isinstance(value, dict | list):
+            raise InputError(f"A JSON answer is nested more than {4 * DEEPEST} levels deep, which is the limit.")
+        return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=self.is_ascii)
 
 
 class JsonObjects(Answers):
     kind: Literal["json"] = "json"
-    keys: list[str] = Field(default_factory=list)
-    """The keys at the top of the answers, in their order."""
-    required: list[str] = Field(default_factory=list)
-    """Those that every answer has."""
-    paths: list[str] = Field(default_factory=list)
-    """The dotted paths of the fields, nested ones too."""
+    json_schema: Schema = Field(default_factory=dict)
+    """In the form of `schemas.py`."""
+    is_schema_declared: bool = False
+    is_constrained: bool = False
+    """False if some rows have plain text, reasoning or calls, and for a version that was judged without a schema."""
     takes_text: bool = False
     """Whether some answers are plain text, such as a question back."""
-    is_compact: bool = False
-    """Whether the answers have no spaces after their commas and colons."""
+    style: Style = Style()
+    null_share: float = 0.0
+    null_calibration: Calibration | None = None
+    value_calibration: Calibration | None = None
+    """Of one field. A model is sure of its nulls in another way than of its values."""
 
     file = "fields.json"
-    is_structured = True
-    reported_metrics = ("accuracy", "json_fields")
+    is_structured = must_beat_commonest = True
+    value_metric = "field_f1"
+    own_metrics = ("field_f1",)
+    reported_metrics = ("field_f1", "accuracy")
+
+    # Reading the data
 
     @classmethod
     def fits(cls, sample: Sequence[Record]) -> bool:
@@ -45,13 +112,35 @@ class JsonObjects(Answers):
         braced = [answer for answer in map(answer_of, sample) if answer.lstrip().startswith("{")]
         return 2 * len(braced) > len(sample) and any(json_object(answer) is not None for answer in braced)
 
+    def for_training(self, sample: Sequence[Record], schema: Schema | None) -> Self:
+        objects = _objects(map(answer_of, sample))
+        return type(self)(
+            json_schema=schema or inferred([value for _, value in objects], with_enums=False),
+            is_schema_declared=schema is not None,
+            style=Style(is_compact=Style.of([text for text, _ in objects]).is_compact),
+        )
+
+    def members(self, answer: str) -> Sequence[str]:
+        return [f"{path}={value}" for path, value in sorted(values_of(answer))]
+
+    def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
+        objects = (text for text in answers if self.json_schema and json_object(text) is not None)
+        return {text: own for text in objects if (own := self.style.written(text, self.json_schema)) != text}
+
     def validator(self, sample: Sequence[Record], *, is_declared: bool) -> Callable[[str, bool], str | None]:
         """Plain text is a fault if the kind is declared, and in a correction if no other row has that."""
-        takes_text = _has_plain_text(list(map(answer_of, sample)))
+        texts = list(map(answer_of, sample))
+        takes_text, is_declared = _has_plain_text(texts), is_declared or self.is_schema_declared
+        strays = Strays([value for _, value in _objects(texts)] if self.json_schema else [])
+        misfit = fault_finder(self.json_schema) if self.is_schema_declared else strays.fault
 
         def fault(answer: str, is_correction: bool) -> str | None:
+            if not (sample and answer):
+                return None
+            if (value := json_object(answer)) is not None:
+                return misfit(value)
             needs_json = is_declared or (is_correction and not takes_text)
-            if is_broken_json(answer) or (needs_json and _is_plain_text(answer)):
+            if self.is_schema_declared or is_broken_json(answer) or (needs_json and _is_plain_text(answer)):
                 return "the answers are JSON objects, and this one is not valid as one"
             return None
 
@@ -64,78 +153,213 @@ class JsonObjects(Answers):
                 f"Most answers are JSON objects, but not those of {counted(len(invalid), 'row')}, "
                 f"which would be learnt as written: {places}. The first is: {quoted(invalid[0][1], 200)}"
             )
+        unknown = ((where, self._unknown(json_object(answer), self.json_schema)) for where, answer in rows())
+        if rare := [f"{quoted(dotted(path), 60)} ({where})" for where, paths in unknown for path in paths]:
+            yield (
+                f"Hardly any other row has these keys, so no answer will have them: {first_few(rare, _LISTED_ROWS)}. "
+                "Correct the rows, or list the keys in data.schema."
+            )
+
+    def field_summaries(self, records: Iterable[Record]) -> list[FieldSummary]:
+        objects = [value for _, value in _objects(map(answer_of, _some(records)))]
+        return [
+            FieldSummary(
+                path=dotted(path),
+                holds=described(inner),
+                null_share=sum(is_null(json.dumps(_at(each, path))) for each in objects) / max(1, len(objects)),
+            )
+            for path, inner in schema_fields(self.json_schema)
+        ]
+
+    # Making a version
 
     def learnt(self, usable: Iterable[Record], trained: Iterable[Record]) -> Self:
-        answers = [answer_of(record) for record in islice(trained, _INSPECTED_ROWS)]
-        objects = [(text, value) for text in answers if (value := json_object(text)) is not None]
-        keys = Counter(name for _, value in objects for name in value)
-        paths = Counter(path for text, _ in objects for path in fields_of(text) or {})
-        fewest = min(_FEWEST_WITH_A_KEY, len(objects))
+        turns = [turn for record in _some(trained) if has_expected_answer(record) for turn in trained_turns(record)]
+        texts = [turn[-1]["content"] for turn in turns]
+        found = [
+            (value, source_of(turn[:-1])) for turn in turns if (value := json_object(turn[-1]["content"])) is not None
+        ]
+        objects = [value for value, _ in found]
+        schema = self.json_schema if self.is_schema_declared else inferred(objects, with_enums=True)
+        nullable = [path for path, inner in schema_fields(schema) if takes_null(inner)]
+        nulls = [_at(each, path) is None for each in objects for path in nullable]
+        others = sum(not _is_bare_object(turn[-1]) for turn in turns)
         return type(self)(
-            keys=[name for name, count in keys.items() if count >= fewest],
-            required=[name for name, count in keys.items() if count == len(objects)],
-            paths=[path for path, count in paths.items() if count >= fewest],
-            takes_text=_has_plain_text(answers),
-            is_compact=2 * sum('": ' in text for text, _ in objects) < len(objects),
+            json_schema=with_copies_marked(schema, found, is_declared=self.is_schema_declared),
+            is_schema_declared=self.is_schema_declared,
+            is_constrained=bool(schema) and others <= _STRAY_SHARE * len(turns),
+            takes_text=_has_plain_text(texts),
+            style=Style.of([text for text, _ in _objects(texts)]),
+            null_share=sum(nulls) / max(1, len(nulls)),
         )
 
+    def with_field_calibration(self, answers: Iterable[tuple[str, str, Mapping[str, FieldEvidence]]]) -> Self:
+        outcomes = []
+        for given, expected, evidence in answers:
+            own, wanted = fields_of(given) or {}, fields_of(expected) or {}
+            for path, (is_empty, log_probability) in evidence.items():
+                is_right = is_null(wanted.get(path, "null")) if is_empty else own[path] == wanted.get(path)
+                outcomes.append((is_empty, log_probability, is_right))
+        are_null, log_probabilities, right = np.array(outcomes, float).reshape(-1, 3).T
+        nulls, values = (Calibration.fit(log_probabilities[are_null == n], right[are_null == n] > 0) for n in (1, 0))
+        return self.model_copy(update={"null_calibration": nulls, "value_calibration": values})
+
     def without(self, is_erased: Callable[[str], bool]) -> Self:
-        lists = {name: list(filterfalse(is_erased, getattr(self, name))) for name in ("keys", "required", "paths")}
-        return self.model_copy(update=lists)
+        def kept(branch: Schema) -> Schema:
+            if branch.get("type") == "string" and "enum" in branch:
+                values = list(filterfalse(is_erased, branch["enum"]))
+                return branch | {"enum": values} if values else {"type": "string"}
+            return _with_keys(branch, lambda name: None if is_erased(name) else name)
+
+        return self.model_copy(update={"json_schema": mapped(self.json_schema, kept)})
+
+    # Answering
+
+    @property
+    def form(self) -> JsonForm | None:
+        return JsonForm(self.json_schema, self.style.separators, self.null_share) if self.is_constrained else None
 
     def renamed(self, rename: Renaming) -> Self:
-        def path(dotted: str) -> str:
-            return ".".join(map(rename.key, dotted.split(".")))
-
-        lists = {name: list(map(rename.key, getattr(self, name))) for name in ("keys", "required")}
-        return self.model_copy(update=lists | {"paths": list(map(path, self.paths))})
+        return self.model_copy(
+            update={"json_schema": mapped(self.json_schema, lambda own: _with_keys(own, rename.key))}
+        )
 
     def own_spellings(self, expected: str, rename: Renaming) -> list[str]:
-        if not rename:
+        if not self.json_schema or json_object(expected) is None:
             return []
-        known = {name for path in self.paths for name in path.split(".")}
-        return [own] if (own := rename.with_old_keys(expected, known)) != expected else []
+        known = {path[-1] for path, _ in schema_fields(self.json_schema)}
+        own = self.style.written(rename.with_old_keys(expected, known), self.json_schema)
+        return [own] if own != expected.strip() else []
+
+    def field_confidences(self, evidence: Mapping[str, FieldEvidence]) -> dict[str, float]:
+        if not (self.null_calibration and self.value_calibration):
+            return {}
+        return {
+            path: (self.null_calibration if is_empty else self.value_calibration).confidence(log_probability)
+            for path, (is_empty, log_probability) in evidence.items()
+        }
 
     def correction(self, given: Any) -> Correction:
-        """An object is recorded as the rows would spell it."""
+        """An object is recorded as the rows would spell it.
+
+        An inferred schema knows only what the rows have had so far, so a new key, a new value and a null are taken.
+        """
         text = as_text(given)
         if (value := json_object(text)) is None:
             if is_broken_json(text) or not (self.takes_text or text.startswith("{")):
                 raise InputError("The answers are JSON objects, and this is not valid as one.")
             return Correction(text)
-        new_keys = self._new_fields(fields_of(text) or {})
-        if missing := [name for name in self.required if name not in value]:
-            raise InputError(
-                f"Every answer has {first_few(missing, 10)}, and this one does not. Give the whole object."
-            )
-        ordered = {name: value[name] for name in self.keys if name in value} | value
-        separators = (",", ":") if self.is_compact else None
-        return Correction(json.dumps(ordered, ensure_ascii=False, separators=separators), new_keys=new_keys)
+        new = self._unknown(value, self.json_schema)
+        self._refuse_misspelt(value, new)
+        schema = self.json_schema if self.is_schema_declared else mapped(self.json_schema, _widened)
+        if fault := fault_finder(schema)(value):
+            raise InputError(f"This does not fit the answers' schema: {fault}.")
+        return Correction(self.style.written(text, self.json_schema), new_keys=tuple(map(dotted, new)))
+
+    def _unknown(self, value: Any, schema: Schema, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
+        """The paths of the value's keys that the schema lacks."""
+        shapes = [branch for branch in branches(schema) if branch.get("type") == "object"]
+        if not isinstance(value, dict) or len(shapes) != 1 or shapes[0]["additionalProperties"] is not False:
+            return []
+        known = shapes[0]["properties"]
+        inner = (self._unknown(value[name], known[name], (*above, name)) for name in value if name in known)
+        return [(*above, name) for name in value if name not in known] + [path for own in inner for path in own]
+
+    def _refuse_misspelt(self, value: dict[str, Any], new: Sequence[tuple[str, ...]]) -> None:
+        for *parent, name in new[:_COMPARED_KEYS]:
+            siblings = (path[-1] for path, _ in schema_fields(self.json_schema) if list(path[:-1]) == parent)
+            absent = [other for other in siblings if other not in _at(value, parent)]
+            if meant := get_close_matches(name[:100], absent, n=1, cutoff=0.75):
+                raise InputError(
+                    f'The answers have no key "{dotted([*parent, name])[:100]}". Did you mean "{meant[0]}"?'
+                )
+
+    # Reporting
+
+    def commonest(self, expected: Texts) -> str:
+        """Each field's commonest value, which is often null."""
+        return json.dumps(_commonest(list(map(json_object, expected))), ensure_ascii=False)
+
+    def headline(self, expected: Texts, given: Texts) -> str | None:
+        scores = ValueScores.overall(expected, given)
+        if not scores.f1:
+            return None
+        named = {"precision": scores.precision, "recall": scores.recall}
+        parts = " and ".join(f"{name} {share}" for name, share in named.items() if share)
+        return f"F1 of the values is {scores.f1}, with {parts}"
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
-        wanted = [fields_of(each) or {} for each in expected]
-        sizes = Counter(path for fields in wanted for path in fields)
+        _, *other_names = answers
+        ours, *others = (
+            ValueScores.by_field(expected.tolist(), given.tolist()) | {None: ValueScores.overall(expected, given)}
+            for given in answers.values()
+        )
 
-        def right_by_field(given: Texts) -> Counter[str]:
-            rows = zip(wanted, map(fields_of, given), strict=True)
-            return Counter(path for fields, own in rows for path, _ in fields.items() & (own or {}).items())
+        def row(path: str | None) -> list[str]:
+            theirs = (own[path].f1 if path in own else None for own in others)
+            shares = (ours[path].precision, ours[path].recall, ours[path].f1, *theirs)
+            return [
+                "All fields" if path is None else path,
+                str(ours[path].expected),
+                *(str(s or "none") for s in shares),
+            ]
 
-        right = list(map(right_by_field, answers.values()))
-        weakest = sorted(sizes, key=lambda path: right[0][path] / sizes[path])[:_LISTED_FIELDS]
-        rows = [[path, str(sizes[path]), *(f"{own[path] / sizes[path]:.0%}" for own in right)] for path in weakest]
-        return [Breakdown("Right answers by JSON field, weakest first", ["Field", "Rows", *answers], rows)]
+        weakest = sorted((path for path in ours if path is not None), key=lambda path: ours[path].f1 or ())
+        header = ["Field", "Values", "Precision", "Recall", "F1", *(f"F1 of {name.lower()}" for name in other_names)]
+        title = "The values by field, weakest first, with 95% intervals. A right null earns nothing"
+        return [Breakdown(title, header, list(map(row, [None, *weakest[:_LISTED_FIELDS]])))]
 
-    def _new_fields(self, given: Collection[str]) -> tuple[str, ...]:
-        """The paths that the version's answers lack. Refuses one that looks like a misspelling of an absent one."""
-        known = {".".join(path.split(".")[:depth]) for path in self.paths for depth in range(1, path.count(".") + 2)}
-        new = [path for path in given if path not in known]
-        absent = [path.rpartition(".") for path in self.paths if path not in given]
-        for path in new[:_COMPARED_KEYS]:
-            parent, _, name = path.rpartition(".")
-            siblings = [other for above, _, other in absent if above == parent]
-            if meant := get_close_matches(name[:100], siblings, n=1, cutoff=0.75):
-                raise InputError(f'The answers have no key "{path[:100]}". Did you mean "{meant[0]}"?')
-        return tuple(new)
+
+def _some(records: Iterable[Record]) -> list[Record]:
+    """A sample that draws evenly on all files."""
+    return heapq.nsmallest(_INSPECTED_ROWS, records, key=lambda record: key(serialize(record)))
+
+
+def _objects(answers: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:
+    return [(text, value) for text in answers if (value := json_object(text)) is not None]
+
+
+def _at(value: Any, path: Sequence[str]) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _commonest(values: list[Any], depth: int = 0) -> Any:
+    objects = [each for each in values if isinstance(each, dict)]
+    if depth < DEEPEST and (2 * len(objects) > len(values) or not depth):
+        names = Counter(name for each in objects for name in each)
+        usual = sorted(name for name, count in names.items() if 2 * count >= len(objects))
+        return {name: _commonest([each.get(name) for each in objects], depth + 1) for name in usual}
+    [(text, _)] = Counter(sorted(json.dumps(each, sort_keys=True) for each in values)).most_common(1)
+    return json.loads(text)
+
+
+def _with_keys(branch: Schema, new_name: Callable[[str], str | None]) -> Schema:
+    """An object's branch under other keys, and without those that get None."""
+    if "properties" not in branch:
+        return branch
+    properties = {new: inner for name, inner in branch["properties"].items() if (new := new_name(name)) is not None}
+    required = [new for name in branch["required"] if (new := new_name(name)) is not None]
+    return branch | {"properties": properties, "required": list(dict.fromkeys(required))}
+
+
+def _widened(branch: Schema) -> Schema:
+    """What a correction may have in place of an inferred branch. A field that was always null may hold anything."""
+    if "properties" in branch:
+        fields = {
+            name: either([*branches(own), {"type": "null"}]) if not takes_null(own) else own
+            for name, own in branch["properties"].items()
+        }
+        fields |= {name: {} for name, own in branch["properties"].items() if own == {"type": "null"}}
+        return branch | {"properties": fields, "additionalProperties": branch["additionalProperties"] or {}}
+    if branch.get("type") in ("string", "integer", "number"):
+        return {"type": branch["type"].replace("integer", "number")}
+    return branch
+
+
+def _is_bare_object(answer: Message) -> bool:
+    return not answer.keys() & {"reasoning_content", "tool_calls"} and json_object(answer["content"]) is not None
 
 
 def _is_plain_text(answer: str) -> bool:

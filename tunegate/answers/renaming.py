@@ -58,6 +58,9 @@ class Renaming:
     def key(self, name: str) -> str:
         return self._names.get(name, name)
 
+    def path(self, dotted: str) -> str:
+        return ".".join(map(self.key, dotted.split(".")))
+
     def old_labels(self, answer: str) -> list[str]:
         """The old names that this answer stands for."""
         return [old for old, new in self._names.items() if new == answer]

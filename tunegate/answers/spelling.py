@@ -11,6 +11,7 @@ _EXPONENTS = {ord(raised): f"^{digit}" for digit, raised in enumerate("⁰¹²³
 _EMOJI_STYLE = "\ufe0f"
 _SPACE_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
 _ENDING = re.compile(r"\A([-+]?\d+)\.0{1,2}\Z|(?<![.。])[.。]\Z")
+_NEXT_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinity
 
 
@@ -101,8 +102,30 @@ def fields_of(answer: str) -> dict[str, str] | None:
 
 def _fields(value: dict[str, Any], above: list[str]) -> Iterator[tuple[str, str]]:
     for name, inner in value.items():
-        path = [*above, json.dumps(name, ensure_ascii=False) if "." in name else name]
+        path = [*above, name]
         if inner and isinstance(inner, dict) and len(path) < _DEEPEST:
             yield from _fields(inner, path)
         else:
-            yield ".".join(path), json.dumps(inner, ensure_ascii=False, sort_keys=True)
+            yield dotted(path), json.dumps(inner, ensure_ascii=False, sort_keys=True)
+
+
+def dotted(path: Iterable[str]) -> str:
+    return ".".join(json.dumps(name, ensure_ascii=False) if "." in name else name for name in path)
+
+
+def field_ends(answer: str) -> dict[str, int]:
+    """For each of the `fields_of` a valid object, the index of the character that shows its value to be complete."""
+    ends = {}
+
+    def scan(at: int, above: list[str]) -> int:
+        while key := _NEXT_KEY.match(answer, at):
+            path = [*above, json.loads(key[1])]
+            if _NEXT_KEY.match(answer, key.end()) and len(path) < _DEEPEST:
+                at = scan(key.end(), path)
+            else:
+                at = _DECODER.raw_decode(answer, key.end())[1]
+                ends[dotted(path)] = at if answer[at - 1].isdigit() else at - 1
+        return answer.index("}", at) + 1
+
+    scan(0, [])
+    return ends

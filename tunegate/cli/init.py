@@ -14,7 +14,18 @@ from tunegate.cli.terminal import DEFAULT_CONFIG, ConfigFile, out, working
 from tunegate.errors import InputError
 
 Name = Literal[
-    "sft", "classify", "tutorial", "teacher", "judge", "kto", "grpo", "all-weights", "search", "pretrain", "diffusion"
+    "sft",
+    "classify",
+    "extract",
+    "tutorial",
+    "teacher",
+    "judge",
+    "kto",
+    "grpo",
+    "all-weights",
+    "search",
+    "pretrain",
+    "diffusion",
 ]
 FOLDER = Path(__file__).parent.parent / "example"
 Files = Iterator[tuple[str, bytes]]
@@ -75,6 +86,11 @@ class ExampleProject(NamedTuple):
 
 def _support() -> Files:
     yield "support.csv", (FOLDER / "support.csv").read_bytes()
+
+
+def _tickets() -> Files:
+    yield "tickets.jsonl", (FOLDER / "tickets.jsonl").read_bytes()
+    yield from _support()
 
 
 def _messages() -> list[list[str]]:
@@ -158,7 +174,8 @@ def _check_and_run(name: str) -> list[str]:
 
 
 EXAMPLES = {
-    "sft": ExampleProject("pipelines.yaml", _support, _check_and_run("support")),
+    "sft": ExampleProject("sft.yaml", _support, _check_and_run("support")),
+    "extract": ExampleProject("pipelines.yaml", _tickets, [*_check_and_run("tickets"), "tunegate run support"]),
     "classify": ExampleProject("classify.yaml", _support, _check_and_run("route")),
     "tutorial": ExampleProject("tutorial.yaml", _weeks, _check_and_run("shop")),
     "teacher": ExampleProject(

@@ -1,5 +1,6 @@
 """The settings that say where the rows are, how to read them, and which are held out."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -120,6 +121,9 @@ Source = Annotated[
 Sources = Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
 
 
+warnings.filterwarnings("ignore", 'Field name "schema"')  # it hides a deprecated method of pydantic's
+
+
 class Data(Section):
     source: Sources = Field(description="File, folder, glob, URL, Hub dataset, query or feedback, or a list of these.")
     validation_source: Sources | None = Field(None, description="Held-out rows, instead of a share of `source`.")
@@ -133,6 +137,9 @@ class Data(Section):
     system_prompt: Text | None = Field(None, description="For conversations that have none of their own.")
     answers: Literal["auto", "labels", "label_sets", "json", "text"] = Field(
         "auto", description="What an answer is. `auto` goes by the rows."
+    )
+    schema: Path | None = Field(  # type: ignore[assignment]
+        None, description="A JSON Schema file that JSON answers are held to. Default: inferred from the rows."
     )
     teacher: Teacher | None = Field(None, description="A server that answers the rows of `source` that have no answer.")
     max_length: Count | None = Field(
@@ -148,6 +155,12 @@ class Data(Section):
     resolution: Count | None = Field(None, description="Larger pictures are scaled down to about this many squared.")
     min_size: Count | None = Field(None, description="Leave out pictures with a side of fewer pixels.")
     max_size: Count | None = Field(None, description="Leave out pictures with a side of more pixels.")
+
+    @model_validator(mode="after")
+    def _schema_is_for_json(self) -> Self:
+        if self.schema and self.answers not in ("auto", "json"):
+            raise ValueError(f"schema is for JSON answers, and answers is {self.answers}")
+        return self
 
     @field_validator("encoding")
     @classmethod

@@ -10,8 +10,9 @@ LIKELIHOODS = ("loss", "bits_per_byte", "preference_accuracy", "chosen_loss")
 """The metrics that come from reading a record. All others come from writing an answer."""
 JUDGE = "judge"
 OF_THE_ANSWER_ALONE = (JUDGE, "json_valid", "stop_rate")
-ANSWER_METRICS = tuple(
-    "exact_match accuracy micro_f1 macro_f1 token_f1 rouge_l json_valid json_fields tool_call_match stop_rate".split()
+ANSWER_METRICS = (
+    *("exact_match", "accuracy", "micro_f1", "macro_f1", "field_f1", "token_f1", "rouge_l"),
+    *("json_valid", "json_fields", "tool_call_match", "stop_rate"),
 )
 SHARES = (*ANSWER_METRICS, JUDGE, "preference_accuracy")
 METRICS = tuple(dict.fromkeys(["loss", *ANSWER_METRICS, JUDGE, *LIKELIHOODS]))

@@ -1,5 +1,6 @@
 """The settings that say how to train: those that every method has, and a class for each method with its own."""
 
+import math
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -21,6 +22,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = {
     *("checkpoint_steps", "checkpoints_kept", "tensorboard", "samples"),
     *("micro_batch", "activation_checkpointing", "compile", "workers", "launcher", "fsdp"),
 }
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 2, 5, 150  # docs/extraction.md has the trial behind these
 SEARCHABLE = (
     *("learning_rate", "lora", "epochs", "max_steps", "batch_size", "warm_up", "final_rate", "weight_decay", "clip"),
     *("beta", "rollouts", "optimizer", "seed", "caption_dropout", "word_dropout"),
@@ -119,6 +121,10 @@ class Train(Section):
         """The settings that shape the weights. Defaults are left out, so that a release can add a key."""
         return self.model_dump(exclude=_WITHOUT_EFFECT_ON_WEIGHTS, exclude_defaults=True)
 
+    def passes(self, epoch_steps: int) -> float:
+        """The number of epochs, if one has this many steps."""
+        return self.epochs
+
     @property
     def adapter(self) -> Lora | None:
         return None
@@ -191,7 +197,19 @@ class _WithReference(ChatTrain):
 
 
 class SftTrain(_Shardable, _Replayable):
-    pass
+    epochs: Positive | Literal["auto"] = Field(  # type: ignore[assignment]
+        "auto",
+        description=f"Passes over the training rows. May be a fraction. `auto` is {_USUAL_EPOCHS}, and on small data "
+        f"up to {_MOST_EPOCHS}, to reach {_FEWEST_STEPS} steps.",
+    )
+
+    def passes(self, epoch_steps: int) -> float:
+        """A replay continues a trained model, which needs no floor on its steps."""
+        if self.epochs != "auto":
+            return self.epochs
+        if self.replay is not None:
+            return _USUAL_EPOCHS
+        return min(max(_USUAL_EPOCHS, math.ceil(_FEWEST_STEPS / epoch_steps)), _MOST_EPOCHS)
 
 
 class DpoTrain(_Shardable, _Replayable, _WithReference):

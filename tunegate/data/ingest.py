@@ -22,6 +22,7 @@ from pydantic import BaseModel
 
 from tunegate.answers import AnyAnswers, resolve_answers, resolve_labels
 from tunegate.answers.base import Answers
+from tunegate.answers.schemas import read_schema
 from tunegate.config.data import Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
@@ -35,6 +36,7 @@ from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.relabelling import Relabeller
 from tunegate.data.sheet_plan import ColumnError, Reading
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
+from tunegate.errors import InputError
 from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
@@ -248,9 +250,15 @@ def _answered(pipeline: Pipeline, found: pa.Table, rows: tables.Mask) -> list[Re
 
 
 def _resolved(pipeline: Pipeline, reading: Reading, sample: list[Record]) -> AnyAnswers:
+    file = pipeline.data.schema
     if pipeline.traits.is_classifier:
+        if file:
+            raise InputError("data.schema is for JSON answers, and the method classify gives labels. Set method: sft.")
         return resolve_labels(reading.data.answers, sample, is_training=reading.is_training)
-    return resolve_answers(reading.data.answers, sample)
+    answers = resolve_answers("json" if file else reading.data.answers, sample)
+    if not reading.is_training:
+        return answers
+    return answers.for_training(sample, read_schema(pipeline.root / file.expanduser()) if file else None)
 
 
 def _invalid_answers(

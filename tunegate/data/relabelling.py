@@ -68,7 +68,8 @@ class Relabeller:
         if not (usual := answers.respellings(written, self._served, is_declared=self._is_declared)):
             return table
         if not answers.are_sets:
-            return self._changed(table, lambda answer: usual.get(answer, answer), "a label has another spelling")
+            what = "a label has another spelling" if answers.has_classes else "the keys or spaces get their usual order"
+            return self._changed(table, lambda answer: usual.get(answer, answer), what)
         listed = self._changed(table, lambda answer: usual.get(answer, answer), "the answer becomes a sorted list")
         return self.renamed(listed)  # a delimited cell's labels are apart only now
 

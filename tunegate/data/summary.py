@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 from rich.text import Text
 
-from tunegate.answers.base import FreeText
+from tunegate.answers.base import FieldSummary, FreeText
 from tunegate.data.accounting import MIN_ROWS, Drop, Rows, place
 from tunegate.data.examples import examples_of
 from tunegate.data.ingest import Records
@@ -78,6 +78,8 @@ class Summary(BaseModel):
     lengths: list[Bin]
     labels: list[LabelCount]
     """The labels, commonest first. Empty unless the answers are labels."""
+    fields: list[FieldSummary] = Field([], exclude_if=lambda fields: not fields)
+    """Of JSON answers."""
     conflicting_prompts: int
     conflicts: list[Conflict]
     """The first few prompts with conflicting answers."""
@@ -86,7 +88,7 @@ class Summary(BaseModel):
     def without_rows(self) -> "Summary":
         """The summary with the places of its conflicts, and without the parts that show rows."""
         places = [Conflict(prompt=", ".join(each.answers.values()), answers={}) for each in self.conflicts]
-        return self.model_copy(update={"labels": [], "conflicts": places, "examples": []})
+        return self.model_copy(update={"labels": [], "fields": [], "conflicts": places, "examples": []})
 
 
 def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: int) -> Summary:
@@ -103,6 +105,7 @@ def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: i
         faults=list(examples.account.faults(_LISTED)),
         notes=records.notes + remarks + data_warnings(splits, labels),
         labels=labels,
+        fields=_field_summaries(splits),
         unit=records.unit,
         lengths=_histogram(tables.keys(examples.table(), "longest")[examples.usable()]),
         conflicting_prompts=conflicting,
@@ -196,6 +199,12 @@ def _label_counts(splits: Splits) -> list[LabelCount]:
     return [LabelCount(label=label, rows=rows[label], held_out=held[label]) for label in ranked]
 
 
+def _field_summaries(splits: Splits) -> list[FieldSummary]:
+    if not splits.records.answers.value_metric:
+        return []
+    return splits.learnt_answers().field_summaries(records_of(tables.read(splits.records.table)))
+
+
 def as_text(summary: Summary) -> Text:
     sections = {
         "Rows": _rows(summary),
@@ -203,6 +212,7 @@ def as_text(summary: Summary) -> Text:
         "Dropped": map(str, summary.faults),
         "Notes": iter(summary.notes),
         counted(len(summary.labels), "label"): _labels(summary),
+        counted(len(summary.fields), "field"): _fields(summary),
         f"{summary.unit} in a row": _lengths(summary),
         f"{counted(summary.conflicting_prompts, 'prompt')} with conflicting answers": _conflict_lines(summary),
     }
@@ -244,6 +254,14 @@ def _labels(summary: Summary) -> Iterator[str]:
     yield from (f"{name:<{width}}  {each.rows:>6,}, {each.held_out:,} held out" for name, each in listed)
     if more := summary.labels[_LABELS:]:
         yield f"… and {len(more):,} more, with {counted(sum(each.rows for each in more), 'row')}"
+
+
+def _fields(summary: Summary) -> Iterator[str]:
+    listed = [(excerpt(each.path, 60), each) for each in summary.fields[:_LABELS]]
+    width = max((len(name) for name, _ in listed), default=0)
+    yield from (f"{name:<{width}}  {each.null_share:>4.0%} null  {each.holds}" for name, each in listed)
+    if more := summary.fields[_LABELS:]:
+        yield f"… and {len(more):,} more"
 
 
 def _lengths(summary: Summary) -> Iterator[str]:

@@ -7,13 +7,16 @@ from cachetools import LRUCache
 
 from tunegate.engine.completion import may_start
 from tunegate.engine.decoders import BranchingDecoder, State
-from tunegate.engine.decoding import Job, advance
+from tunegate.engine.decoding import Job, advance, advance_with_drafts
+from tunegate.engine.ragged import Ragged
 from tunegate.errors import TunegateError
 from tunegate.fastpath.losses import Model
 
 _PASS_TOKENS = 512
 _LONG_TOKENS = 128
 """A prompt with more left to read is long. On a CPU, a pass reads this much of long prompts, or half beside others."""
+_CPU_PASS_COST, _GPU_PASS_COST = 12, 100
+"""The fixed cost of a pass, as the number of tokens that take as long. Drafts are sized by it."""
 _SHARE_FOR_PREFIXES, _MOST_IN_PREFIXES = 0.25, 16_384
 
 
@@ -26,6 +29,7 @@ class Batcher:
         self.jobs: list[Job] = []
         self._model, self._decoder, self._room, self._use = model, decoder, cached_tokens, use
         self._long_tokens = _LONG_TOKENS if model.device.type == "cpu" else _PASS_TOKENS
+        self._pass_tokens = _CPU_PASS_COST if model.device.type == "cpu" else _GPU_PASS_COST
         self._prefixes: LRUCache[tuple[Hashable, tuple[int, ...]], State] = LRUCache(
             min(cached_tokens * _SHARE_FOR_PREFIXES, _MOST_IN_PREFIXES), getsizeof=lambda state: len(state.tokens) + 1
         )
@@ -59,7 +63,10 @@ class Batcher:
         adapter = next(iter(chosen)).adapter
         if self._use:
             self._use(adapter)
-        advance(self._model, self._decoder, chosen)
+        if isinstance(self._decoder, Ragged):
+            advance_with_drafts(self._model, self._decoder, chosen, self._pass_tokens / len(chosen))
+        else:
+            advance(self._model, self._decoder, chosen)
         if any(math.isnan(token.logprob or 0) for job in chosen for token in job.completion.tokens):
             raise TunegateError("The model's output is not finite, so its weights are damaged.")
         for job in chosen:

@@ -9,11 +9,13 @@ Suffixes give a tensor's shape: B jobs, V vocabulary.
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
 from tunegate.engine.completion import Completion, Request
-from tunegate.engine.decoders import Batching, Decoder, State
+from tunegate.engine.decoders import Batching, Decoder, State, last_indexes
+from tunegate.engine.ragged import Ragged
 from tunegate.engine.sampling import next_tokens
 from tunegate.fastpath.losses import Model
 
@@ -52,6 +54,36 @@ def advance(model: Model, decoder: Decoder, chunks: Mapping[Job, list[int]]) -> 
         tokens = next_tokens(completions, logits_BV if len(due) == len(jobs) else logits_BV[due])
         for completion, token in zip(completions, tokens, strict=True):
             completion.add(token)
+
+
+@torch.no_grad()
+def advance_with_drafts(model: Model, decoder: Ragged, chunks: Mapping[Job, list[int]], pass_tokens: float) -> None:
+    """`advance` with speculative decoding: a job also reads its draft, and keeps as much as the model confirms.
+
+    Each token is chosen by the same function from the same context as without a draft, so the answer is the same.
+    """
+    due = {job: job.completion.draft(pass_tokens) for job in chunks if len(chunks[job]) == len(job.unread())}
+    row, extended, wanted, starts = 0, list[list[int]](), list[int](), dict[Job, int]()
+    for job, chunk in chunks.items():
+        parts, starts[job] = [chunk, *due.get(job, [])], len(wanted)
+        extended.append(list(chain.from_iterable(parts)))
+        wanted += [row + last for last in last_indexes(parts)]
+        row += len(extended[-1])
+    confirmed = {job: job.read + len(chunk) for job, chunk in chunks.items()}
+    logits_BV = decoder.read(model, [job.state for job in chunks if job.state], extended, wanted)
+    step = 0
+    while due:
+        tokens = next_tokens([job.completion for job in due], logits_BV[[starts[job] + step for job in due]])
+        for (job, draft), token in zip(list(due.items()), tokens, strict=True):
+            job.completion.add(token)
+            if step < len(draft) and draft[step][0] == token.id:
+                confirmed[job] += len(draft[step])
+            else:
+                del due[job]
+        step += 1
+    for job, length in confirmed.items():
+        if job.state:
+            decoder.rewind(job.state, length)
 
 
 def complete(model: Model, batching: Batching, requests: Sequence[Request]) -> list[Completion]:

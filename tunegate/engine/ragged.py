@@ -63,6 +63,10 @@ class _Pool:
         self._live.update(found)
         return found
 
+    def first(self, slots: _Slots, count: int) -> _Slots:
+        self._live.add(kept := _Slots(slots.indexes[:count]))
+        return kept
+
     def store(self, name: tuple[int, str], slots_N: Tensor, new: Tensor) -> Tensor:
         """Write one layer's new keys or values, and return all of them, as (slots, heads, features)."""
         stored = self._tensors.get(name, new[:0])
@@ -77,8 +81,12 @@ class Ragged:
     def __init__(self) -> None:
         self._pool = _Pool()
 
-    @torch.inference_mode()
     def __call__(self, model: Model, states: Sequence[State], chunks: Sequence[list[int]]) -> Tensor:
+        return self.read(model, states, chunks, last_indexes(chunks))
+
+    @torch.inference_mode()
+    def read(self, model: Model, states: Sequence[State], chunks: Sequence[list[int]], wanted: list[int]) -> Tensor:
+        """Advance each state by its chunk, and give the logits after the `wanted` tokens of the row."""
         sizes = list(map(len, chunks))
         slots = self._pool.extended([state.cache for state in states], sizes)
         tensor, usual = partial(torch.tensor, device=model.device), model.config._attn_implementation
@@ -87,7 +95,7 @@ class Ragged:
             logits_BV: Tensor = model(
                 input_ids=tensor([[token for chunk in chunks for token in chunk]]),
                 position_ids=tensor([positions(states, chunks)]),
-                logits_to_keep=tensor(last_indexes(chunks)),
+                logits_to_keep=tensor(wanted),
                 use_cache=False,
                 ragged_pass=_Pass(self._pool, [each.indexes for each in slots], sizes, model),
             ).logits[0]
@@ -97,6 +105,11 @@ class Ragged:
             state.tokens += chunk
             state.cache = own
         return logits_BV
+
+    def rewind(self, state: State, length: int) -> None:
+        """Forget all but the first tokens."""
+        if length < len(state.tokens):
+            state.tokens, state.cache = state.tokens[:length], self._pool.first(state.cache, length)
 
     def branch(self, state: State) -> State:
         return State(state.tokens[:], state.cache)

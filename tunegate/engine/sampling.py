@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,19 +19,30 @@ _DIGIT_BITS = 10  # three such digits cover the bits of any float32 from 0 to 1
 
 def next_tokens(completions: Sequence[Completion], logits_BV: Tensor) -> list[Token]:
     logprobs_BV = logits_BV.float().log_softmax(-1)
-    chosen_B = _choose(completions, _only_allowed(completions, logprobs_BV))
+    chosen_B = _choose(completions, _only_allowed(completions, _biased(completions, logprobs_BV)))
     logprobs_B = logprobs_BV.gather(1, chosen_B[:, None])[:, 0]
     return list(map(Token, chosen_B.tolist(), logprobs_B.tolist(), _alternatives(completions, logprobs_BV)))
 
 
-def _only_allowed(completions: Sequence[Completion], scores_BV: Tensor) -> Tensor:
-    """The scores, with minus infinity for the tokens that a request's choices rule out."""
-    places = [(row, token) for row, each in enumerate(completions) for token in each.allowed or ()]
-    if not places:
+def _biased(completions: Sequence[Completion], scores_BV: Tensor) -> Tensor:
+    size = scores_BV.shape[1]
+    biases = {(row, t): bias for row, each in enumerate(completions) for t, bias in each.biases().items() if t < size}
+    if not biases:
         return scores_BV
-    rows, tokens = torch.tensor(places, device=scores_BV.device).unbind(1)
-    is_limited_B = torch.tensor([bool(each.allowed) for each in completions], device=scores_BV.device)
-    return scores_BV.masked_fill(is_limited_B[:, None], -math.inf).index_put_((rows, tokens), scores_BV[rows, tokens])
+    places = torch.tensor(list(biases), device=scores_BV.device).unbind(1)
+    return scores_BV.index_put(places, scores_BV.new_tensor(list(biases.values())), accumulate=True)
+
+
+def _only_allowed(completions: Sequence[Completion], scores_BV: Tensor) -> Tensor:
+    """The scores, with minus infinity for the tokens that a request's constraint rules out."""
+    limited = {row: allowed for row, each in enumerate(completions) if (allowed := each.allowed) is not None}
+    if not limited:
+        return scores_BV
+    is_ruled_out_BV = np.zeros(scores_BV.shape, bool)
+    for row, allowed in limited.items():
+        is_ruled_out_BV[row] = True
+        is_ruled_out_BV[row, allowed[allowed < scores_BV.shape[1]]] = False
+    return scores_BV.masked_fill(torch.tensor(is_ruled_out_BV, device=scores_BV.device), -math.inf)
 
 
 def _alternatives(completions: Sequence[Completion], logprobs_BV: Tensor) -> list[tuple[tuple[int, float], ...]]:

@@ -234,9 +234,9 @@ class Evaluator:
 
     def _folder(self, score_key: ScoreKey) -> Path:
         model, kind = score_key
-        labels = self._specs[model].answers.labels
+        answers = self._specs[model].answers
         is_chosen = kind == "answers" or METHODS[self._methods[model]].is_classifier
-        decoding = [self._pipeline.gate.max_new_tokens, labels] if is_chosen else None
+        decoding = [self._pipeline.gate.max_new_tokens, answers.labels, json.dumps(answers.form)] if is_chosen else None
         return self._home.results / digest([self._digests[model], kind, decoding])
 
     def _cached(self, score_key: ScoreKey, rows: list[Row]) -> dict[int, Any]:

@@ -5,17 +5,18 @@ import math
 from pydantic import BaseModel
 
 from tunegate.config.metrics import JUDGE
-from tunegate.gate.scores import ACCURACY, Scores
+from tunegate.gate.scores import ACCURACY, FIELD_F1, Scores
 from tunegate.gate.statistics import Estimate
 
 ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
-PERCENTAGES = (ACCURACY, JUDGE)
+PERCENTAGES = (ACCURACY, FIELD_F1, JUDGE)
 _SPOKEN = {
     JUDGE: "share of the judge's wins",
     "token_f1": "token F1",
     "rouge_l": "ROUGE-L",
     "micro_f1": "micro F1",
     "macro_f1": "macro F1",
+    FIELD_F1: "F1 of the values",
     "json_fields": "share of right JSON fields",
     "json_valid": "valid JSON",
     "chosen_loss": "loss on the chosen answers",

@@ -102,6 +102,8 @@ def judge_improvement(policy: Gate, evidence: Evidence) -> Improvement:
         opening = _accuracy_first(policy, evidence, today.predictions)
         says_it_all = policy.metric == ACCURACY and evidence.champion
         reason = f"{opening} {on_rows(means.rows, today.title)}" if says_it_all else f"{opening}; {reason}"
+    elif headline := _values_first(policy, evidence):
+        reason = f"{headline}; {reason}"
     else:
         reason += _accuracy_beside(policy, today, baseline)
     cap, how = evidence.answers.loss_cap, ""
@@ -189,6 +191,16 @@ def _accuracy_first(policy: Gate, evidence: Evidence, predictions: Predictions) 
         f"{clause} against version {evidence.champion}'s {before}, "
         f"with {counted(gained, 'row')} newly right and {lost:,} newly wrong"
     )
+
+
+def _values_first(policy: Gate, evidence: Evidence) -> str | None:
+    """The scores of the values in JSON answers, and the champion's F1 unless the gate's own clause has that."""
+    found, metric = evidence.today.predictions, evidence.answers.value_metric
+    headline = evidence.answers.headline(found.expected, found.answers[CANDIDATE]) if found else None
+    if headline and metric and evidence.champion and policy.metric != metric:
+        before = shown(metric, evidence.today.scores(metric, CHAMPION).mean(CHAMPION))
+        return f"{headline}, against version {evidence.champion}'s F1 of {before}"
+    return headline
 
 
 def _accuracy_beside(policy: Gate, scored: ScoredSet, baseline: str) -> str:

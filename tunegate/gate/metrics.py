@@ -16,11 +16,12 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from rapidfuzz.distance import LCSseq
 
+from tunegate.answers.base import FieldEvidence
 from tunegate.answers.spelling import canonical, fields_of, json_number, parse_answer
 from tunegate.config.metrics import OF_THE_ANSWER_ALONE, needs_expected_answer
 from tunegate.errors import InputError, brief
 from tunegate.gate.scores import F1_OF_LABELS
-from tunegate.records import Chat, has_expected_answer, words
+from tunegate.records import Chat, has_expected_answer, trained_turns, words
 from tunegate.store.files import digest
 from tunegate.wording import quoted
 
@@ -46,7 +47,9 @@ class Answer(TypedDict):
     expected: str
     stopped: bool
     log_probability: NotRequired[float]
-    """Of the choice, if the model had to choose among given answers."""
+    """Of the model's own choices, if its answer was constrained."""
+    fields: NotRequired[dict[str, FieldEvidence]]
+    """The same for each field of a JSON answer."""
     familiarity: NotRequired[float]
     """Of the prompt, to a classifier."""
 
@@ -67,11 +70,9 @@ Metric = Callable[[Turn], float]
 
 
 def turns_of(chat: Chat, answers: list[Answer], normalise: Callable[[str], str] = canonical) -> list[Turn]:
-    messages = chat["messages"]
-    ends = [at + 1 for at, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message]
     return [
-        Turn(answer["text"], answer["expected"], answer["stopped"], {**chat, "messages": messages[:end]}, normalise)
-        for answer, end in zip(answers, ends, strict=True)
+        Turn(answer["text"], answer["expected"], answer["stopped"], {**chat, "messages": messages}, normalise)
+        for answer, messages in zip(answers, trained_turns(chat), strict=True)
     ]
 
 

@@ -14,7 +14,8 @@ CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
 LOSS, LOSS_PER_BYTE, BITS_PER_BYTE = "loss", "loss_per_byte", "bits_per_byte"
 PREFERENCE_ACCURACY, CHOSEN_LOSS = "preference_accuracy", "chosen_loss"
 ACCURACY, JSON_FIELDS = "accuracy", "json_fields"
-F1_OF_LABELS = MICRO_F1, MACRO_F1 = "micro_f1", "macro_f1"
+F1_OF_LABELS = MICRO_F1, MACRO_F1, FIELD_F1 = "micro_f1", "macro_f1", "field_f1"
+"""`field_f1` is the micro F1 of a JSON answer's values."""
 Counts = NDArray[np.float64]
 
 
@@ -73,12 +74,17 @@ class Predictions:
         """
         expected, answered = ([set(self.members(each)) for each in own] for own in (self.expected, self.answers[model]))
         columns = {label: at for at, label in enumerate(sorted(set().union(*expected)))}
-        counts = np.zeros((len(expected), 2, 1 if metric == MICRO_F1 else len(columns)))
+        counts = np.zeros((len(expected), 2, len(columns) if metric == MACRO_F1 else 1))
         for row, wanted, given in zip(counts, expected, answered, strict=True):
             for label in (*wanted, *given):
-                if (column := 0 if metric == MICRO_F1 else columns.get(label)) is not None:
+                if (column := columns.get(label) if metric == MACRO_F1 else 0) is not None:
                     row[:, column] += label in wanted and label in given, 1
         return counts
+
+    def f1_scores(self, metric: str, groups: Keys, models: Sequence[str]) -> Scores:
+        counts = {model: self.counts(model, metric) for model in models}
+        totals = {model: macro_f1_by_row(each) for model, each in counts.items()}
+        return Scores(metric, groups, np.ones(len(groups)), totals, label_counts=counts)
 
 
 @dataclass(frozen=True)
@@ -112,9 +118,7 @@ class ScoredSet:
         if metric == JUDGE and models[0] == CANDIDATE != models[-1]:
             totals[CANDIDATE] = scale[rows] - totals[models[-1]]
         if metric in F1_OF_LABELS and self.predictions and all(np.isfinite(each).all() for each in totals.values()):
-            counts = {model: self.predictions.only(rows).counts(model, metric) for model in models}
-            totals = {model: macro_f1_by_row(each) for model, each in counts.items()}
-            return Scores(metric, self.groups[rows], np.ones(rows.sum()), totals, label_counts=counts)
+            return self.predictions.only(rows).f1_scores(metric, self.groups[rows], models)
         return Scores(metric, self.groups[rows], scale[rows], totals, per_token, bool(is_same_text))
 
     def tokens_differ(self, *models: str) -> bool:

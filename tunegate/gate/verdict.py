@@ -1,14 +1,15 @@
 """The gate's decision: a pure function of the scores and the policy."""
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 from pydantic import BaseModel
 
 from tunegate.config.gate import Gate
 from tunegate.config.metrics import JUDGE
 from tunegate.gate.checks import apply_check
-from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, unscored
+from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, spoken, unscored
 from tunegate.gate.improvement import Evidence, judge_improvement
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Predictions, ScoredSet, Scores
 from tunegate.gate.sequential import FIRST_LOOK, Looks
@@ -71,7 +72,11 @@ def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> 
     """All that the gate requires besides the improvement."""
     today, baselines = evidence.today, evidence.baselines()
     if evidence.answers.must_beat_commonest and today.predictions and not evidence.champion:
-        yield _beats_commonest_label(policy, today, today.predictions)
+        commonest = evidence.answers.commonest(today.predictions.expected)
+        if metric := evidence.answers.value_metric:
+            yield _beats_commonest_values(policy, today, today.predictions, commonest, metric)
+        else:
+            yield _beats_commonest_label(policy, today, today.predictions, commonest)
     if evidence.champion or policy.min_improvement < 0:  # "not worse than" is no reason to ship a first adapter
         yield _beats_base(policy, today, baselines[BASE])
     if policy.likelihood_drop is not None:
@@ -85,12 +90,12 @@ def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> 
         yield from apply_check(check, evidence.check_sets[place] if check.data else today, baselines, policy.confidence)
 
 
-def _beats_commonest_label(policy: Gate, scored: ScoredSet, predictions: Predictions) -> Finding:
+def _beats_commonest_label(policy: Gate, scored: ScoredSet, predictions: Predictions, label: str) -> Finding:
     """Require a higher accuracy than the majority-class baseline.
 
     A model that has only learnt the format of the labels beats the base model, but fails this.
     """
-    [(label, count)] = Counter(sorted(predictions.expected)).most_common(1)
+    count = int((predictions.expected == label).sum())
     answers = predictions.answers[CANDIDATE]
     rows = len(predictions.expected)
     right = int((answers == predictions.expected).sum())
@@ -104,6 +109,23 @@ def _beats_commonest_label(policy: Gate, scored: ScoredSet, predictions: Predict
     if not passed:
         reason += ". Check that the labels belong to their rows, train for longer, or add rows"
     return Finding(name="beats the commonest label", passed=passed, reason=reason)
+
+
+def _beats_commonest_values(
+    policy: Gate, scored: ScoredSet, predictions: Predictions, commonest: str, metric: str
+) -> Finding:
+    """The same for JSON answers, by the F1 of their values."""
+    given = predictions.answers[CANDIDATE]
+    both = replace(predictions, answers={CANDIDATE: given, BASE: np.full(len(given), commonest, object)})
+    found = compare(both.f1_scores(metric, scored.groups, [CANDIDATE, BASE]), BASE, policy.confidence)
+    ours, trivial = figures(metric, found.candidate, found.baseline or 0)
+    where = on_rows(found.rows, scored.title)
+    reason = f"{spoken(metric)} is {ours} {where}, and {trivial} by always answering {quoted(commonest, 120)}"
+    passed = found.at_least > ROUNDING or bool((given == predictions.expected).all())
+    if not passed:
+        reason += ", which may be chance" if found.value > ROUNDING else ""
+        reason += ". Check that the answers belong to their rows, train for longer, or add rows"
+    return Finding(name="beats the commonest answer", passed=passed, reason=reason)
 
 
 def _beats_base(policy: Gate, scored: ScoredSet, name: str) -> Finding:

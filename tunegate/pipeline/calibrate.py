@@ -45,7 +45,7 @@ def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: 
     assert candidate.weights
     folder, answers, is_classifier = Home.of(pipeline).tables, candidate.answers, pipeline.traits.is_classifier
     wanted: dict[ScoreKind, Path] = {}
-    if answers.choices or is_classifier:
+    if answers.choices or answers.form or is_classifier:
         held_out = tables.read(splits.validation)
         sample = sample_of(tables.keys(held_out, "id"), np.ones(len(held_out), bool), _MOST_ROWS)
         wanted["answers"] = tables.store(folder, RECORDS, tables.select(held_out, sample))
@@ -64,10 +64,23 @@ def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: 
     baseline = None
     if "answers" in results:
         chosen = [(record, last) for record, (*_, last) in results["answers"] if math.isfinite(last["log_probability"])]
-        answers, baseline = _calibrated(pipeline, candidate, splits, chosen, worker)
+        if answers.form:
+            answers = _calibrated_json(answers, [last for _, last in chosen])
+        else:
+            answers, baseline = _calibrated(pipeline, candidate, splits, chosen, worker)
     if answers.file:
         answers.write(candidate.weights / answers.file)
     return baseline
+
+
+def _are_right(answers: AnyAnswers, given: list[Answer]) -> tables.Mask:
+    return np.array([answers.normalise(each["text"]) == answers.normalise(each["expected"]) for each in given], bool)
+
+
+def _calibrated_json(answers: AnyAnswers, given: list[Answer]) -> AnyAnswers:
+    whole = Calibration.fit(np.array([each["log_probability"] for each in given], float), _are_right(answers, given))
+    by_field = answers.with_field_calibration((each["text"], each["expected"], each["fields"]) for each in given)
+    return by_field.model_copy(update={"calibration": whole})
 
 
 def _calibrated(
@@ -80,7 +93,7 @@ def _calibrated(
     assert candidate.weights
     answers, baseline = candidate.answers, None
     given = [answer for _, answer in chosen]
-    right = np.array([answers.normalise(each["text"]) == answers.normalise(each["expected"]) for each in given], bool)
+    right = _are_right(answers, given)
     if pipeline.traits.is_classifier:
         scope, familiarities = Scope.read(candidate.weights / SCOPE), [each["familiarity"] for each in given]
     else:

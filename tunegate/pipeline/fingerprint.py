@@ -54,6 +54,8 @@ class RunPlan(StartingPoint):
         }
         if pipeline.data.answers != "auto":
             training["answers"] = pipeline.data.answers
+        if pipeline.data.schema:
+            training["schema"] = records.answers.model_dump_json(include={"json_schema"})
         if pipeline.train.reward_metric:
             training["reward"] = digest_of_metric(pipeline, pipeline.train.reward_metric)
         return cls(

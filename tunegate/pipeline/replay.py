@@ -93,7 +93,7 @@ def plan_replay(
     def stored(rows: Mask) -> Path:
         return tables.store(splits.train.parent, RENDERED, tables.select(examples, rows))
 
-    count = 2 if settings.epochs >= 2 else 1  # the champion knows the old rows, so they come half as often
+    count = 2 if settings.passes(1) >= 2 else 1  # the champion knows the old rows, so they come half as often
     parts = np.resize(draw.permutation(sample), (count, math.ceil(len(sample) / count)))
     counts = Replay(new_rows=new_rows, old_rows=len(sample), since_full=since_full)
     return ReplayPlan(counts, stored(~is_old), [stored(np.isin(ids, part)) for part in parts])

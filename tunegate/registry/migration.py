@@ -81,7 +81,9 @@ def answers(stored: AnyAnswers, held_out: Path) -> AnyAnswers:
         repeated = set(map(label_of, every_record))
         return stored.without(lambda label: canonical(label) not in repeated and bool(_MAY_BE_PERSONAL.search(label)))
     records = _answered(islice(every_record, _PROFILED_ROWS))
-    return JsonObjects().learnt(records, records) if JsonObjects.fits(records) else FreeText()
+    if not JsonObjects.fits(records):
+        return FreeText()
+    return JsonObjects().learnt(records, records).model_copy(update={"is_constrained": False})  # as it was judged
 
 
 def profile(held_out: Path, system_prompt: str | None) -> Profile:

@@ -24,6 +24,8 @@ from tunegate.serving.follower import Follower
 from tunegate.serving.intake import Intake
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, ChatRequest, Feedback, Json, as_api_error, parse
+from tunegate.serving.responses import ResponsesWire, read_request
+from tunegate.serving.wire import ChatWire, Wire
 from tunegate.wording import did_you_mean, excerpt, first_few
 
 _MODEL = re.compile(r"([^@]+)(?:@([0-9]{1,9}))?")
@@ -41,6 +43,7 @@ class EndpointApp:
     def app(self) -> Starlette:
         routes = [
             Route("/v1/chat/completions", self._guarded(self._chat), methods=["POST"]),
+            Route("/v1/responses", self._guarded(self._responses), methods=["POST"]),
             Route("/v1/feedback", self._guarded(self._feedback), methods=["POST"]),
             Route("/v1/models", self._guarded(self._models)),
             Route("/v1/models/{model}", self._guarded(self._model)),
@@ -69,9 +72,16 @@ class EndpointApp:
         return guarded
 
     async def _chat(self, request: Request) -> ChatResponse:
+        return await self._answer(request, lambda body: ChatWire(parse(ChatRequest, body)))
+
+    async def _responses(self, request: Request) -> ChatResponse:
+        return await self._answer(request, lambda body: ResponsesWire(read_request(body)))
+
+    async def _answer(self, request: Request, read: Callable[[bytes], Wire]) -> ChatResponse:
         body = await self._intake.body(request)
-        asked = await self._intake.prepare(len(body), lambda: parse(ChatRequest, body))
-        return ChatResponse(asked, partial(self._intake.prepare, len(body)), *self._find(asked.model), self._metrics)
+        wire = await self._intake.prepare(len(body), lambda: read(body))
+        prepare = partial(self._intake.prepare, len(body) * wire.asked.n)
+        return ChatResponse(wire, prepare, *self._find(wire.asked.model), self._metrics)
 
     async def _feedback(self, request: Request) -> Response:
         body = await self._intake.body(request)

@@ -16,7 +16,7 @@ from tunegate.methods.classify.tunegate_classifier import Model, Prediction, tex
 from tunegate.methods.scoring import ModelSpec
 from tunegate.records import Chat
 from tunegate.registry.version import VersionFolder
-from tunegate.serving.protocol import ApiError, Json, Parts, Sampling
+from tunegate.serving.protocol import ApiError, Json, Output, Parts, Sampling
 from tunegate.serving.version import Reply, ServedVersion, logprob_entry
 
 _PASS_CHARACTERS = 10_000
@@ -38,7 +38,7 @@ class ServedClassifier(ServedVersion):
         self._waiting = deque[tuple[str, asyncio.Future[_Classified]]]()
         self._working: asyncio.Task[None] | None = None
 
-    def _reply(self, chat: Chat, options: Sampling, *, ranked: bool) -> "Classification":
+    def _reply(self, chat: Chat, options: Sampling, output: Output | None, *, ranked: bool) -> "Classification":
         if len(text := text_of(chat["messages"])) > MOST_CHARACTERS:
             problem = f"The conversation has {len(text):,} characters, and a classifier reads {MOST_CHARACTERS:,}."
             raise ApiError(400, problem, "context_length_exceeded", "messages")

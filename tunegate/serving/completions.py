@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -12,8 +11,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tunegate.serving.follower import Follower
 from tunegate.serving.metrics import Metrics
-from tunegate.serving.protocol import ApiError, ChatRequest, Json, as_api_error, as_event
-from tunegate.serving.version import Reply
+from tunegate.serving.protocol import ApiError, Json, as_api_error
+from tunegate.serving.version import Reply, ServedVersion
+from tunegate.serving.wire import Wire
 from tunegate.store.traffic import Exchange
 
 _SENDING_SECONDS = 20
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Prepare = Callable[[Callable[[], Reply]], Awaitable[Reply]]
+Prepare = Callable[[Callable[[], list[Reply]]], Awaitable[list[Reply]]]
 
 
 class _NotReadError(Exception):
@@ -41,14 +41,11 @@ async def _send_in_time(send: Send, message: Message) -> None:
 class ChatResponse:
     """An ASGI response. Nothing is sent before the first token, so that a failure until then has its own status."""
 
-    def __init__(
-        self, asked: ChatRequest, prepare: Prepare, follower: Follower, number: int | None, metrics: Metrics
-    ) -> None:
-        self._asked, self._prepare, self._metrics = asked, prepare, metrics
+    def __init__(self, wire: Wire, prepare: Prepare, follower: Follower, number: int | None, metrics: Metrics) -> None:
+        self._wire, self._asked, self._prepare, self._metrics = wire, wire.asked, prepare, metrics
         self._follower, self._number = follower, number
-        self._id = f"chatcmpl-{uuid.uuid4().hex}"
-        self._at = time.time()
         self._answer: Reply | None = None
+        self._sending = asyncio.Lock()
         self._has_begun, self._status = False, _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,13 +54,13 @@ class ChatResponse:
         try:
             if follower.requests >= limit:
                 raise ApiError(429, f"{limit} requests are in progress, which is the limit.", "rate_limit_exceeded")
-            follower.requests += 1
+            follower.requests += self._asked.n
             answering = asyncio.create_task(self._respond(scope, receive, send))
             hang_up = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                follower.requests -= 1
+                follower.requests -= self._asked.n
                 hang_up.cancel()
                 was_cut_off = answering.cancel()
             if not was_cut_off:
@@ -76,74 +73,65 @@ class ChatResponse:
             if not self._has_begun:
                 raise refusal from error
             with suppress(_NotReadError):
-                await send({"type": "http.response.body", "body": as_event(refusal.body())})
+                await send({"type": "http.response.body", "body": self._wire.failure(refusal)})
         finally:
-            self._metrics.count(follower.pipeline.name, self._status, time.time() - self._at, self._answer)
+            self._metrics.count(follower.pipeline.name, self._status, time.time() - self._wire.at, self._answer)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         asked = self._asked
-        loaded, draw = await self._follower.choose(self._number, asked.user or self._id)
+        loaded, draw = await self._follower.choose(self._number, asked.user or self._wire.id)
         with loaded.in_use() as version:
-            ranked = bool(self._follower.pipeline.endpoint.log)
-            self._answer = answer = await self._prepare(lambda: version.answer(asked.chat(), asked, ranked=ranked))
-            if answer.unseen_prompt:
-                self._follower.unseen_prompts[answer.unseen_prompt] += 1
-            head = {"id": self._id, "created": int(self._at), "model": version.name}
-            if asked.stream:
-                head["object"] = "chat.completion.chunk"
-                async with aclosing(self._deltas(answer)) as choices:
-                    async for choice in choices:
-                        await self._send_events(send, [head | {"choices": [choice]}])
-            else:
-                await answer.complete()
-        await self._log(answer, draw)  # first, since feedback may follow the reply at once
+            replies = await self._prepare(partial(self._replies, version))
+            self._answer = first = replies[0]
+            if first.unseen_prompt:
+                self._follower.unseen_prompts[first.unseen_prompt] += 1
+            running = [asyncio.create_task(self._run(send, *each)) for each in enumerate(replies)]
+            try:
+                await asyncio.gather(*running)
+            finally:
+                for task in running:
+                    task.cancel()
+        await self._log(first, draw)  # first, since feedback may follow the reply at once
         self._status = 200
         if version is (self._follower.champion and self._follower.champion.version):
-            self._follower.scope.count(version.number, answer.out_of_scope)
-        judgement = answer.judgement()
-        choice = {"index": 0, "logprobs": None, "finish_reason": answer.finish_reason}
+            self._follower.scope.count(version.number, first.out_of_scope)
         if asked.stream:
-            last = [head | judgement | {"choices": [choice | {"delta": {}}]}]
-            if asked.stream_options.include_usage:
-                last.append(head | {"choices": [], "usage": answer.usage()})
-            await self._send_events(send, last)
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await self._send_events(send, self._wire.ending(replies))
+            await send({"type": "http.response.body", "body": b""})
         else:
-            choice |= {"message": answer.message(), "logprobs": self._logprobs(answer)}
-            whole = head | {"object": "chat.completion", "choices": [choice], "usage": answer.usage()} | judgement
-            await JSONResponse(whole)(scope, receive, send)
+            await JSONResponse(self._wire.whole(replies))(scope, receive, send)
 
-    async def _deltas(self, answer: Reply) -> AsyncGenerator[Json]:
-        opening: Json = {"role": "assistant", "content": ""}
-        async with aclosing(answer.stream()) as steps:
+    def _replies(self, version: ServedVersion) -> list[Reply]:
+        """One for each of `n`. With a seed, each has the next."""
+        asked, ranked = self._asked, bool(self._follower.pipeline.endpoint.log)
+        output, chat = asked.output(), asked.chat()
+        seeds = [None if asked.seed is None else asked.seed + at for at in range(asked.n)]
+        return [version.answer(chat, asked.model_copy(update={"seed": seed}), output, ranked=ranked) for seed in seeds]
+
+    async def _run(self, send: Send, index: int, reply: Reply) -> None:
+        async with aclosing(reply.steps()) as steps:
             async for parts in steps:
-                delta, opening = opening | parts.fields(), {}
-                if parts.calls:
-                    numbered = enumerate(parts.calls, len(answer.parts.calls) - len(parts.calls))
-                    delta["tool_calls"] = [call | {"index": index} for index, call in numbered]
-                if delta or self._asked.logprobs:
-                    yield {"index": 0, "delta": delta, "logprobs": self._logprobs(answer), "finish_reason": None}
+                if self._asked.stream and (events := self._wire.step(index, reply, parts)):
+                    await self._send_events(send, events)
 
-    def _logprobs(self, answer: Reply) -> Json | None:
-        return {"content": answer.logprobs(), "refusal": None} if self._asked.logprobs else None
-
-    async def _send_events(self, send: Send, events: list[Json]) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send({"type": "http.response.body", "body": b"".join(map(as_event, events)), "more_body": True})
+    async def _send_events(self, send: Send, events: bytes) -> None:
+        async with self._sending:
+            if not self._has_begun:
+                self._has_begun = True
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def _log(self, answer: Reply, draw: Json) -> None:
         """Record the request in the traffic log. If that fails, the client still gets its answer."""
         if not self._follower.pipeline.endpoint.log:
             return
         exchange = Exchange(
-            id=self._id,
-            at=self._at,
+            id=self._wire.id,
+            at=self._wire.at,
             version=answer.version.number,
             user=self._asked.user,
             chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
-            answer=answer.message(),
+            answer=answer.logged(),
             confidence=answer.sureness(),
             **draw,
         )

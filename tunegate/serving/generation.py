@@ -4,21 +4,24 @@ import json
 import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from functools import lru_cache
 
+from tunegate.answers.schemas import SchemaError, branches
 from tunegate.config.schema import Pipeline
 from tunegate.data.templates.template import RejectedError
-from tunegate.engine.completion import Request, Token
+from tunegate.engine.completion import Constraint, Request, Token, log_probability
+from tunegate.engine.grammar import Grammar
 from tunegate.errors import InputError
+from tunegate.methods.chat.constraints import Constraints
 from tunegate.methods.chat.examples import AnswerRenderer
 from tunegate.methods.classify.tunegate_classifier import Scope, text_of
 from tunegate.methods.scoring import ModelSpec
 from tunegate.records import Chat, Message, shared_length, strings
 from tunegate.registry.version import NGRAM_SCOPE, VersionFolder
+from tunegate.serving.conversion import checked_conversion
 from tunegate.serving.engines import load_engine
 from tunegate.serving.parsing import AnswerParser, ResponseFormat
-from tunegate.serving.protocol import ApiError, Json, Parts, Sampling
+from tunegate.serving.protocol import ApiError, Json, Output, Parts, Sampling
 from tunegate.serving.version import Reply, ServedVersion, logprob_entry
 
 _CHARACTERS_A_TOKEN = 6  # more than in usual text
@@ -33,7 +36,8 @@ class ServedLanguageModel(ServedVersion):
         renderer = AnswerRenderer(spec.rendering)
         self.chat = renderer.chat
         self.form = ResponseFormat.of(renderer.chat)
-        self._decoding = renderer.decoding(spec.answers)
+        self._stops, self._constraints = renderer.stops, Constraints(renderer, spec.answers)
+        self._constraints.own([])  # which reads the vocabulary
         self.engine = load_engine(pipeline, self.name, spec, folder.known_scores())
         self._max_length, self._max_tokens = spec.rendering.max_length, pipeline.endpoint.max_tokens
 
@@ -47,8 +51,10 @@ class ServedLanguageModel(ServedVersion):
     def _context(self) -> int:
         return int(min(self._max_length, self.engine.context))
 
-    def _reply(self, chat: Chat, options: Sampling, *, ranked: bool) -> "Generation":
+    def _reply(self, chat: Chat, options: Sampling, output: Output | None, *, ranked: bool) -> "Generation":
         self.refuse_control_tokens("\n".join(strings(chat)), "messages")
+        if output and output.is_call and not self.chat.takes_tools():
+            chat = Chat(messages=chat["messages"])
         try:
             text = self.chat.prompt(chat)
         except (RejectedError, InputError) as error:
@@ -56,23 +62,51 @@ class ServedLanguageModel(ServedVersion):
             raise ApiError(400, f"The model cannot read this conversation: {problem}.", param="messages") from None
         prompt = self._encoded(text)
         system = [message for message in chat["messages"][:1] if message["role"] == "system"]
-        request = replace(
-            self._decoding,
+        constraint = self._constraint(chat, output)
+        wanted = options.max_completion_tokens or options.max_tokens or self._max_tokens
+        request = Request(
             prompt=prompt,
-            limit=min(
-                options.max_completion_tokens or options.max_tokens or self._max_tokens, self._context - len(prompt)
-            ),
+            limit=min(wanted, self._context - len(prompt)),
+            stops=self._stops,
             shared=shared_length(prompt[:-1], self._opening(json.dumps({**chat, "messages": system}))),
             temperature=options.temperature,
             top_p=options.top_p,
             seed=options.seed,
+            constraint=constraint,
+            alternatives=options.top_logprobs if options.logprobs or (ranked and not constraint) else None,
+            logit_bias=self._logit_bias(options),
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
         )
-        if options.logprobs or (ranked and not request.choices):
-            request = replace(request, alternatives=options.top_logprobs)
         answer = Generation(self, chat, request, AnswerParser(self.form, text, chat.get("tools", []), options.stop))
+        if output and (output.is_call or "uniqueItems" in json.dumps(output.schemas[None])):  # no grammar holds that
+            answer.conversion = checked_conversion(output)
         if self._scope:
             answer.familiarity = self._scope.lexical_familiarity([text_of(chat["messages"])]).item()
         return answer
+
+    def _constraint(self, chat: Chat, output: Output | None) -> Constraint | None:
+        found = self._constraints.own(chat["messages"])
+        if output and output.is_call:
+            found = self._constraints.to_call(
+                {str(name): own for name, own in output.schemas.items()}, chat["messages"]
+            )
+        elif output:
+            if any(branch.get("type") not in ("object", "array") for branch in branches(output.schemas[None])):
+                raise ApiError(400, "response_format: the schema must describe an object.", param=output.param)
+            found = self._constraints.to_schema(output.schemas[None], chat["messages"])
+        try:
+            if found:
+                found.start()
+        except SchemaError as error:
+            raise ApiError(400, str(error), param=output.param if output else "messages") from None
+        return found
+
+    def _logit_bias(self, options: Sampling) -> dict[int, float]:
+        biases = {int(token): bias for token, bias in options.logit_bias.items()}
+        if biases and max(biases) >= len(self.chat.template.tokenizer):
+            raise ApiError(400, f"logit_bias: the model has no token {max(biases)}.", param="logit_bias")
+        return biases
 
     def _encoded(self, text: str) -> list[int]:
         """Tokenize a prompt, or raise if it exceeds the context.
@@ -111,6 +145,9 @@ class Generation(Reply):
         self.tokens = list[Token]()
         self._request, self._parser, self._decode = request, parser, version.chat.template.decode
         self._window = self._decoded = self._reported = 0
+        self._grammar = request.constraint if isinstance(request.constraint, Grammar) else None
+        if self._grammar:
+            parser.take_as_content()
 
     async def stream(self) -> AsyncGenerator[Parts]:
         """What each token adds. The last step has no token, and gives what was held back.
@@ -132,20 +169,25 @@ class Generation(Reply):
         parts += self._parser.finish()
         parts.content = rename(held + parts.content)
         self.parts += parts
-        if choices := self._request.choices:
-            self.log_probability = choices.log_probability(self.tokens)
+        if self._request.constraint and self.is_whole:
+            self.log_probability = log_probability(self.tokens)
+            evidence = self._grammar.field_evidence(self.tokens) if self._grammar else {}
+            self.field_evidence = {rename.path(path): own for path, own in evidence.items()}
         yield parts
 
     @property
+    def is_whole(self) -> bool:
+        has_ended = bool(self.tokens) and self.tokens[-1].id in self._request.stops
+        has_left_off = len(self.tokens) < self._request.limit and not self._grammar  # a server may omit the last token
+        return (has_ended or has_left_off) and not self._parser.is_stopped
+
+    @property
     def finish_reason(self) -> str:
-        is_cut = len(self.tokens) >= self._request.limit and self.tokens[-1].id not in self._request.stops
-        if is_cut and not self._parser.is_stopped:
-            return "length"
-        return "tool_calls" if self.parts.calls else "stop"
+        return super().finish_reason if self.is_whole or self._parser.is_stopped else "length"
 
     def sureness(self) -> float | None:
         """For free text, the geometric mean of the tokens' probabilities."""
-        if self._request.choices:
+        if self.version.answers.calibration or self.version.answers.choices:
             return self.confidence
         known = [token.logprob for token in self.tokens if token.logprob is not None]
         return math.exp(sum(known) / len(known)) if known else None
@@ -171,6 +213,10 @@ class Generation(Reply):
 
         A token's text depends on the one before it, and may be part of a character, so a few are decoded at once.
         """
+        if self._grammar:
+            text = self._grammar.text(self.tokens).rstrip("" if is_last else "\ufffd")
+            new, self._decoded = text[self._decoded :], max(self._decoded, len(text))
+            return new
         ids = [token.id for token in self.tokens[self._window :]]
         before, now = self._decode(ids[: self._decoded - self._window]), self._decode(ids)
         if len(now) <= len(before) or (now.endswith("\ufffd") and not is_last):

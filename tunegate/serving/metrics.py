@@ -22,8 +22,8 @@ class Metrics:
         def gauge(name: str, text: str) -> Gauge:
             return Gauge(f"tunegate_{name}", text, ["pipeline"], registry=registry)
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"tunegate_{name}", text, ["pipeline"], registry=registry, buckets=buckets)
+        def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"tunegate_{name}", text, ["pipeline", *labels], registry=registry, buckets=buckets)
 
         self.feedback = counter("feedback", "Corrections and scores.", "kind")
         self.unlogged = counter("unlogged_requests", "Requests that the traffic log did not take at once.")
@@ -34,7 +34,9 @@ class Metrics:
         self._requests = counter("requests", "Chat requests. The status 499 is a hang-up.", "version", "status")
         self._tokens = counter("tokens", "Tokens in prompts and in answers.", "kind")
         self._seconds = histogram("request_seconds", "Time until an answer was complete.", _SECONDS)
-        self._confidence = histogram("confidence", "Confidence of the labels.", _CONFIDENCES)
+        self._confidence = histogram("confidence", "Confidence of whole answers.", _CONFIDENCES)
+        self._by_field = histogram("field_confidence", "Confidence of each JSON field.", _CONFIDENCES, "field")
+        self._nulls = counter("null_fields", "JSON fields that were answered as null or empty.", "field")
         self._active = gauge("requests_in_progress", "Requests that are being answered or waiting.")
         self._champion = gauge("champion_version", "The version that is served, or 0.")
         self._canary = gauge("canary_version", "The version that is the canary, or 0.")
@@ -45,8 +47,12 @@ class Metrics:
             self._unseen.labels(pipeline, answer.unseen_prompt).inc()
         if answer and status == 200:
             self._seconds.labels(pipeline).observe(seconds)
-            for kind in ("prompt", "completion"):
-                self._tokens.labels(pipeline, kind).inc(answer.usage()[f"{kind}_tokens"])
+            for kind, count in zip(("prompt", "completion"), answer.token_counts(), strict=True):
+                self._tokens.labels(pipeline, kind).inc(count)
+            for path, own in answer.field_confidence.items():
+                if path in answer.version.fields:
+                    self._by_field.labels(pipeline, path).observe(own)
+                    self._nulls.labels(pipeline, path).inc(answer.field_evidence[path].is_null)
             if (confidence := answer.confidence) is not None:
                 self._confidence.labels(pipeline).observe(confidence)
             if answer.out_of_scope is not None:

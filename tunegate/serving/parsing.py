@@ -2,7 +2,6 @@
 
 import json
 import re
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
@@ -14,7 +13,7 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplate,
 
 from tunegate.data.templates.chat import ChatFormat
 from tunegate.gate.metrics import calls_in
-from tunegate.serving.protocol import Json, Parts
+from tunegate.serving.protocol import Json, Parts, tool_call
 
 _THINK = r"<think>|<seed:think>|\[THINK\]|<\|START_THINKING\|>|<\|channel>thought"
 _THOUGHT = r"</think>|</seed:think>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>"
@@ -63,6 +62,10 @@ class AnswerParser:
     def is_stopped(self) -> bool:
         return self._content.is_stopped
 
+    def take_as_content(self) -> None:
+        """For JSON under a grammar, in whose strings no tag or brace means anything."""
+        self._parser = None
+
     def feed(self, text: str) -> Parts:
         if self._parser:
             try:
@@ -78,7 +81,7 @@ class AnswerParser:
         with suppress(ValueError, TypeError):  # a call that is cut short
             parts = self._parts_of(self._parser.finalize()[1] if self._parser else [])
         found = map(json.loads, calls_in(self._unparsed).elements())
-        if calls := [_call(name, arguments) for name, arguments in found if name in self._names]:
+        if calls := [tool_call(name, arguments) for name, arguments in found if name in self._names]:
             parts.calls += calls
         else:
             parts += self._as_content(self._unparsed)
@@ -110,13 +113,8 @@ class AnswerParser:
 def _parsed_call(value: Any) -> Json:
     match value:
         case {"function": {"name": str(name), **rest}}:
-            return _call(name, rest.get("arguments") or {})
+            return tool_call(name, rest.get("arguments") or {})
     raise ValueError("the call has no name")
-
-
-def _call(name: str, arguments: Any) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": name, "arguments": text}}
 
 
 class _Text:

@@ -3,11 +3,13 @@
 import json
 import logging
 import re
+import uuid
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from tunegate.answers.schemas import MOST_CHARACTERS, Schema, SchemaError, normal_form
 from tunegate.config.values import listed
 from tunegate.data.accounting import RowError
 from tunegate.data.questions import question
@@ -19,14 +21,7 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 _Body = TypeVar("_Body", bound=BaseModel)
 _WITHOUT_EFFECT = {"metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"}
-_ONLY_AS = {
-    "n": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
-}
+_ONLY_AS = {"modalities": ["text"]}
 _MOST_VALUES = 32_768  # validation holds the interpreter for as long as it takes
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -78,13 +73,54 @@ class Sampling(_Strict):
     )
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=1024
+    )
+
+
+class _NamedSchema(_Strict):
+    name: str = "answer"
+    definition: Json = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """The JSON that a request demands: as its content, or as the arguments of one of some functions."""
+
+    param: str
+    schemas: dict[str | None, Schema]
+    """By the function's name, or under None for the content."""
+
+    @classmethod
+    def of(cls, param: str, given: dict[str | None, Any]) -> Self:
+        if len(json.dumps(list(given.values()))) > MOST_CHARACTERS:
+            raise ApiError(
+                400, f"{param}: larger than {MOST_CHARACTERS:,} characters, which is the limit.", param=param
+            )
+        try:
+            return cls(param, {name: normal_form(own) for name, own in given.items()})
+        except SchemaError as error:
+            raise ApiError(400, f"{param}: the schema {error}.", "invalid_json_schema", param) from None
+
+    @property
+    def is_call(self) -> bool:
+        return None not in self.schemas
 
 
 class ChatRequest(Sampling):
     model: str = Field(max_length=200)
     messages: list[_Message] = Field(min_length=1, max_length=2048, fail_fast=True)
     tools: list[Json] = Field([], max_length=128)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: str | Json = "auto"
+    response_format: _ResponseFormat = _ResponseFormat()
+    n: int = Field(1, ge=1, le=16)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     user: str | None = Field(None, max_length=512)
@@ -107,9 +143,39 @@ class ChatRequest(Sampling):
     def chat(self) -> Chat:
         turns = [message.model_dump(exclude_none=True) for message in self.messages]
         try:
-            return question(turns, {"tools": self.tools} if self.tools and self.tool_choice == "auto" else {})
+            return question(turns, {"tools": self.tools} if self.tools and self.tool_choice != "none" else {})
         except RowError as error:
             raise ApiError(400, f"The conversation cannot be read: {error}.", param="messages") from None
+
+    def output(self) -> Output | None:
+        """A forced call has no content, so `response_format` does not apply to it."""
+        if self.tool_choice not in ("auto", "none"):
+            return Output.of("tools", self._forced_functions())
+        form = self.response_format
+        if form.type == "text":
+            return None
+        if form.type == "json_schema" and not form.json_schema:
+            raise ApiError(400, "response_format: the key json_schema is missing.", param="response_format")
+        return Output.of("response_format", {None: (form.json_schema or _NamedSchema()).definition})
+
+    def _forced_functions(self) -> dict[str | None, Any]:
+        functions: dict[str | None, Any] = {}
+        for tool in self.tools:
+            match tool:
+                case {"function": {"name": str(name), **rest}}:
+                    functions[name] = rest.get("parameters") or {"type": "object", "additionalProperties": False}
+        match self.tool_choice:
+            case "required" if functions:
+                return functions
+            case {"type": "function", "function": {"name": str(name)}} if name in functions:
+                return {name: functions[name]}
+        problem = 'tool_choice should be "auto" or "none", or else "required" or a function, which tools must list.'
+        raise ApiError(400, problem, param="tool_choice")
+
+
+def tool_call(name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": name, "arguments": text}}
 
 
 @dataclass
@@ -129,6 +195,9 @@ class Parts:
     def fields(self) -> Json:
         named = {"content": self.content, "reasoning_content": self.reasoning, "tool_calls": self.calls}
         return {name: value for name, value in named.items() if value}
+
+    def message(self) -> Json:
+        return {"role": "assistant", "content": None if self.calls else ""} | self.fields()
 
 
 class Feedback(_Strict, extra="forbid"):

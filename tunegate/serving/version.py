@@ -5,13 +5,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Literal
 
+from tunegate.answers.base import FieldEvidence
 from tunegate.answers.renaming import Renaming
+from tunegate.answers.schemas import schema_fields
+from tunegate.answers.spelling import dotted
 from tunegate.config.schema import Pipeline
 from tunegate.data.profile import system_prompt_of, without_system_prompt
 from tunegate.methods.scoring import ModelSpec
 from tunegate.records import Chat, Message, with_system_prompt
 from tunegate.registry.version import VersionFolder
-from tunegate.serving.protocol import Json, Parts, Sampling
+from tunegate.serving.conversion import Conversion, fills_schemas, own_conversion
+from tunegate.serving.protocol import Json, Output, Parts, Sampling
 
 UnseenPrompt = Literal["used", "set_aside"]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -23,6 +27,9 @@ class ServedVersion(ABC):
         self.name = f"{pipeline.name}@{number}"
         self.rename = Renaming(pipeline.data.rename)
         self.answers, self.profile = spec.answers.renamed(self.rename), folder.profile()
+        form = self.answers.form
+        self.fields = {dotted(path) for path, _ in schema_fields(form.schema)} if form else set()
+        """The paths that its schema names. Other keys of an answer are data."""
         is_from_settings = self.profile.system_prompt == folder.report().system_prompt
         self._prompt_in_rows = None if is_from_settings else self.profile.system_prompt
         self._sets_aside = spec.sets_aside_system_prompt or folder.report().traits.is_classifier
@@ -32,21 +39,29 @@ class ServedVersion(ABC):
         answer = self.answer({"messages": [Message(role="user", content="a")]}, Sampling(max_tokens=1, logprobs=True))
         await answer.complete()
 
-    def answer(self, chat: Chat, options: Sampling, *, ranked: bool = False) -> "Reply":
+    def answer(self, chat: Chat, options: Sampling, output: Output | None = None, *, ranked: bool = False) -> "Reply":
         """A reply that is not begun yet. With `ranked`, free text gets a `sureness` too."""
         own_prompt = system_prompt_of(chat["messages"])
         is_seen = self.profile.has_seen(chat)
         chat = without_system_prompt(chat) if self._sets_aside else chat
         # A correction is trained as it is logged, so it needs the system prompt that the training rows have.
         chat = {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
-        reply = self._reply(chat, options, ranked=ranked)
+        if output and fills_schemas(self.answers):
+            conversion = own_conversion(self.answers, output, self.name)
+            reply = self._reply(
+                Chat(messages=chat["messages"]) if output.is_call else chat, options, None, ranked=ranked
+            )
+            reply.conversion = conversion
+        else:
+            reply = self._reply(chat, options, output, ranked=ranked)
         if not is_seen:
             reply.unseen_prompt = "set_aside" if self._sets_aside else "used"
             reply.set_aside = own_prompt if self._sets_aside else ""
         return reply
 
     @abstractmethod
-    def _reply(self, chat: Chat, options: Sampling, *, ranked: bool) -> "Reply": ...
+    def _reply(self, chat: Chat, options: Sampling, output: Output | None, *, ranked: bool) -> "Reply":
+        """`output` is given only to a version that writes free text."""
 
     @abstractmethod
     def refuse_control_tokens(self, text: str, param: str) -> None: ...
@@ -68,8 +83,13 @@ class Reply(ABC):
         self.set_aside = ""
         """Its text, if the model is not given it."""
         self.parts = Parts()
+        """The model's own answer."""
+        self.conversion: Conversion | None = None
+        self.sent = Parts()
+        """What the client gets, which is that after the conversion."""
         self.log_probability: float | None = None
-        """Of the whole answer, if that was chosen among labels."""
+        """Of the whole answer, if that was written under the version's own constraint."""
+        self.field_evidence: dict[str, FieldEvidence] = {}
         self.familiarity = 0.0
 
     @abstractmethod
@@ -84,21 +104,41 @@ class Reply(ABC):
     def token_counts(self) -> tuple[int, int]:
         """Of the prompt and of the answer."""
 
+    async def steps(self) -> AsyncGenerator[Parts]:
+        """What each step adds for the client. Only a whole answer can be converted."""
+        async with aclosing(self.stream()) as own:
+            async for parts in own:
+                if not self.conversion:
+                    self.sent += parts
+                    yield parts
+        if self.conversion:
+            self.sent = self.conversion(self.parts.content) if self.is_whole else self.parts
+            yield self.sent
+
     async def complete(self) -> None:
-        async with aclosing(self.stream()) as steps:
+        async with aclosing(self.steps()) as steps:
             async for _ in steps:
                 pass
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the model has ended the answer itself."""
+        return True
+
+    @property
     def finish_reason(self) -> str:
-        return "stop"
+        return "tool_calls" if self.sent.calls else "stop"
 
     @property
     def confidence(self) -> float | None:
-        """The chance that the answer is right. None for free text, and for a label that the request has cut short."""
+        """The chance that the answer is right. None for free text, and for an answer that was cut short."""
         if self.log_probability is None:
             return None
         return self.version.answers.confidence(self.parts.content, self.log_probability, self.familiarity)
+
+    @property
+    def field_confidence(self) -> dict[str, float]:
+        return self.version.answers.field_confidences(self.field_evidence)
 
     @property
     def out_of_scope(self) -> bool | None:
@@ -112,15 +152,16 @@ class Reply(ABC):
 
     def judgement(self) -> Json:
         """The fields that a reply has besides OpenAI's."""
-        own = {"confidence": self.confidence, "out_of_scope": self.out_of_scope}
+        own = {
+            "confidence": self.confidence,
+            "field_confidence": self.field_confidence or None,
+            "out_of_scope": self.out_of_scope,
+        }
         return {name: value for name, value in own.items() if value is not None}
 
-    def message(self) -> Json:
-        return {"role": "assistant", "content": None if self.parts.calls else ""} | self.parts.fields()
-
-    def usage(self) -> Json:
-        prompt, answer = self.token_counts()
-        return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+    def logged(self) -> Json:
+        """The message in the form that the version is trained on."""
+        return (self.parts if fills_schemas(self.version.answers) else self.sent).message()
 
 
 def logprob_entry(text: str, logprob: float | None) -> Json:

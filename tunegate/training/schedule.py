@@ -15,7 +15,7 @@ def auto_learning_rate(width: int) -> float:
 
 
 def planned_steps(settings: Train, epoch_steps: int) -> int:
-    steps = math.ceil(round(settings.epochs * epoch_steps, 6))
+    steps = math.ceil(round(settings.passes(epoch_steps) * epoch_steps, 6))
     return max(1, min(steps, settings.max_steps or steps))
 
 

@@ -100,6 +100,10 @@ class ChatFormat:
         """An answer without its reasoning and control tokens."""
         return self.control_token.sub("", after_thought(answer)).strip()
 
+    def takes_tools(self) -> bool:
+        fit = self._fit(Outline(tuple(map(MessageOutline, ("user", "assistant"))), has_tools=True))
+        return isinstance(fit, Fit) and not fit.lost
+
     def dialect(self) -> Dialect:
         """How the template takes a conversation that has a system prompt, and tools if it can take those."""
         system, user, result, answer = map(MessageOutline, ("system", "user", "tool", "assistant"))

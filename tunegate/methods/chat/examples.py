@@ -5,14 +5,12 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from tunegate.answers.base import Answers
 from tunegate.data.accounting import IDENTICAL_PAIR, RowError
 from tunegate.data.examples import Example, Rendered, Rendering, Shown
 from tunegate.data.shapes.dialects import TEMPLATED
 from tunegate.data.templates.chat import ChatFormat, RenderedTurn
 from tunegate.data.templates.dialect import TOOL_CALL, Outline, stand_in
 from tunegate.data.templates.template import RejectedError
-from tunegate.engine.completion import Choices, Request
 from tunegate.errors import InputError
 from tunegate.records import Chat, Message, Record, is_pair, shared_length, strings
 from tunegate.wording import quoted
@@ -68,11 +66,6 @@ class AnswerRenderer:
         rendered = self.render([{**chat, "tools": tools} if tools else chat for chat in chats])
         examples = (each.examples[0] for each in rendered if isinstance(each, Rendered))
         return [each.tokens[each.trained.index(True) :] for each in examples]
-
-    def decoding(self, answers: Answers) -> Request:
-        """How a version's answers are decoded, wherever that happens: a request that still lacks its prompt."""
-        labels = [Message(role="assistant", content=label) for label in answers.choices]
-        return Request([], 0, self.stops, choices=Choices(self.answer_tokens(labels)) if labels else None)
 
     @cached_property
     def stops(self) -> list[int]:

@@ -15,13 +15,15 @@ from peft import PeftModel
 from tunegate.data.examples import Example, Rendered, Rendering
 from tunegate.data.profile import without_system_prompt
 from tunegate.engine.choice import choose_batching
-from tunegate.engine.completion import Completion, Request
+from tunegate.engine.completion import Completion, Request, Token, log_probability
 from tunegate.engine.decoders import Batching
 from tunegate.engine.decoding import complete
+from tunegate.engine.grammar import Grammar
 from tunegate.fastpath.choice import choose_losses, with_row_tokens
 from tunegate.fastpath.losses import Losses, Model, on_the_host
 from tunegate.fastpath.packing import cut
 from tunegate.gate.metrics import Answer, Loss
+from tunegate.methods.chat.constraints import Constraints
 from tunegate.methods.chat.examples import AnswerRenderer, answer_limit
 from tunegate.methods.chat.planning import Work
 from tunegate.methods.scoring import ScoreJob, ScoreRequest
@@ -29,7 +31,7 @@ from tunegate.models.base import Base
 from tunegate.models.hardware import Device, choose_device
 from tunegate.models.loading import load_base
 from tunegate.models.precision import require_no_overflow, within_range
-from tunegate.records import Record, has_expected_answer, is_pair
+from tunegate.records import Record, has_expected_answer, is_pair, trained_turns
 from tunegate.training.distributed import SINGLE_PROCESS, ProcessGroup
 
 _LIKELIEST_TOKENS = 5
@@ -109,11 +111,12 @@ class _Turn:
 
     def can_be_written(self) -> bool:
         """Whether decoding allows the expected tokens, and would stop at the last of them and no sooner."""
-        request, (*body, last) = self.request, self.expected
-        is_allowed = request.choices is None or self.expected in request.choices
-        return (
-            is_allowed and last in request.stops and set(body).isdisjoint(request.stops) and len(body) < request.limit
-        )
+        completion = Completion(replace(self.request, alternatives=0))
+        for token in self.expected:
+            if completion.is_done or not completion.allows(token):
+                return False
+            completion.add(Token(token))
+        return self.expected[-1] in self.request.stops
 
 
 class _RenderedRequest:
@@ -124,7 +127,7 @@ class _RenderedRequest:
         self._records = request.read()
         if request.spec.sets_aside_system_prompt:
             self._records = {id_: without_system_prompt(record) for id_, record in self._records.items()}
-        self._decoding = renderer.decoding(request.spec.answers)
+        self._constraints = Constraints(renderer, request.spec.answers)
         self._examples = {
             id_: result.examples
             for id_, result in zip(self._records, renderer.render([*self._records.values()]), strict=True)
@@ -174,8 +177,13 @@ class _RenderedRequest:
             tokens = done.ids if done else turn.expected
             text, expected = (chat.visible(decode(each)) for each in (tokens, turn.expected))
             found = Answer(text=text, expected=expected, stopped=tokens[-1] in turn.request.stops)
-            if done and turn.request.choices:
-                found["log_probability"] = turn.request.choices.log_probability(done.tokens)
+            if done and (constraint := turn.request.constraint):
+                found["log_probability"] = log_probability(done.tokens)
+                if isinstance(constraint, Grammar):
+                    found["text"], found["fields"] = (
+                        constraint.text(done.tokens),
+                        constraint.field_evidence(done.tokens),
+                    )
             return found
 
         for id_, own in turns.items():
@@ -195,14 +203,16 @@ class _RenderedRequest:
         return self._examples[id_][: -1 if is_pair(self._records[id_]) else None]
 
     def _turns(self, id_: int) -> list[_Turn]:
-        turns, choices = [], self._decoding.choices
-        for example in [] if "text" in self._records[id_] else self._chosen_examples(id_):
-            for trained, start, end in example.spans():
-                if trained:
-                    wanted = answer_limit(self._max_new_tokens, choices.longest if choices else end - start)
-                    limit = min(wanted, self.request.spec.rendering.max_length - start)
-                    request = replace(self._decoding, prompt=example.tokens[:start], limit=limit)
-                    turns.append(_Turn(request, example.tokens[start:end]))
+        turns, choices, record = [], self._constraints.choices, self._records[id_]
+        examples = [] if "text" in record else self._chosen_examples(id_)
+        spans = [(each.tokens, start, end) for each in examples for trained, start, end in each.spans() if trained]
+        for (tokens, start, end), messages in zip(spans, trained_turns(record), strict=False):
+            wanted = answer_limit(self._max_new_tokens, choices.longest if choices else end - start)
+            limit = min(wanted, self.request.spec.rendering.max_length - start)
+            constraint = self._constraints.own(messages[:-1])
+            turns.append(
+                _Turn(Request(tokens[:start], limit, self._renderer.stops, constraint=constraint), tokens[start:end])
+            )
         return turns
 
 

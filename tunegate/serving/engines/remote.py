@@ -1,22 +1,25 @@
-"""What the engines in other processes share: a stream of events over HTTP, and choosing a label fork by fork."""
+"""What the engines in other processes share: a stream of events over HTTP, and holding it to a constraint."""
 
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
 import httpx
 
+from tunegate.answers.schemas import without_marks
 from tunegate.engine.completion import Completion, Request, Token
+from tunegate.engine.grammar import Grammar
 from tunegate.errors import TransientError, brief
-from tunegate.serving.protocol import Json
+from tunegate.serving.protocol import ApiError, Json
 from tunegate.wording import excerpt
 
 TIMEOUT = httpx.Timeout(600, connect=5)
 UNLIMITED = httpx.Limits(max_connections=None, keepalive_expiry=2)  # both servers close an idle connection after 5 s
+_MOST_LISTED, _MOST_TRIES, _BANNED = 1024, 64, -100
 
 
 class RefusedError(TransientError):
@@ -31,25 +34,69 @@ class RemoteEngine(ABC):
     context: float = math.inf
 
     @abstractmethod
-    def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
-        """With `allowed`, only those tokens may be written, and each comes with its log-probability."""
+    def stream(self, request: Request, allowed: list[int] | None, schema: Json | None = None) -> AsyncGenerator[Token]:
+        """With `allowed`, only those tokens may be written. The request's own constraint and penalties are not sent."""
 
     async def generate(self, request: Request) -> AsyncGenerator[Token]:
-        if not request.choices:
-            async with aclosing(self.stream(request, None)) as tokens:
-                async for token in tokens:
-                    yield token
-            return
-        completion = Completion(request)
-        while not completion.is_done:  # the server has the prompt in its cache from the second fork on
-            seed = None if request.seed is None else request.seed % 2**31 + len(completion.ids)
-            step = replace(request, prompt=request.prompt + completion.ids, limit=1, seed=seed)
-            written = [token async for token in self.stream(step, completion.allowed)]
-            if len(written) != 1 or written[0].id not in (completion.allowed or ()) or written[0].logprob is None:
-                raise TransientError(f"{self.server} did not choose among the labels' tokens.")
-            completion.add(written[0])
-        for token in completion.tokens:
-            yield token
+        is_plain = not (request.constraint or request.has_penalties)
+        async with aclosing(self.stream(request, None) if is_plain else self._checked(request)) as tokens:
+            async for token in tokens:
+                yield token
+
+    async def _checked(self, request: Request) -> AsyncGenerator[Token]:
+        """The answer that the built-in engine would give.
+
+        A server takes a JSON schema, but knows neither the spacing nor which fields are copied. So it writes until it
+        breaks those rules, if ever. From there on, and for labels, it is asked for one token at a time.
+        """
+        completion, sent = Completion(request), 0
+        if isinstance(grammar := request.constraint, Grammar) and not request.has_penalties:
+            opening = grammar.frame.opening if request.alternatives is None else []
+            whole = replace(
+                request,
+                prompt=request.prompt + opening,
+                limit=request.limit - len(opening),
+                alternatives=request.alternatives or 0,
+            )
+            written = len(opening)
+            with suppress(RefusedError, ApiError):  # a schema that it cannot compile. Any other fault recurs below
+                async with aclosing(self.stream(whole, None, without_marks(grammar.form.schema))) as tokens:
+                    async for token in tokens:
+                        if written == len(completion.ids) and not completion.is_done and completion.allows(token.id):
+                            completion.add(token)
+                        if completion.ids[written : written + 1] != [token.id] or completion.is_done:
+                            break
+                        written += 1
+                        for own in completion.tokens[sent:]:
+                            sent += 1
+                            yield own
+        while sent < len(completion.tokens) or not completion.is_done:
+            if sent == len(completion.tokens):
+                completion.add(await self._next_token(completion))
+            sent += 1
+            yield completion.tokens[sent - 1]
+
+    async def _next_token(self, completion: Completion) -> Token:
+        """Where too many tokens are allowed to list them, one that is not is banned, and the server is asked again."""
+        request, allowed = completion.request, completion.allowed
+        listed = allowed.tolist() if allowed is not None and len(allowed) <= _MOST_LISTED else None
+        biases = dict(completion.biases())
+        for _ in range(_MOST_TRIES):
+            step = replace(
+                request,
+                prompt=request.prompt + completion.ids,
+                limit=1,
+                seed=None if request.seed is None else request.seed % 2**31 + len(completion.ids),
+                alternatives=request.alternatives or 0,
+                logit_bias=biases,
+            )
+            written = [token async for token in self.stream(step, listed)]
+            if len(written) == 1 and completion.allows(written[0].id) and written[0].logprob is not None:
+                return written[0]
+            if listed or len(written) != 1:
+                break
+            biases[written[0].id] = _BANNED
+        raise TransientError(f"{self.server} did not choose among the tokens that are allowed.")
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Any]:
         """The events of a stream. Callers return at the last one, so reaching the end means that it was cut short."""

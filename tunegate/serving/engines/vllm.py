@@ -16,7 +16,7 @@ from tunegate.errors import InputError, TransientError, brief
 from tunegate.methods.scoring import ModelSpec
 from tunegate.registry.version import KnownScores
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RefusedError, RemoteEngine
-from tunegate.serving.protocol import ApiError
+from tunegate.serving.protocol import ApiError, Json
 from tunegate.store.files import digest_files
 from tunegate.wording import redacted
 
@@ -43,13 +43,15 @@ class VllmEngine(RemoteEngine):
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
         self.http = httpx.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT, limits=UNLIMITED)
 
-    async def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
+    async def stream(
+        self, request: Request, allowed: list[int] | None, schema: Json | None = None
+    ) -> AsyncGenerator[Token]:
         for may_reload in (True, False):
             async with self._loading:
                 if not self._is_loaded:
                     await self._load()
             try:
-                async with aclosing(self._complete(request, allowed)) as tokens:
+                async with aclosing(self._complete(request, allowed, schema)) as tokens:
                     async for token in tokens:
                         yield token
                 return
@@ -60,7 +62,9 @@ class VllmEngine(RemoteEngine):
                     raise
                 self._is_loaded = False  # vLLM was restarted, or another endpoint has unloaded the adapter
 
-    async def _complete(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
+    async def _complete(
+        self, request: Request, allowed: list[int] | None, schema: Json | None = None
+    ) -> AsyncGenerator[Token]:
         body = _UNCHANGED | {
             "model": self._name,
             "prompt": request.prompt,
@@ -70,7 +74,9 @@ class VllmEngine(RemoteEngine):
             "seed": request.seed,
             "stop_token_ids": list(request.stops),
             "allowed_token_ids": allowed,
-            "logprobs": (request.alternatives or 0) if allowed else request.alternatives,
+            "structured_outputs": schema and {"json": schema},
+            "logit_bias": {str(token): bias for token, bias in request.logit_bias.items()} or None,
+            "logprobs": request.alternatives,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
