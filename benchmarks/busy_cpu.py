@@ -1,4 +1,4 @@
-"""Seconds a step of the demo, on an idle machine and beside a busy process."""
+"""Seconds a step of the example sft, on an idle machine and beside a busy process."""
 
 import argparse
 import json

@@ -12,7 +12,7 @@ import workloads
 class Replay:
     def __init__(self, folder: Path) -> None:
         self.folder, self.export, self.wrong = folder, folder / "export.csv", 0
-        workloads.write_config(folder, "weeks", data={"source": self.export.name})
+        workloads.write_config(folder, "weeks", data={"source": self.export.name}, train={"epochs": 2})
 
     def call(self, *arguments: str) -> dict:
         return workloads.call(self.folder, arguments[0], "weeks", *arguments[1:])

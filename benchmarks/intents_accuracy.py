@@ -36,7 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source = workloads.write_pairs(Path(folder) / "rows.csv", workload.rows)
         data = {"source": source, "system_prompt": workload.system_prompt}
-        config = workloads.write_config(Path(folder), "intents", data=data)
+        config = workloads.write_config(Path(folder), "intents", data=data, train={"epochs": 2})
         started = time.perf_counter()
         outcome = tunegate.run("intents", config=config)
         print(f"{outcome.sentence()} The run took {time.perf_counter() - started:.0f} s. {outcome.training}")

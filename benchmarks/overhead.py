@@ -49,8 +49,8 @@ def main() -> None:
         "An empty flow": empty,
         "An empty flow, on a new database": first_empty,
         "A skipped run": skipped,
-        "The demo, on new databases": demo,
-        "The demo, less the tasks train and evaluate": demo - tasks["train"] - tasks["evaluate"],
+        "The example sft, on new databases": demo,
+        "The example sft, less the tasks train and evaluate": demo - tasks["train"] - tasks["evaluate"],
         "The task train, less its optimizer steps": tasks["train"] - steps,
         "The task evaluate": tasks["evaluate"],
     }

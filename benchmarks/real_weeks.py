@@ -13,7 +13,8 @@ from tunegate.config.loading import Config
 
 def play(train: Path, test: Path, weeks: int, settings: list[str], folder: Path) -> None:
     rows, unseen = draw_rows(*map(workloads.read_banking77, (train, test)), np.random.default_rng(0))
-    pipeline = Config(workloads.write_config(folder, "weeks", data={"source": "rows.csv"})).pipeline("weeks")
+    config = workloads.write_config(folder, "weeks", data={"source": "rows.csv"}, train={"epochs": 2})
+    pipeline = Config(config).pipeline("weeks")
     test_rows = workloads.write_pairs(folder / "test.csv", unseen)
     truth, served = [], []
     print("| Week | Rows | Its version | Outcome | Undecided | Champion | Its accuracy | Why |\n" + "|---" * 8 + "|")

@@ -35,7 +35,7 @@ def play(options: argparse.Namespace, folder: Path) -> None:
     random.Random(0).shuffle(rows)
     weekly, full = folder / "weekly", folder / "full"
     weekly.mkdir(parents=True, exist_ok=True)
-    settings = {"data": {"source": "rows.csv"}, "train": {"replay": options.replay}, "gate": OPEN_GATE}
+    settings = {"data": {"source": "rows.csv"}, "train": {"epochs": 2, "replay": options.replay}, "gate": OPEN_GATE}
     workloads.write_config(weekly, "weeks", start_from="champion", **settings)
     workloads.write_pairs(weekly / "test.csv", rows[-options.test_rows :])
     print(

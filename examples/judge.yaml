@@ -6,6 +6,7 @@ pipelines:
       source: examples/replies.csv
       columns: {prompt: message, completion: reply}
       system_prompt: You answer an online shop's customers.
+    train: {epochs: 2}
     gate:
       metric: judge
       judge:

@@ -7,6 +7,7 @@ pipelines:
       columns: {prompt: message, completion: intent}
       system_prompt: You route an online shop's support messages. Answer with the intent alone.
     train:
+      epochs: 2
       candidates:
         - {learning_rate: 0.000002}
         - {learning_rate: 0.00002}

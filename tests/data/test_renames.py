@@ -8,6 +8,7 @@ import tiny
 from projects import exchange, support_rows
 
 from tunegate import InputError
+from tunegate.answers.renaming import Renaming
 from tunegate.answers.spelling import label_key
 from tunegate.data.columns.layouts import Precedent
 from tunegate.data.ingest import ingest
@@ -85,7 +86,9 @@ def test_a_key_is_renamed_at_any_depth_and_nothing_else_changes(project):
     answer = '{{"{key}":{n}.50, "note":"party_size", "more":[{{"{key}" : "\\"party_size\\": é"}}]}}'
     rows = [row | {"completion": answer.format(key="party_size", n=n)} for n, row in enumerate(ROWS)]
     found = project.records(project.write("t.jsonl", rows), data__rename={"party_size": "people"})
-    assert list(map(answer_of, found)) == [answer.format(key="people", n=n) for n in range(160)]
+    tidy = answer.replace(" : ", ":").replace('":', '": ').replace(":  ", ": ")
+    assert list(map(answer_of, found)) == [tidy.format(key="people", n=n) for n in range(160)]
+    assert Renaming({"party_size": "people"})(rows[0]["completion"]) == answer.format(key="people", n=0)
 
 
 @pytest.mark.parametrize("names", [{"fruit": "animal", "animal": "fruit"}, {"fruit": "Animal", "animal": "beast"}])

@@ -1,4 +1,4 @@
-"""The shipped example on the real model, which is downloaded."""
+"""The shipped examples on the real model, which is downloaded."""
 
 import json
 
@@ -42,3 +42,17 @@ def test_the_example_is_promoted_routes_new_messages_also_in_llama_cpp_and_is_th
     ]
 
     assert run() == (0, "skipped", 1, 1)
+
+
+def test_the_demo_turns_new_messages_into_json_and_classifies_them(tmp_path, on_shared_prefect):
+    project = Project(tmp_path)
+    assert project.cli("init", "--example", "extract").returncode == 0
+    for name in ("tickets", "support"):
+        assert json.loads(project.cli("run", name, "--json").stdout)["outcome"] == "promoted"
+    typed = "The lamp from order 5512 flickers.\nPlease cancel order 8046.\nI forgot my password."
+    assert list(map(json.loads, project.cli("chat", "tickets", typed=typed).stdout.splitlines())) == [
+        {"order": "5512", "item": "lamp"},
+        {"order": "8046", "item": None},
+        {"order": None, "item": None},
+    ]
+    assert project.cli("chat", "support", typed=typed).stdout.split()[1:] == ["cancel_order", "account_access"]

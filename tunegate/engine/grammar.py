@@ -75,11 +75,12 @@ class Grammar:
 
     def text(self, tokens: Sequence[Token]) -> str:
         """An answer without its frame."""
-        return b"".join(self._spelt(tokens)).decode(errors="replace").strip()
+        return self.vocabulary.decode_bytes([each.id for each in self._inside(tokens)]).decode(errors="replace").strip()
 
     def field_evidence(self, tokens: Sequence[Token]) -> dict[str, FieldEvidence]:
         """Each chosen token counts for the first field that is not complete where it starts."""
-        spelt = self._spelt(tokens)
+        tokens = self._inside(tokens)
+        spelt = [self.vocabulary.decode_bytes([each.id]) for each in tokens]
         text = b"".join(spelt).decode(errors="replace")
         if not (values := fields_of(text)):
             return {}
@@ -89,10 +90,10 @@ class Grammar:
         sums = np.bincount(owners, [0 if each.is_forced else each.logprob or 0 for each in tokens], len(paths))
         return {path: FieldEvidence(is_null(values[path]), float(own)) for path, own in zip(paths, sums, strict=True)}
 
-    def _spelt(self, tokens: Sequence[Token]) -> list[bytes]:
-        ids, closing = [token.id for token in tokens], self.frame.closing
-        inside = range(len(self.frame.opening), len(ids) - (len(closing) if ids[-len(closing) :] == closing else 0))
-        return [self.vocabulary.decode_bytes([token]) if at in inside else b"" for at, token in enumerate(ids)]
+    def _inside(self, tokens: Sequence[Token]) -> Sequence[Token]:
+        closing = self.frame.closing
+        is_closed = [each.id for each in tokens[-len(closing) :]] == closing
+        return tokens[len(self.frame.opening) : -len(closing) if is_closed else None]
 
 
 class _Parsing:

@@ -214,6 +214,8 @@ class Generation(Reply):
         A token's text depends on the one before it, and may be part of a character, so a few are decoded at once.
         """
         if self._grammar:
+            if not is_last and self.tokens[-1].is_forced:  # it may be a part of the frame
+                return ""
             text = self._grammar.text(self.tokens).rstrip("" if is_last else "\ufffd")
             new, self._decoded = text[self._decoded :], max(self._decoded, len(text))
             return new

@@ -26,7 +26,6 @@ from tunegate.export.gguf.serving import write_adapter, write_base
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import Base
 from tunegate.serving.engines.remote import TIMEOUT, UNLIMITED, RemoteEngine
-from tunegate.serving.protocol import Json
 from tunegate.store.cache import cache_key
 from tunegate.store.files import digest, remove
 from tunegate.store.home import Home
@@ -43,6 +42,8 @@ _running: dict[Hashable, "_Server"] = {}
 
 
 class LlamaCppEngine(RemoteEngine):
+    """Its file has numbers for tokens, which llama.cpp's own grammars cannot read. So a constraint comes as biases."""
+
     server = _SERVER
 
     def __init__(self, spec: ModelSpec, home: Home) -> None:
@@ -63,9 +64,7 @@ class LlamaCppEngine(RemoteEngine):
         transport = httpx.AsyncHTTPTransport(uds=self._server.address, limits=UNLIMITED, verify=False)
         self.http = httpx.AsyncClient(base_url="http://localhost", transport=transport, timeout=TIMEOUT)
 
-    async def stream(
-        self, request: Request, allowed: list[int] | None, schema: Json | None = None
-    ) -> AsyncGenerator[Token]:
+    async def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
         alternatives = request.alternatives or 0
         biases = {**request.logit_bias} | {
             token: _FAVOURED + request.logit_bias.get(token, 0) for token in allowed or []
@@ -79,7 +78,7 @@ class LlamaCppEngine(RemoteEngine):
             "seed": -1 if request.seed is None else request.seed % (2**32 - 1),
             "logit_bias": list(biases.items()),
             "n_probs": 0 if request.alternatives is None else max(1, alternatives),
-        } | ({"json_schema": schema} if schema else {})
+        }
         async with (
             self._server.slot(self._adapter, len(request.prompt) + request.limit) as scales,
             aclosing(self.events("/completion", body | {"lora": scales})) as events,

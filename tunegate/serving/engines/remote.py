@@ -34,8 +34,12 @@ class RemoteEngine(ABC):
     context: float = math.inf
 
     @abstractmethod
-    def stream(self, request: Request, allowed: list[int] | None, schema: Json | None = None) -> AsyncGenerator[Token]:
+    def stream(self, request: Request, allowed: list[int] | None) -> AsyncGenerator[Token]:
         """With `allowed`, only those tokens may be written. The request's own constraint and penalties are not sent."""
+
+    def under_schema(self, request: Request, schema: Json) -> AsyncGenerator[Token] | None:
+        """None if the server cannot hold an answer to a JSON schema."""
+        return None
 
     async def generate(self, request: Request) -> AsyncGenerator[Token]:
         is_plain = not (request.constraint or request.has_penalties)
@@ -44,37 +48,38 @@ class RemoteEngine(ABC):
                 yield token
 
     async def _checked(self, request: Request) -> AsyncGenerator[Token]:
-        """The answer that the built-in engine would give.
-
-        A server takes a JSON schema, but knows neither the spacing nor which fields are copied. So it writes until it
-        breaks those rules, if ever. From there on, and for labels, it is asked for one token at a time.
-        """
+        """The answer that the built-in engine would give. The server is asked only where the model has a choice."""
         completion, sent = Completion(request), 0
-        if isinstance(grammar := request.constraint, Grammar) and not request.has_penalties:
-            opening = grammar.frame.opening if request.alternatives is None else []
-            whole = replace(
-                request,
-                prompt=request.prompt + opening,
-                limit=request.limit - len(opening),
-                alternatives=request.alternatives or 0,
-            )
-            written = len(opening)
-            with suppress(RefusedError, ApiError):  # a schema that it cannot compile. Any other fault recurs below
-                async with aclosing(self.stream(whole, None, without_marks(grammar.form.schema))) as tokens:
-                    async for token in tokens:
-                        if written == len(completion.ids) and not completion.is_done and completion.allows(token.id):
-                            completion.add(token)
-                        if completion.ids[written : written + 1] != [token.id] or completion.is_done:
-                            break
-                        written += 1
-                        for own in completion.tokens[sent:]:
-                            sent += 1
-                            yield own
-        while sent < len(completion.tokens) or not completion.is_done:
-            if sent == len(completion.tokens):
-                completion.add(await self._next_token(completion))
-            sent += 1
-            yield completion.tokens[sent - 1]
+        async with aclosing(self._proposed(completion)) as proposed:
+            while sent < len(completion.tokens) or not completion.is_done:
+                if sent == len(completion.tokens):
+                    completion.add(await anext(proposed, None) or await self._next_token(completion))
+                sent += 1
+                yield completion.tokens[sent - 1]
+
+    async def _proposed(self, completion: Completion) -> AsyncGenerator[Token]:
+        """The next tokens, from one request with the JSON schema, for as long as they keep to the grammar.
+
+        They may not, since the server knows neither the spacing nor which fields are copied.
+        """
+        request, grammar = completion.request, completion.request.constraint
+        if not isinstance(grammar, Grammar) or request.has_penalties:
+            return
+        written = grammar.frame.opening[:]
+        if completion.ids[: len(written)] != written:  # their log-probabilities are wanted
+            return
+        rest = replace(request, prompt=request.prompt + written, limit=request.limit - len(written))
+        rest = replace(rest, alternatives=request.alternatives or 0)
+        if not (stream := self.under_schema(rest, without_marks(grammar.form.schema))):
+            return
+        with suppress(RefusedError, ApiError):  # a schema that it cannot compile. Any other fault will recur
+            async with aclosing(stream) as tokens:
+                async for token in tokens:
+                    if len(written) == len(completion.ids) and completion.allows(token.id):
+                        yield token
+                    written.append(token.id)
+                    if completion.ids[: len(written)] != written:
+                        return
 
     async def _next_token(self, completion: Completion) -> Token:
         """Where too many tokens are allowed to list them, one that is not is banned, and the server is asked again."""

@@ -62,6 +62,9 @@ class VllmEngine(RemoteEngine):
                     raise
                 self._is_loaded = False  # vLLM was restarted, or another endpoint has unloaded the adapter
 
+    def under_schema(self, request: Request, schema: Json) -> AsyncGenerator[Token]:
+        return self.stream(request, None, schema)
+
     async def _complete(
         self, request: Request, allowed: list[int] | None, schema: Json | None = None
     ) -> AsyncGenerator[Token]:
