@@ -2,17 +2,20 @@
 
 import json
 import random
+from decimal import Decimal
 
 import bookings
 import numpy as np
 import pytest
 
+from tunegate.answers.inferred_schemas import numbers_in
 from tunegate.answers.json_objects import JsonObjects
 from tunegate.answers.renaming import Renaming
 from tunegate.answers.schemas import SchemaError, described, fault_finder, normal_form, schema_fields
 from tunegate.answers.spelling import field_ends
 from tunegate.answers.value_scores import ValueScores
 from tunegate.errors import InputError
+from tunegate.gate.scores import Predictions
 
 SCHEMA = {
     "type": "object",
@@ -44,6 +47,54 @@ def test_the_schema_is_inferred_with_its_values_and_copies():
         "word": "string copied from the prompt",
         "people": "integer copied from the prompt or null",
     }
+
+
+@pytest.mark.parametrize(
+    ("prompt", "value", "expected"),
+    [
+        ("on day {n}", lambda n: f'"2026-03-{n % 9 + 1:02}"', "string"),
+        ("at {n}", lambda n: f'"{n % 5 + 5}pm"', "string"),
+        ("in dollars {n}", lambda n: '"USD"', "string"),
+        ("urgent {n}", lambda n: f'"P{n % 3}"', 'one of "P0", "P1", "P2"'),
+        ("pick a, b, c, d or e: {n}", lambda n: f'"{"abcde"[n % 5]}"', 'one of "a", "b", "c", "d", "e"'),
+        ("costs ${n}", lambda n: f"{n}.00", "number copied from the prompt"),
+        ("for {n}", lambda n: f"{n}.0", "integer copied from the prompt"),
+        ("costs 1,{n}00.50", lambda n: f"1{n}00.5" if n < 10 else "null", "number copied from the prompt or null"),
+        ("id x{n}", lambda n: f'"x{n}"' if n % 3 else '"N/A"', 'string copied from the prompt or one of "N/A"'),
+        ("id x{n}", lambda n: f'[{{"id": "x{n}"}}]', "list of (id: string copied from the prompt)"),
+    ],
+)
+def test_a_field_is_held_only_to_what_later_rows_will_keep_to(prompt, value, expected):
+    rows = [{"prompt": prompt.format(n=n), "completion": f'{{"a": {value(n)}}}'} for n in range(60)]
+    assert fields(bookings.learnt(rows)) == {"a": expected}
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("$1,200.50", "1200.5"),
+        ("1.200,50 €", "1200.5"),
+        ("12,50 EUR", "12.5"),
+        ("1\u202f200", "1200"),
+        ("CHF 1'200", "1200"),
+        ("₹1,20,000", "120000"),
+        ("$.99", "0.99"),
+        ("sizes 38,400", "400"),
+        ("a table for Two", "2"),
+        ("４名", "4"),
+        ("٤٢", "42"),
+        ("-3 degrees", "-3"),
+    ],
+)
+def test_a_number_is_in_the_prompt_however_that_writes_it(text, number):
+    assert Decimal(number) in numbers_in(text)
+    assert Decimal(number) + 7 not in numbers_in(text)
+
+
+def test_usual_keys_stay_beside_many_rare_ones():
+    rows = [{"prompt": "a", "completion": {"age": n} | ({f"note{n}": "x"} if n % 2 else {})} for n in range(40)]
+    schema = bookings.learnt(rows).json_schema
+    assert (schema["required"], schema["additionalProperties"]) == (["age"], {"type": "string"})
 
 
 def test_a_value_or_key_of_one_person_is_not_in_the_schema():
@@ -83,10 +134,26 @@ def test_a_stray_key_or_type_is_dropped_and_many_are_refused(project, change, wo
 
 
 @pytest.mark.parametrize(
+    ("usual", "stray"),
+    [
+        (lambda n: {"people": n % 9}, lambda n: {"party_size": n % 9}),
+        (lambda n: {"date": f"d{n % 7}", "people": n % 9}, lambda n: {"day": f"d{n % 7}", "party_size": n % 9}),
+        (lambda n: {"people": n % 9} if n % 4 else {"time": "7pm"}, lambda n: {"party_size": n % 9}),
+    ],
+)
+def test_a_stray_key_is_known_by_its_values(project, usual, stray):
+    rows = [{"prompt": f"row {n}", "completion": (stray if n < 40 else usual)(n)} for n in range(300)]
+    with pytest.raises(InputError, match="stands where other rows have"):
+        project.ingest(project.write("a.jsonl", rows), data__answers="json")
+
+
+@pytest.mark.parametrize(
     "answer",
     [
         lambda n: {"kind": "mail", "email": f"a{n}"} if n % 4 else {"kind": "call", "phone": f"{n}"},
         lambda n: {"name": "age", "value": n} if n % 4 else {"name": "city", "value": f"c{n}"},
+        lambda n: {"name": f"n{n}"} | ({"email": f"a{n}@b.example"} if n % 4 else {"phone": f"555 {n}"}),
+        lambda n: {"person": f"p{n}"} if n % 4 else {"company": f"c{n}"},
         lambda n: {"result": n} if n % 4 else {"error": f"e{n}"},
         lambda n: {"id": n} | ({"a": n} if n % 4 else {}) | ({"b": n} if n % 16 == 0 else {}),
         lambda n: {"price": n + (0.5 if n % 9 == 0 else 0)},
@@ -171,6 +238,27 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):
         normal_form(schema)
 
 
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "string", "format": "date-time"}, "2026-03-01T10:00:00", "2026-13-01T10:00:00Z"),
+        ({"type": "string", "format": "time"}, "19:30", "7pm"),
+        ({"type": "number", "multipleOf": 0.01}, 19.99, 0.005),
+        ({"type": "string", "format": "email", "pattern": "^(?!x).*$"}, "a@b.example", "a"),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
+        ({"type": "object", "properties": {}}, {}, {"a": 1}),
+    ],
+)
+def test_a_schema_means_what_pydantic_and_zod_mean_by_it(schema, right, wrong):
+    fault = fault_finder(normal_form(schema))
+    assert (fault(right), bool(fault(wrong))) == (None, True)
+
+
+def test_a_new_key_inside_a_list_is_named():
+    rows = [{"prompt": "a", "completion": {"items": [{"qty": n}]}} for n in range(9)]
+    assert bookings.learnt(rows).correction({"items": [{"qyt": 2, "qty": 1}]}).new_keys == ("items.qyt",)
+
+
 def test_erased_text_leaves_the_schema():
     kept = bookings.learnt(bookings.rows(200)).without(lambda text: text in ("fruit", "people"))
     assert fields(kept) == {"topic": 'one of "animal", "colour"', "word": "string copied from the prompt"}
@@ -186,6 +274,24 @@ def test_a_right_null_earns_nothing_and_each_item_of_a_list_counts():
     assert [each.value for each in scores[1:]] == pytest.approx([3 / 5, 3 / 5, 3 / 5])
     assert ValueScores.by_field(expected, given)["c"].recall.value == 0.5
     assert JsonObjects().commonest(np.array([*expected, expected[1]], object)) == expected[1]
+
+
+@pytest.mark.parametrize(
+    ("expected", "given", "f1"),
+    [
+        ([{"n": "a", "q": 1}, {"n": "b", "q": 2}], [{"n": "b", "q": 2}, {"q": 1, "n": "a"}], 1),
+        ([{"n": "a", "q": 1}, {"n": "b", "q": 2}], [{"n": "a", "q": 2}, {"n": "b", "q": 1}], 1 / 2),
+        ([{"n": "a", "q": 1}, {"n": "b", "q": 2}], [{"n": "b", "q": 3}], 1 / 3),
+        ([{"n": "a", "q": None}], [{"n": "a"}], 1),
+        ([{"n": None}, "a"], [{"n": None}, "b"], 0),
+        (["a"], ["a"] * 9, 1 / 5),
+    ],
+)
+def test_the_items_of_lists_are_paired_and_their_fields_count(expected, given, f1):
+    wanted, own = (np.array([json.dumps({"items": each})], object) for each in (expected, given))
+    assert ValueScores.overall(wanted, own).f1.value == pytest.approx(f1)
+    gated = Predictions(wanted, {"candidate": own}, JsonObjects().compared).counts("candidate", "field_f1")
+    assert gated[0, 0, 0] / gated[0, 1, 0] == pytest.approx(f1)
 
 
 def test_the_interval_of_f1_covers_the_truth():

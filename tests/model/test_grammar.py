@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tunegate.answers.json_objects import JsonObjects
-from tunegate.answers.schemas import COPIED, fault_finder
+from tunegate.answers.schemas import COPIED, JsonForm, fault_finder
 from tunegate.data.examples import Rendering
 from tunegate.engine.batching import Batcher
 from tunegate.engine.completion import Completion, Request, Token, log_probability
@@ -114,6 +114,30 @@ def test_forced_tokens_and_drafts_give_the_plain_answer_in_fewer_passes(asking, 
     without_drafts = sum(served(model, [each])[1] for each in requests)
     assert without_drafts < sum(map(len, expected)) / 2
     assert sum(passes for _, passes in alone) <= without_drafts - (5 if for_null > 0 else 0)
+
+
+def answering(asking, text, schema):
+    _, request, _ = asking
+    shape = {"type": "object", "properties": {"a": schema}, "required": ["a"], "additionalProperties": False}
+    asked = request(text)
+    return replace(asked, constraint=replace(asked.constraint, form=JsonForm(shape)))
+
+
+@pytest.mark.parametrize(
+    ("written", "is_allowed"), [("1200.5", True), ("1200.50", True), ("20.00", True), ("21", False)]
+)
+def test_a_copied_number_may_be_written_as_the_rows_write_it(asking, written, is_allowed):
+    grammar = answering(asking, "$1,200.50 and $20", {"type": "number", COPIED: "numbers"}).constraint
+    assert (
+        grammar.matcher.deep_copy().consume_tokens(grammar.vocabulary.tokenize_str(f'{{"a": {written}}}')) == is_allowed
+    )
+
+
+def test_the_only_number_in_a_prompt_is_not_taken_as_certain(asking):
+    asked = answering(asking, "for a couple at 7", {"type": "integer", COPIED: "numbers"})
+    for [done] in (served(asking[0], [asked])[0], complete(asking[0], InTrees(512, 10_000), [asked])):
+        assert asked.constraint.text(done.tokens) == '{"a": 7}'
+        assert log_probability(done.tokens) < -1
 
 
 def test_a_long_prompt_has_a_grammar(asking):

@@ -20,7 +20,7 @@ from tunegate.evaluation.evaluator import Evaluator
 from tunegate.records import record_of, serialize
 from tunegate.registry.registry import Registry
 from tunegate.registry.store import CHAMPION, Store
-from tunegate.serving import completions, intake
+from tunegate.serving import completions, intake, wire
 from tunegate.serving.engines import builtin
 from tunegate.serving.protocol import ApiError, ChatRequest, parse
 from tunegate.store import tables
@@ -155,8 +155,8 @@ def test_free_text_is_what_transformers_writes_whole_or_streamed(both):
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"temperature": "hot"}, 400, "temperature"),
-        ({"n": 2}, 400, "n is not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "not supported"),
+        ({"n": 200}, 400, "n: "),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format"),
         ({"max_token": 5}, 400, "max_token is not"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
     ],
@@ -349,7 +349,7 @@ def test_stalled_uploads_share_a_budget_and_end(both, monkeypatch):
 def test_a_client_that_stops_reading_loses_its_slot(both, monkeypatch):
     _, served = both
     monkeypatch.setattr(completions, "_SENDING_SECONDS", 0.5)
-    monkeypatch.setattr(completions, "as_event", lambda event: b" " * 2**20)  # which soon fills the system's buffers
+    monkeypatch.setattr(wire, "as_event", lambda event: b" " * 2**20)  # which soon fills the system's buffers
     before = served.metric(r'requests_total\S*status="499"')
     with opened(served, json.dumps({"model": FREE, "messages": MESSAGES, "max_tokens": 200, "stream": True})):
         wait_for(lambda: served.metric(r'requests_total\S*status="499"') == before + 1, 60)

@@ -187,7 +187,10 @@ def test_litellm(served, monkeypatch):
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == whole
     assert Booking.model_validate_json(whole) == RIGHT
     forced = litellm.completion(
-        **asked, messages=MESSAGE, tools=[tool("a", Topic.model_json_schema())], tool_choice="required"
+        **asked,
+        messages=MESSAGE,
+        tools=[tool("give_up", having()), tool("a", Topic.model_json_schema())],
+        tool_choice="required",
     )
     assert forced.choices[0].message.tool_calls[0].function.arguments == '{"topic": "fruit"}'
 
@@ -197,7 +200,10 @@ def test_litellm(served, monkeypatch):
     [
         (having(word={"type": "string"}, topic={"type": "string"}), '{"word": "apple", "topic": "fruit"}'),
         (having(["word"], word={}, people={"type": "number"}), '{"word": "apple"}'),
-        (having(booking=having(people={"type": ["number", "null"]})), '{"booking": {"people": null}}'),
+        (
+            having(booking=having(topic={}, word={}, people={"type": ["number", "null"]})),
+            '{"booking": {"topic": "fruit", "word": "apple", "people": null}}',
+        ),
     ],
 )
 def test_a_request_may_ask_for_some_fields(served, schema, expected):
@@ -208,6 +214,10 @@ def test_a_request_may_ask_for_some_fields(served, schema, expected):
     ("schema", "status", "words"),
     [
         (having(word={}, phone={"type": "string"}), 400, 'no field "phone"'),
+        (having(guest=having(word={})), 400, 'no field "guest"'),
+        (having(address={"type": "object"}), 400, 'no field "address"'),
+        (having(), 400, "no field to fill"),
+        ({"type": "object", "additionalProperties": {"type": "string"}}, 400, 'field "people" should be string'),
         (having(word={"type": "integer"}), 400, 'field "word" should be integer'),
         (having(people={"type": "integer"}), 400, 'field "people" should be integer, and in its answers.*null'),
         (having(topic={"enum": ["fruit"]}), 400, 'field "topic" does not take its value'),

@@ -1,7 +1,7 @@
 """`Answers`, which owns all that depends on what an answer is. Its own behaviour is that of free text."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
@@ -104,6 +104,10 @@ class Answers(Stored):
     def members(self, answer: str) -> Sequence[str]:
         """The normalised labels that an answer counts as, for precision and recall."""
         return [self.normalise(answer)]
+
+    def compared(self, expected: str, given: str) -> tuple[Set[Hashable], Set[Hashable]]:
+        """What F1 counts in each of two answers. That which both sets have is right."""
+        return set(self.members(expected)), set(self.members(given))
 
     def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
         """The usual spelling of each of the rows' answers that is a stray one. `served` has the champion's labels."""

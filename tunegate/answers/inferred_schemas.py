@@ -1,26 +1,34 @@
-"""What JSON answers show of their schema: its keys, types and values, what is copied, and what has strayed in."""
+"""What JSON answers show of their schema: its keys, types and values, and which of those are copied from the prompt."""
 
 import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 from tunegate.answers.schemas import COPIED, DEEPEST, Schema, branches, either, type_of
-from tunegate.answers.spelling import dotted, json_number
-from tunegate.wording import quoted
+from tunegate.answers.spelling import json_number
 
-_FEWEST_REPEATS = 3  # a rarer key or value may be a person's name
-_MOST_KEYS, _RARE_KEYS_SHARE = 200, 0.1
+FEWEST_REPEATS = 3  # a rarer key or value may be a person's name
+MOST_KEYS, _RARE_KEYS_SHARE = 200, 0.1
 """Beyond either, an object is a map, whose keys are data."""
 _MOST_VALUES, _FEWEST_FOR_AN_ENUM = 200, 20
-_FEWEST_COPIED, _COPIED_SHARE = 5, 0.99
-_USUAL_TYPE_SHARE, _REPLACED_SHARE = 2 / 3, 0.8
+_COUNTED = re.compile(r"\d\d|\b\d")  # as in a date, a time or an id, of which next month has new ones
+_FEWEST_COPIED, _COPIED_SHARE, _MOST_MARKERS = 5, 0.99, 3
 _PIECES = {"words": re.compile(r"\d+|[A-Za-zÀ-ÖØ-öø-ɏ]+|.", re.DOTALL), "characters": re.compile(".", re.DOTALL)}
 _NUMBER = re.compile(r"(-?)0*(\d{1,18}(?:\.\d{1,18})?)", re.ASCII)
-_ITEM = "[]"
+_THOUSANDS = r"(?<=\d)[{}'’ ](?=(\d\d,)*\d{{3}}(?!\d))"
+_COUNTING = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_NUMBER_WORDS = {word: str(n) for n, word in enumerate(f"{_COUNTING} seventeen eighteen nineteen twenty".split())}
 Objects = Sequence[dict[str, Any]]
 KeyPath = tuple[str, ...]
+
+
+def as_written(answer: str) -> Any:
+    """A valid answer's value. 20.00 is a decimal, and 20.0 an integer, since tables write those so."""
+    return json.loads(answer, parse_float=lambda text: json_number(text) if text.endswith(".0") else float(text))
 
 
 def inferred(values: Sequence[Any], *, with_enums: bool, depth: int = 0) -> Schema:
@@ -49,21 +57,22 @@ def inferred(values: Sequence[Any], *, with_enums: bool, depth: int = 0) -> Sche
 
 def _is_closed(texts: list[str]) -> bool:
     counts = Counter(texts)
-    return len(texts) >= _FEWEST_FOR_AN_ENUM and len(counts) <= _MOST_VALUES and min(counts.values()) >= _FEWEST_REPEATS
+    if len(texts) < _FEWEST_FOR_AN_ENUM or not 1 < len(counts) <= _MOST_VALUES:
+        return False
+    return min(counts.values()) >= FEWEST_REPEATS and 2 * len(list(filter(_COUNTED.search, counts))) < len(counts)
 
 
 def _object(objects: Objects, inner: Callable[[Sequence[Any]], Schema]) -> Schema:
     counts = Counter(name for each in objects for name in each)
-    known = {name for name, count in counts.items() if count >= min(_FEWEST_REPEATS, len(objects))}
+    known = {name for name, count in counts.items() if count >= min(FEWEST_REPEATS, len(objects))}
     rare = sum(count for name, count in counts.items() if name not in known)
-    if len(known) > _MOST_KEYS or rare > _RARE_KEYS_SHARE * counts.total():
-        others = inner([value for each in objects for value in each.values()])
-        return {"properties": {}, "required": [], "additionalProperties": others}
+    if is_map := len(known) > MOST_KEYS or rare > _RARE_KEYS_SHARE * counts.total():
+        known = {name for name in known if 2 * counts[name] > len(objects) and len(known) <= MOST_KEYS}
     names = _key_order(Counter(tuple(name for name in each if name in known) for each in objects))
     return {
         "properties": {name: inner([each[name] for each in objects if name in each]) for name in names},
         "required": [name for name in names if counts[name] == len(objects)],
-        "additionalProperties": False,
+        "additionalProperties": is_map and inner([each[name] for each in objects for name in each.keys() - known]),
     }
 
 
@@ -84,11 +93,17 @@ def pieces(text: str, unit: str) -> list[str]:
     return _PIECES[unit].findall(text)
 
 
-def numbers_in(text: str) -> dict[str, float]:
-    """The numbers in a text, by their spellings in JSON. A hyphen before one may be a minus or not."""
-    spellings = (each for sign, digits in _NUMBER.findall(text) for each in (digits, sign + digits))
-    values = {spelling: json_number(spelling) for spelling in spellings}
-    return values | {spelling: own for own in values.values() for spelling in (repr(own), repr(float(own)))}
+def numbers_in(text: str) -> set[Decimal]:
+    """Each number that a text may mean, under any reading of its points, commas and hyphens."""
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), unicodedata.normalize("NFKC", text))
+    readings = (
+        text,
+        re.sub(r"(?<!\d)\.(?=\d)", "0.", re.sub(_THOUSANDS.format(","), "", text)),
+        re.sub(_THOUSANDS.format("."), "", text).replace(",", "."),
+        " ".join(_NUMBER_WORDS.get(word, "") for word in pieces(text.lower(), "words")),
+    )
+    found = (each for reading in readings for each in _NUMBER.findall(reading))
+    return {Decimal(each) for sign, digits in found for each in (digits, sign + digits)}
 
 
 def with_copies_marked(schema: Schema, found: Sequence[tuple[Any, str]], *, is_declared: bool) -> Schema:
@@ -112,107 +127,38 @@ def with_copies_marked(schema: Schema, found: Sequence[tuple[Any, str]], *, is_d
                 for key, field in branch["properties"].items()
             }
             yield branch | {"properties": properties}
-        elif not keywords and (unit := _copied_as(name, [each for each in own if each[0] != ""])):
-            yield {"type": name, COPIED: unit}
-            if any(value == "" for value, _ in own):
-                yield {"type": name, "enum": [""]}
+        elif not keywords and name in ("string", "integer", "number"):
+            yield from _as_copies(branch, own) or [branch]
         else:
             yield branch
 
     return either([each for branch in branches(schema) for each in marked(branch)])
 
 
-def _copied_as(name: str | None, found: Sequence[tuple[Any, str]]) -> str | None:
-    if name not in ("string", "integer", "number") or len({value for value, _ in found}) < _FEWEST_COPIED:
-        return None
+def _as_copies(branch: Schema, found: Sequence[tuple[Any, str]]) -> list[Schema] | None:
+    """A copied branch, and an enum of any markers: the few values, such as "N/A", that stand for what a prompt lacks.
 
-    def is_copy(value: Any, text: str, unit: str) -> bool:
-        if unit == "numbers":
-            return value in numbers_in(text).values()
-        if (value := value.strip()) not in text or unit == "characters":
-            return value in text
-        inner, outer = ("\0".join(["", *pieces(each, unit), ""]) for each in (value, text))
-        return inner in outer
-
-    units = _PIECES if name == "string" else ["numbers"]
-    enough = _COPIED_SHARE * len(found)
-    return next((unit for unit in units if sum(is_copy(*each, unit) for each in found) >= enough), None)
-
-
-class Strays:
-    """The keys that stand in for a usual one, and the types that a field has by exception.
-
-    Neither is a stray if another field tells those rows from the others, as `kind` does in a tagged union.
+    None if the values are not copied, or if the prompts list them to choose from.
     """
-
-    def __init__(self, sample: Objects) -> None:
-        self._keys, self._types = dict[KeyPath, str](), dict[tuple[KeyPath, str], str]()
-        by_path = defaultdict[KeyPath, list[dict[str, Any]]](list)
-        for path, value in (node for each in sample for node in _nodes(each)):
-            if isinstance(value, dict):
-                by_path[path].append(value)
-        for path, objects in by_path.items():
-            for name, count in Counter(name for each in objects for name in each).most_common(_MOST_KEYS):
-                if len(objects) <= 2 * count < 2 * len(objects):
-                    self._find_stand_ins(path, name, objects)
-                self._find_types(path, name, [each for each in objects if each.get(name) is not None])
-
-    def fault(self, answer: dict[str, Any]) -> str | None:
-        for path, value in _nodes(answer) if self._keys or self._types else ():
-            if usual := self._keys.get(path):
-                return (
-                    f"the key {quoted(_shown(path))} stands where other rows have {quoted(usual)}. "
-                    "Map it in data.rename, or list both in data.schema"
-                )
-            if usual := self._types.get((path, _kind(value))):
-                return (
-                    f"the field {quoted(_shown(path))} has the type {_kind(value)}, and in most rows {usual}. "
-                    "Change the rows, or allow both in data.schema"
-                )
+    name, choices = branch["type"], branch.get("enum", ())
+    if 2 * sum(choice in text for _, text in found for choice in choices) > len(found) * len(choices):
         return None
-
-    def _find_stand_ins(self, path: KeyPath, name: str, objects: Objects) -> None:
-        having, lacking = [each for each in objects if name in each], [each for each in objects if name not in each]
-        beside = set[str]().union(*having)
-        always = beside.intersection(*having) - {name}
-        odd = [each for each in lacking if len(each.keys() - beside) == 1 and always <= each.keys()]
-        if always and len(odd) >= _REPLACED_SHARE * len(lacking) and not _is_tagged(having, odd, name):
-            stand_ins = Counter(key for each in odd for key in each.keys() - beside)
-            is_rarer = (key for key, count in stand_ins.items() if (count, name) < (len(having), key))
-            self._keys |= {(*path, key): name for key in is_rarer}
-
-    def _find_types(self, path: KeyPath, name: str, objects: Objects) -> None:
-        by_kind = defaultdict[str, list[dict[str, Any]]](list)
-        for each in objects:
-            by_kind[_kind(each[name])].append(each)
-        for usual, own in by_kind.items():
-            if len(own) > _USUAL_TYPE_SHARE * len(objects) and len(own) >= _FEWEST_REPEATS:
-                odd = (kind for kind in by_kind.keys() - {usual} if not _is_tagged(own, by_kind[kind], name))
-                self._types |= {((*path, name), kind): usual for kind in odd}
+    for unit in _PIECES if name == "string" else ["numbers"]:
+        copies, others = Counter[Any](), Counter[Any]()
+        for value, text in found:
+            (copies if _is_copy(value, text, unit) else others)[value] += 1
+        repeated = [value for value, count in others.items() if count >= FEWEST_REPEATS and value not in copies]
+        markers = {*(repeated if len(repeated) <= _MOST_MARKERS and not choices else ()), *others.keys() & {""}}
+        strays = sum(count for value, count in others.items() if value not in markers)
+        if len(copies) >= _FEWEST_COPIED and copies.total() >= _COPIED_SHARE * (copies.total() + strays):
+            return [{"type": name, COPIED: unit}, *([{"type": name, "enum": sorted(markers)}] if markers else [])]
+    return None
 
 
-def _is_tagged(some: Objects, others: Objects, but: str) -> bool:
-    """Whether a field has a few repeated texts, of which the two groups share none."""
-
-    def is_tag(name: str) -> bool:
-        ours, theirs = ({json.dumps(each.get(name)) for each in own} for own in (some, others))
-        are_few = _FEWEST_REPEATS * len(ours | theirs) <= len(some) + len(others)
-        is_repeated = len(theirs) == 1 or _FEWEST_REPEATS * len(theirs) <= len(others)
-        return are_few and is_repeated and ours.isdisjoint(theirs)
-
-    return any(is_tag(name) for name, value in others[0].items() if name != but and isinstance(value, str | bool))
-
-
-def _nodes(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    yield path, value
-    if len(path) < DEEPEST and isinstance(value, dict | list):
-        for name, inner in value.items() if isinstance(value, dict) else ((_ITEM, item) for item in value):
-            yield from _nodes(inner, (*path, name))
-
-
-def _kind(value: Any) -> str:
-    return type_of(value).replace("integer", "number")
-
-
-def _shown(path: KeyPath) -> str:
-    return dotted([name for name in path if name != _ITEM])
+def _is_copy(value: Any, text: str, unit: str) -> bool:
+    if unit == "numbers":
+        return Decimal(repr(value)) in numbers_in(text)
+    if not (value := value.strip()) or value not in text:
+        return False
+    inner, outer = ("\0".join(["", *pieces(each, unit), ""]) for each in (value, text))
+    return inner in outer

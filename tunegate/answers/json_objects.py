@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from difflib import get_close_matches
 from itertools import filterfalse
 from typing import Any, Literal, Self
@@ -13,7 +13,8 @@ from pydantic import Field
 
 from tunegate.answers.base import Answers, Breakdown, Correction, FieldEvidence, FieldSummary
 from tunegate.answers.calibration import Calibration
-from tunegate.answers.inferred_schemas import Strays, inferred, with_copies_marked
+from tunegate.answers.inferred_schemas import as_written, inferred, with_copies_marked
+from tunegate.answers.json_strays import Strays
 from tunegate.answers.json_style import Style
 from tunegate.answers.renaming import Renaming
 from tunegate.answers.schemas import (
@@ -27,9 +28,10 @@ from tunegate.answers.schemas import (
     mapped,
     schema_fields,
     takes_null,
+    type_of,
 )
 from tunegate.answers.spelling import as_text, dotted, fields_of, is_broken_json, json_object
-from tunegate.answers.value_scores import ValueScores, is_null, values_of
+from tunegate.answers.value_scores import ValueScores, is_null, paired_values
 from tunegate.errors import InputError
 from tunegate.records import Message, Record, answer_of, has_expected_answer, key, serialize, source_of, trained_turns
 from tunegate.store.tables import Texts
@@ -76,8 +78,8 @@ class JsonObjects(Answers):
             style=Style(is_compact=Style.of([text for text, _ in objects]).is_compact),
         )
 
-    def members(self, answer: str) -> Sequence[str]:
-        return [f"{path}={value}" for path, value in sorted(values_of(answer))]
+    def compared(self, expected: str, given: str) -> tuple[Set[Hashable], Set[Hashable]]:
+        return paired_values(expected, given)
 
     def respellings(self, answers: Iterable[str], served: Collection[str], *, is_declared: bool) -> dict[str, str]:
         objects = (text for text in answers if self.json_schema and json_object(text) is not None)
@@ -133,7 +135,9 @@ class JsonObjects(Answers):
         turns = [turn for record in _some(trained) if has_expected_answer(record) for turn in trained_turns(record)]
         texts = [turn[-1]["content"] for turn in turns]
         found = [
-            (value, source_of(turn[:-1])) for turn in turns if (value := json_object(turn[-1]["content"])) is not None
+            (as_written(text), source_of(turn[:-1]))
+            for text, turn in zip(texts, turns, strict=True)
+            if json_object(text) is not None
         ]
         objects = [value for value, _ in found]
         schema = self.json_schema if self.is_schema_declared else inferred(objects, with_enums=True)
@@ -214,7 +218,10 @@ class JsonObjects(Answers):
 
     def _unknown(self, value: Any, schema: Schema, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
         """The paths of the value's keys that the schema lacks."""
-        shapes = [branch for branch in branches(schema) if branch.get("type") == "object"]
+        shapes = [branch for branch in branches(schema) if branch.get("type") == type_of(value)]
+        if isinstance(value, list) and shapes:
+            items = shapes[0].get("items") or {}
+            return list(dict.fromkeys(path for item in value for path in self._unknown(item, items, above)))
         if not isinstance(value, dict) or len(shapes) != 1 or shapes[0]["additionalProperties"] is not False:
             return []
         known = shapes[0]["properties"]

@@ -6,7 +6,9 @@ unless it says so.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +40,12 @@ _UNSUPPORTED = (
     *("not", "if", "allOf", "contains", "patternProperties", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef"),
 )
+_NEVER: Schema = {"not": {}}  # zod's way of writing that a field may be absent
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)?(Z|[+-][01][0-9]:[0-5][0-9])?"
+_PATTERNS = {"time": f"^{_TIME}$", "date-time": f"^[0-9]{{4}}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])[T ]{_TIME}$"}
+"""These formats demand a time zone, which pydantic does not, and a message seldom has one."""
+_CHECKED_FORMATS = ("date", "email", "uuid", "ipv4", "ipv6")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -97,7 +105,7 @@ def schema_fields(schema: Schema, above: tuple[str, ...] = ()) -> Iterator[tuple
             yield from schema_fields(inner, (*above, name))
 
 
-def described(schema: Schema) -> str:
+def described(schema: Schema, *, with_fields: bool = False) -> str:
     """Its types and values, in words."""
 
     def of_branch(branch: Schema) -> str:
@@ -105,7 +113,12 @@ def described(schema: Schema) -> str:
             values = [excerpt(json.dumps(each, ensure_ascii=False), 40) for each in branch["enum"]]
             return f"one of {first_few(values, 12)}"
         if branch.get("items"):
-            return f"list of ({described(branch['items'])})"
+            return f"list of ({described(branch['items'], with_fields=True)})"
+        if with_fields and branch.get("properties"):
+            fields = [
+                f"{excerpt(name, 40)}: {described(own, with_fields=True)}" for name, own in branch["properties"].items()
+            ]
+            return "; ".join(fields[:12]) + ("; …" if fields[12:] else "")
         return str(branch.get("type", "anything")) + (" copied from the prompt" if COPIED in branch else "")
 
     return " or ".join(map(of_branch, branches(schema)))
@@ -161,7 +174,7 @@ class _Normaliser:
             options = node.pop("allOf")
         else:
             options = node.pop("anyOf", None) or node.pop("oneOf", [])
-        for option in options:
+        for option in (each for each in options if each != _NEVER):
             if "properties" in node and "properties" in option:
                 raise SchemaError("has properties both beside and inside anyOf, allOf or $ref. List them in one place")
             yield from self._branches(node | option, depth)
@@ -182,6 +195,10 @@ class _Normaliser:
             yield {}
         for name in [types] if isinstance(types, str) else types:
             branch = {"type": name} | {key: node[key] for key in _CONSTRAINTS[name] if key in node}
+            if branch.get("format") in _PATTERNS:
+                branch.setdefault("pattern", _PATTERNS[branch.pop("format")])
+            elif "format" in branch and _LOOKAROUND.search(branch.get("pattern", "")):  # as zod has for an address
+                del branch["pattern"]
             if values is not None:
                 own = [each for each in values if type_of(each) in (name, "integer" if name == "number" else name)]
                 if not own:
@@ -201,7 +218,7 @@ class _Normaliser:
         named = node.get("properties", {})
         named = named | {key: True for key in required if key not in named}
         self._count(sum(map(len, named)))
-        others = node.get("additionalProperties", not named)
+        others = node.get("additionalProperties", not (named or "properties" in node))
         return {
             "properties": {key: self.schema(inner, depth) for key, inner in named.items()},
             "required": required,
@@ -223,15 +240,21 @@ class _Normaliser:
 
 def fault_finder(schema: Schema) -> Callable[[Any], str | None]:
     """A function that says what is wrong with a value, if anything is. It names the field."""
-    from jsonschema import Draft202012Validator, ValidationError, validators
+    from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
     from jsonschema.exceptions import best_match
 
     def pattern(validator: Any, wanted: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
         if isinstance(value, str) and not _matcher(wanted).isinstance_python(value):
             yield ValidationError("does not match")
 
-    kind: Any = validators.extend(Draft202012Validator, {"pattern": pattern})
-    validator = kind(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
+    def multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
+        """In decimals, since 19.99 is no multiple of 0.01 as a float."""
+        times = Decimal(repr(value)) / Decimal(repr(step)) if type_of(value) in ("integer", "number") else Decimal()
+        if times != times.to_integral():
+            yield ValidationError("is no multiple")
+
+    kind: Any = validators.extend(Draft202012Validator, {"pattern": pattern, "multipleOf": multiple_of})
+    validator = kind(schema, format_checker=FormatChecker(_CHECKED_FORMATS))
 
     def fault(value: Any) -> str | None:
         return _explained(error) if (error := best_match(validator.iter_errors(value))) else None

@@ -121,7 +121,7 @@ _CHAT = _keys(
 _FROM_SCRATCH = _keys(model="preset width layers heads context")
 
 METHODS = {
-    "sft": Traits("chats", ("loss", "loss_per_byte"), SftTrain, _CHAT | _keys(data="teacher answers")),
+    "sft": Traits("chats", ("loss", "loss_per_byte"), SftTrain, _CHAT | _keys(data="teacher answers schema")),
     "dpo": Traits(
         "pairs",
         ("loss", "preference_accuracy", "chosen_loss"),
@@ -142,7 +142,7 @@ METHODS = {
         "prompts",
         ("loss", "loss_per_byte"),
         GrpoTrain,
-        _CHAT | _keys(data="teacher answers"),
+        _CHAT | _keys(data="teacher answers schema"),
         defaults=_grpo_defaults,
         guards=({"metric": "stop_rate", "max_regression": 0.1},),
     ),

@@ -24,6 +24,10 @@ class Guide(Protocol):
     def allowed(self) -> TokenIds:
         """The tokens that may come next, in rising order. There are none once the answer is complete."""
 
+    @property
+    def is_forced(self) -> bool:
+        """Whether one token is allowed, and is written without asking the model."""
+
     def add(self, token: int) -> None: ...
 
     def fork(self) -> Self: ...
@@ -59,6 +63,10 @@ class _Choosing:
     @property
     def allowed(self) -> TokenIds:
         return np.array(sorted(self.tree.get(self.written, ())), np.int64)
+
+    @property
+    def is_forced(self) -> bool:
+        return len(self.tree.get(self.written, ())) == 1
 
     def add(self, token: int) -> None:
         self.written += (token,)
@@ -100,7 +108,7 @@ class Token(NamedTuple):
     """Under the model itself: before any bias and the temperature, and among all tokens."""
     alternatives: tuple[tuple[int, float], ...] = ()
     is_forced: bool = False
-    """Whether the constraint allowed no other."""
+    """Whether the constraint wrote it, so that it says nothing of how sure the model is."""
 
 
 def log_probability(tokens: Iterable[Token]) -> float:
@@ -169,13 +177,13 @@ class Completion:
         return twin
 
     def _add(self, token: Token) -> None:
-        self.tokens.append(token._replace(is_forced=self._guide is not None and len(self._guide.allowed) == 1))
+        self.tokens.append(token._replace(is_forced=self._guide is not None and self._guide.is_forced))
         self.ids.append(token.id)
         if self._guide:
             self._guide.add(token.id)
 
     def _add_forced(self) -> None:
-        while self._guide and self.request.alternatives is None and not self.is_done and len(self._guide.allowed) == 1:
+        while self._guide and self.request.alternatives is None and not self.is_done and self._guide.is_forced:
             self._add(Token(int(self._guide.allowed[0])))
 
 

@@ -112,6 +112,11 @@ class _Parsing:
             self._consume(self._matcher, [token])
         self.allowed = self._next()
 
+    @property
+    def is_forced(self) -> bool:
+        """A digit never is. If the prompt has only a wrong number, the confidence must show the model's doubt."""
+        return len(self.allowed) == 1 and not self._grammar.vocabulary.decode_bytes([self.allowed[0]]).strip().isdigit()
+
     def fork(self) -> Self:
         twin = copy(self)
         twin._matcher, twin._forced = self._matcher and self._matcher.deep_copy(), self._forced.copy()
@@ -119,6 +124,8 @@ class _Parsing:
 
     def guess(self) -> Guess | None:
         """Null where a value starts. Inside a text that the prompt has, the prompt's next token or the text's end."""
+        if len(self.allowed) == 1:
+            return Guess(int(self.allowed[0]), 1)
         text, chance = b" null" if self._written.endswith(b":") else b"null", self._grammar.form.null_share
         if string := _OPEN_STRING.fullmatch(self._written):
             if not string[1] or not (found := self._grammar.source.encode().partition(string[1]))[1]:
@@ -214,8 +221,15 @@ class _Lark:
         return self._spans.get(unit)
 
     def _number(self, kind: str) -> str | None:
-        spellings = [each for each in numbers_in(self._source) if kind == "number" or each.lstrip("-").isdigit()]
-        return self._rule(" | ".join(map(_literal, spellings)), "NUMBER") if spellings else None
+        """A number in the prompt. Unless it must be an integer, it may have more zeros after its point."""
+        spellings = []
+        for number in sorted(numbers_in(self._source)):
+            text, is_whole = f"{number.normalize():f}", number == number.to_integral()
+            if kind == "number":
+                spellings.append(_literal(text) + (r" /(\.0{1,6})?/" if is_whole else " /0{0,6}/"))
+            elif is_whole:
+                spellings.append(_literal(text))
+        return self._rule(" | ".join(spellings), "NUMBER") if spellings else None
 
 
 def _literal(text: str) -> str:

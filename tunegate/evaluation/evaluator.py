@@ -92,7 +92,7 @@ class StoredScores(BaseModel):
             return np.array([texts.get(id_, "") for id_ in ids], object)
 
         given = {model: in_order(own) for model, own in answers.items()}
-        return Predictions(in_order(expected), given, self.answers.members) if answers else None
+        return Predictions(in_order(expected), given, self.answers.compared) if answers else None
 
 
 def scoring_worker(pipeline: Pipeline) -> AbstractContextManager[Worker]:

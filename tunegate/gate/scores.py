@@ -1,8 +1,8 @@
 """Scores of several models on the same rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,12 +59,12 @@ class Predictions:
 
     expected: Texts
     answers: dict[str, Texts]
-    members: Callable[[str], Sequence[str]] = lambda answer: [answer]
-    """The labels in an answer."""
+    compared: Callable[[str, str], tuple[Set[Any], Set[Any]]] = lambda expected, given: ({expected}, {given})
+    """As `Answers.compared`."""
 
     def only(self, rows: Mask) -> "Predictions":
         answers = {model: own[rows] for model, own in self.answers.items()}
-        return Predictions(self.expected[rows], answers, self.members)
+        return Predictions(self.expected[rows], answers, self.compared)
 
     def counts(self, model: str, metric: str = MACRO_F1) -> Counts:
         """Of shape (rows, 2, labels): twice the true positives, and the expected plus the answered.
@@ -72,10 +72,10 @@ class Predictions:
         Summed over the rows, their ratio is each label's F1. The labels are the expected ones. For micro F1 all labels
         count as one, so that it is the macro F1 of these counts.
         """
-        expected, answered = ([set(self.members(each)) for each in own] for own in (self.expected, self.answers[model]))
-        columns = {label: at for at, label in enumerate(sorted(set().union(*expected)))}
-        counts = np.zeros((len(expected), 2, len(columns) if metric == MACRO_F1 else 1))
-        for row, wanted, given in zip(counts, expected, answered, strict=True):
+        pairs = list(map(self.compared, self.expected, self.answers[model]))
+        columns = {label: at for at, label in enumerate(sorted({label for wanted, _ in pairs for label in wanted}))}
+        counts = np.zeros((len(pairs), 2, len(columns) if metric == MACRO_F1 else 1))
+        for row, (wanted, given) in zip(counts, pairs, strict=True):
             for label in (*wanted, *given):
                 if (column := columns.get(label) if metric == MACRO_F1 else 0) is not None:
                     row[:, column] += label in wanted and label in given, 1

@@ -74,15 +74,27 @@ def _reading(answers: Answers, asked: Schema) -> _Reading:
         elif len(fields) > 1 and answers.labels and json_object(answers.labels[0]) is None:
             names = first_few([f'"{excerpt(name)}"' for name in fields], 10)
             raise _UnfillableError(f"it answers with a label, which fills one field, and not {names}") from None
-        elif len(fields) != 1 or (answers.form and "properties" not in branches(*fields.values())[0]):
+        elif len(fields) != 1 or (answers.form and not _wraps(asked, answers.form.schema)):
             raise
     [(name, inner)] = fields.items()
     read = _direct_reading(answers, inner, [name])
     return lambda text: {name: read(text)}
 
 
+def _wraps(asked: Schema, own: Schema) -> bool:
+    """Whether its one key stands around all of the version's fields. Around fewer, it may mean something else."""
+    [(name, inner)] = asked["properties"].items()
+    return name not in _keys(own) and bool(_keys(own)) and _keys(own) <= _keys(inner)
+
+
+def _keys(schema: Schema) -> set[str]:
+    return {name for branch in branches(schema) for name in branch.get("properties", ())}
+
+
 def _direct_reading(answers: Answers, asked: Schema, path: list[str]) -> _Reading:
     if form := answers.form:
+        if asked.get("additionalProperties") is False and not asked["properties"]:
+            raise _UnfillableError("it has no field to fill")
         for problem in _misfits(form.schema, asked, path):
             raise _UnfillableError(problem)
         return lambda text: _projected(json.loads(text), asked)
@@ -141,6 +153,9 @@ def _inner_misfits(own: Schema, asked: Schema, path: list[str]) -> Iterator[str]
         elif own["additionalProperties"] is False:
             known = first_few([excerpt(each) for each in own["properties"]], 20)
             yield f'it has no field "{excerpt(dotted([*path, name]))}". Its fields are {known}'
+    if others := asked["additionalProperties"]:
+        for name in (each for each in own["properties"] if each not in asked["properties"]):
+            yield from _misfits(own["properties"][name], others, [*path, name])
 
 
 def _projected(value: Any, asked: Schema) -> Any:

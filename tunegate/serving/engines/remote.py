@@ -53,7 +53,8 @@ class RemoteEngine(ABC):
         async with aclosing(self._proposed(completion)) as proposed:
             while sent < len(completion.tokens) or not completion.is_done:
                 if sent == len(completion.tokens):
-                    completion.add(await anext(proposed, None) or await self._next_token(completion))
+                    token = await anext(proposed, None)
+                    completion.add(token or await self._next_token(completion))
                 sent += 1
                 yield completion.tokens[sent - 1]
 
