@@ -6,7 +6,7 @@ are needed for that.
 """
 
 import math
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,9 +20,19 @@ FALSE_ALARMS, MOST_FALSE_ALARMS = 0.03, 0.05
 """The share of rows like the training rows that is out of scope: the aim, and the most among the held-out rows."""
 _ENOUGH_HELD_OUT = 500
 _SUREST = 1e-6  # float32 tells no finer differences from certainty
-_PRIOR_MEAN, _PRIOR_SPREAD = np.array([1.0, 0.0, 2.0]), np.array([0.5, 1.5, 0.5])
-"""Of the slope, the intercept and the weight of novelty. With few rows, the model's own probability mostly stands."""
 _BOUNDS = [(0.01, None), (None, None), (0.25, None)]
+
+
+class Prior(NamedTuple):
+    """Of the slope, the intercept and the weight of novelty. With few rows, its mean mostly stands."""
+
+    mean: tuple[float, float, float]
+    spread: tuple[float, float, float]
+
+
+OWN_PROBABILITY = Prior((1, 0, 2), (0.5, 1.5, 0.5))
+TEMPERED_PROBABILITY = Prior((0.75, 0, 2), (0.2, 0.5, 0.5))
+"""For a whole JSON answer. A model that has learnt few rows is too sure of it, and few are held out to show that."""
 
 
 class Coverage(BaseModel):
@@ -75,7 +85,12 @@ class Calibration(BaseModel):
 
     @classmethod
     def fit(
-        cls, log_probabilities: Values, right: Mask, scope: ScopeLimit | None = None, familiarities: ArrayLike = 0
+        cls,
+        log_probabilities: Values,
+        right: Mask,
+        scope: ScopeLimit | None = None,
+        familiarities: ArrayLike = 0,
+        prior: Prior = OWN_PROBABILITY,
     ) -> Self:
         """Logistic regression on the log-odds and the squared novelty, with a Gaussian prior."""
         from scipy.optimize import minimize  # slow to import
@@ -85,10 +100,10 @@ class Calibration(BaseModel):
         signs = np.where(right, 1, -1)
 
         def cost(line: Values) -> float:
-            prior = np.square((line - _PRIOR_MEAN) / _PRIOR_SPREAD).sum() / 2
-            return float(np.logaddexp(0, -signs * (line[0] * odds + line[1] - line[2] * novelty**2)).sum() + prior)
+            penalty = np.square((line - prior.mean) / prior.spread).sum() / 2
+            return float(np.logaddexp(0, -signs * (line[0] * odds + line[1] - line[2] * novelty**2)).sum() + penalty)
 
-        slope, intercept, weight = minimize(cost, _PRIOR_MEAN, bounds=_BOUNDS).x
+        slope, intercept, weight = minimize(cost, prior.mean, bounds=_BOUNDS).x
         fitted = cls(slope=slope, intercept=intercept, novelty_weight=weight, scope=scope, rows=len(right))
         confidences = fitted._confidences(log_probabilities, familiarities)
         floor = 0.5 if scope else 0  # a lower threshold would let through messages that are out of scope

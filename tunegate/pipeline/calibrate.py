@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tunegate.answers import AnyAnswers
-from tunegate.answers.calibration import Calibration, ScopeLimit
+from tunegate.answers.calibration import TEMPERED_PROBABILITY, Calibration, ScopeLimit
 from tunegate.config.schema import Pipeline
 from tunegate.data.split import Splits
 from tunegate.gate.improvement import SimpleBaseline
@@ -78,7 +78,8 @@ def _are_right(answers: AnyAnswers, given: list[Answer]) -> tables.Mask:
 
 
 def _calibrated_json(answers: AnyAnswers, given: list[Answer]) -> AnyAnswers:
-    whole = Calibration.fit(np.array([each["log_probability"] for each in given], float), _are_right(answers, given))
+    log_probabilities = np.array([each["log_probability"] for each in given], float)
+    whole = Calibration.fit(log_probabilities, _are_right(answers, given), prior=TEMPERED_PROBABILITY)
     by_field = answers.with_field_calibration((each["text"], each["expected"], each["fields"]) for each in given)
     return by_field.model_copy(update={"calibration": whole})
 
