@@ -166,8 +166,8 @@ def test_json_is_constrained_inside_what_the_template_writes_around_it(subject):
         done.add(Token(token))
     assert (done.is_done, grammar.text(done.tokens)) == (True, answer)
 
-    call = constraints.to_call({"book": normal_form({"properties": {"n": {"const": 2}}, "required": ["n"]})}, [])
+    call = constraints.to_call({"book": normal_form({"properties": {"n": {"const": "two"}}, "required": ["n"]})}, [])
     forced = Completion(Request([1], 999, renderer.stops, constraint=call))
     assert forced.is_done
-    assert list(json.loads(call.text(forced.tokens)).values()) == ["book", {"n": 2}]
+    assert list(json.loads(call.text(forced.tokens)).values()) == ["book", {"n": "two"}]
     assert "<tool_call>" in renderer.decode(forced.ids) or name not in ("qwen2_5", "qwen3")

@@ -114,8 +114,11 @@ class _Parsing:
 
     @property
     def is_forced(self) -> bool:
-        """A digit never is. If the prompt has only a wrong number, the confidence must show the model's doubt."""
-        return len(self.allowed) == 1 and not self._grammar.vocabulary.decode_bytes([self.allowed[0]]).strip().isdigit()
+        """A digit of the JSON never is. If the prompt has only a wrong number, the model's doubt must show."""
+        if len(self.allowed) != 1:
+            return False
+        is_frame = not (self._matcher and self._written)
+        return is_frame or not self._grammar.vocabulary.decode_bytes([self.allowed[0]]).strip().isdigit()
 
     def fork(self) -> Self:
         twin = copy(self)

@@ -69,7 +69,7 @@ def _reading(answers: Answers, asked: Schema) -> _Reading:
         return _direct_reading(answers, asked, [])
     except _UnfillableError:
         is_open = asked.get("type") == "object" and not fields and asked["additionalProperties"] is not False
-        if is_open:
+        if is_open and not answers.form:
             fields = {"labels" if answers.are_sets else "label": asked["additionalProperties"]}
         elif len(fields) > 1 and answers.labels and json_object(answers.labels[0]) is None:
             names = first_few([f'"{excerpt(name)}"' for name in fields], 10)
