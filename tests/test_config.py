@@ -245,6 +245,7 @@ def test_the_state_folder_may_not_be_inside_the_model_or_the_data(load, tmp_path
     [
         ({"method": "grpo"}, "train.reward should be a metric of answers"),
         ({"method": "grpo", "train__reward": "judge"}, "the metric judge needs a server"),
+        ({"method": "classify", "data__schema": "a.json"}, "data.schema has no effect on the method classify"),
         ({"method": "dpo", "data__teacher": {"url": "http://host/v1", "model": "big"}}, "no effect on the method dpo"),
         ({"method": "kto", "train__batch_size": 1}, "takes 2 or more"),
         ({"data__columns": {"prompt": "text"}}, "name either prompt and completion"),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from tunegate.answers.schemas import COPIED, DEEPEST, Schema, branches, either, type_of
+from tunegate.answers.schemas import COPIED, DEEPEST, Schema, branches, either, has_type, type_of
 from tunegate.answers.spelling import json_number
 
 FEWEST_REPEATS = 3  # a rarer key or value may be a person's name
@@ -117,7 +117,7 @@ def with_copies_marked(schema: Schema, found: Sequence[tuple[Any, str]], *, is_d
 
     def marked(branch: Schema) -> Iterator[Schema]:
         name = branch.get("type")
-        own = [each for each in found if type_of(each[0]) in (name, "integer" if name == "number" else name)]
+        own = [each for each in found if has_type(each[0], name)]
         keywords = branch.keys() - {"type", "minItems", "maxItems"} - (set() if is_declared else {"enum"})
         if keywords == {"items"} and branch["items"]:
             yield branch | {"items": inner(branch["items"], [(item, text) for each, text in own for item in each])}
@@ -160,5 +160,7 @@ def _is_copy(value: Any, text: str, unit: str) -> bool:
         return Decimal(repr(value)) in numbers_in(text)
     if not (value := value.strip()) or value not in text:
         return False
+    if unit == "characters":
+        return True
     inner, outer = ("\0".join(["", *pieces(each, unit), ""]) for each in (value, text))
     return inner in outer

@@ -89,8 +89,10 @@ class JsonObjects(Answers):
         """Plain text is a fault if the kind is declared, and in a correction if no other row has that."""
         texts = list(map(answer_of, sample))
         takes_text, is_declared = _has_plain_text(texts), is_declared or self.is_schema_declared
-        strays = Strays([value for _, value in _objects(texts)] if self.json_schema else [])
-        misfit = fault_finder(self.json_schema) if self.is_schema_declared else strays.fault
+        if self.is_schema_declared:
+            misfit = fault_finder(self.json_schema)
+        else:
+            misfit = Strays([value for _, value in _objects(texts)] if self.json_schema else []).fault
 
         def fault(answer: str, is_correction: bool) -> str | None:
             if not (sample and answer):

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -64,6 +64,11 @@ class JsonForm(NamedTuple):
 
 def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "object")
+
+
+def has_type(value: Any, name: str | None) -> bool:
+    """An integer is a number too."""
+    return type_of(value) == name or (type_of(value), name) == ("integer", "number")
 
 
 def branches(schema: Schema) -> list[Schema]:
@@ -182,12 +187,11 @@ class _Normaliser:
             yield from self._typed(node, depth)
 
     def _typed(self, node: Schema, depth: int) -> Iterator[Schema]:
-        has_own_names = node.get("propertyNames", {"type": "string"}) != {"type": "string"}
-        for keyword in (
-            *(each for each in _UNSUPPORTED if each in node),
-            *(["propertyNames"] if has_own_names else []),
-        ):
-            raise SchemaError(f'has the keyword "{keyword}", which is not supported')
+        unsupported = [keyword for keyword in _UNSUPPORTED if keyword in node]
+        if node.get("propertyNames", {"type": "string"}) != {"type": "string"}:
+            unsupported.append("propertyNames")
+        if unsupported:
+            raise SchemaError(f'has the keyword "{unsupported[0]}", which is not supported')
         values = [node["const"]] if "const" in node else node.get("enum")
         implied = [name for key, name in (("properties", "object"), ("items", "array")) if key in node]
         types = node.get("type") or list(dict.fromkeys(map(type_of, values or ()))) or implied
@@ -200,7 +204,7 @@ class _Normaliser:
             elif "format" in branch and _LOOKAROUND.search(branch.get("pattern", "")):  # as zod has for an address
                 del branch["pattern"]
             if values is not None:
-                own = [each for each in values if type_of(each) in (name, "integer" if name == "number" else name)]
+                own = [each for each in values if has_type(each, name)]
                 if not own:
                     continue
                 branch |= {} if name == "null" else {"enum": own}
@@ -240,8 +244,20 @@ class _Normaliser:
 
 def fault_finder(schema: Schema) -> Callable[[Any], str | None]:
     """A function that says what is wrong with a value, if anything is. It names the field."""
-    from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
+    from jsonschema import FormatChecker
     from jsonschema.exceptions import best_match
+
+    validator = _validator_class()(schema, format_checker=FormatChecker(_CHECKED_FORMATS))
+
+    def fault(value: Any) -> str | None:
+        return _explained(error) if (error := best_match(validator.iter_errors(value))) else None
+
+    return fault
+
+
+@cache
+def _validator_class() -> Any:
+    from jsonschema import Draft202012Validator, ValidationError, validators
 
     def pattern(validator: Any, wanted: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
         if isinstance(value, str) and not _matcher(wanted).isinstance_python(value):
@@ -249,17 +265,11 @@ def fault_finder(schema: Schema) -> Callable[[Any], str | None]:
 
     def multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
         """In decimals, since 19.99 is no multiple of 0.01 as a float."""
-        times = Decimal(repr(value)) / Decimal(repr(step)) if type_of(value) in ("integer", "number") else Decimal()
+        times = Decimal(repr(value)) / Decimal(repr(step)) if has_type(value, "number") else Decimal()
         if times != times.to_integral():
             yield ValidationError("is no multiple")
 
-    kind: Any = validators.extend(Draft202012Validator, {"pattern": pattern, "multipleOf": multiple_of})
-    validator = kind(schema, format_checker=FormatChecker(_CHECKED_FORMATS))
-
-    def fault(value: Any) -> str | None:
-        return _explained(error) if (error := best_match(validator.iter_errors(value))) else None
-
-    return fault
+    return validators.extend(Draft202012Validator, {"pattern": pattern, "multipleOf": multiple_of})
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,11 @@ _DECODER = json.JSONDecoder(parse_constant=int)  # which refuses NaN and Infinit
 def canonical(answer: str) -> str:
     """An answer in one spelling: without spaces at its ends and, if it is a JSON object, with sorted keys."""
     value = json_object(answer)
-    return answer.strip() if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return answer.strip() if value is None else canonical_json(value)
+
+
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
 def label_key(answer: str) -> str:
@@ -106,7 +110,7 @@ def _fields(value: dict[str, Any], above: list[str]) -> Iterator[tuple[str, str]
         if inner and isinstance(inner, dict) and len(path) < _DEEPEST:
             yield from _fields(inner, path)
         else:
-            yield dotted(path), json.dumps(inner, ensure_ascii=False, sort_keys=True)
+            yield dotted(path), canonical_json(inner)
 
 
 def dotted(path: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """Precision, recall and F1 of the values in JSON answers. A null is no value, so a right one earns nothing."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from scipy.special import betaincinv
 
 from tunegate.answers.schemas import DEEPEST
-from tunegate.answers.spelling import dotted, json_object
+from tunegate.answers.spelling import canonical_json, dotted, json_object
 
 _EMPTY = ("null", '""', "{}", "[]")
 _NO_OBJECT = "(not an object)"
@@ -44,7 +43,7 @@ def _paired(wanted: Any, given: Any, path: list[str]) -> Pair:
         for item in side if isinstance(side, list) else [side]:
             if isinstance(item, dict) and len(path) < DEEPEST:
                 own.append(item)
-            elif not is_null(text := _as_json(item)):
+            elif not is_null(text := canonical_json(item)):
                 repeats[text] += 1
                 values.add((dotted(path), f"{repeats[text]} {text}"))
     for number, (one, other) in enumerate(_matched(*objects)):
@@ -68,11 +67,7 @@ def _matched(wanted: list[Object], given: list[Object]) -> Iterable[tuple[Object
 
 
 def _filled(item: Object) -> set[tuple[str, str]]:
-    return {(name, text) for name, value in item.items() if not is_null(text := _as_json(value))}
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return {(name, text) for name, value in item.items() if not is_null(text := canonical_json(value))}
 
 
 class Share(NamedTuple):

@@ -22,7 +22,7 @@ _WITHOUT_EFFECT_ON_WEIGHTS = {
     *("checkpoint_steps", "checkpoints_kept", "tensorboard", "samples"),
     *("micro_batch", "activation_checkpointing", "compile", "workers", "launcher", "fsdp"),
 }
-_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 2, 5, 150  # docs/extraction.md has the trial behind these
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 2, 5, 150  # docs/extraction.md has what the floor gains
 SEARCHABLE = (
     *("learning_rate", "lora", "epochs", "max_steps", "batch_size", "warm_up", "final_rate", "weight_decay", "clip"),
     *("beta", "rollouts", "optimizer", "seed", "caption_dropout", "word_dropout"),

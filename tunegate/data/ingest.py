@@ -36,7 +36,6 @@ from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.relabelling import Relabeller
 from tunegate.data.sheet_plan import ColumnError, Reading
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
-from tunegate.errors import InputError
 from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables
 from tunegate.store.attachments import collecting
@@ -250,11 +249,9 @@ def _answered(pipeline: Pipeline, found: pa.Table, rows: tables.Mask) -> list[Re
 
 
 def _resolved(pipeline: Pipeline, reading: Reading, sample: list[Record]) -> AnyAnswers:
-    file = pipeline.data.schema
     if pipeline.traits.is_classifier:
-        if file:
-            raise InputError("data.schema is for JSON answers, and the method classify gives labels. Set method: sft.")
         return resolve_labels(reading.data.answers, sample, is_training=reading.is_training)
+    file = pipeline.data.schema
     answers = resolve_answers("json" if file else reading.data.answers, sample)
     if not reading.is_training:
         return answers

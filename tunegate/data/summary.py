@@ -249,19 +249,26 @@ def _sources(summary: Summary) -> Iterator[str]:
 
 
 def _labels(summary: Summary) -> Iterator[str]:
-    listed = [(excerpt(each.label, 60), each) for each in summary.labels[:_LABELS]]
-    width = max((len(name) for name, _ in listed), default=0)
-    yield from (f"{name:<{width}}  {each.rows:>6,}, {each.held_out:,} held out" for name, each in listed)
+    yield from _aligned(
+        [(each.label, f"{each.rows:>6,}, {each.held_out:,} held out") for each in summary.labels[:_LABELS]]
+    )
     if more := summary.labels[_LABELS:]:
         yield f"… and {len(more):,} more, with {counted(sum(each.rows for each in more), 'row')}"
 
 
 def _fields(summary: Summary) -> Iterator[str]:
-    listed = [(excerpt(each.path, 60), each) for each in summary.fields[:_LABELS]]
-    width = max((len(name) for name, _ in listed), default=0)
-    yield from (f"{name:<{width}}  {each.null_share:>4.0%} null  {each.holds}" for name, each in listed)
+    yield from _aligned(
+        [(each.path, f"{each.null_share:>4.0%} null  {each.holds}") for each in summary.fields[:_LABELS]]
+    )
     if more := summary.fields[_LABELS:]:
         yield f"… and {len(more):,} more"
+
+
+def _aligned(rows: list[tuple[str, str]]) -> Iterator[str]:
+    """Each name, shortened and padded to the longest, with its text."""
+    listed = [(excerpt(name, 60), text) for name, text in rows]
+    width = max((len(name) for name, _ in listed), default=0)
+    return (f"{name:<{width}}  {text}" for name, text in listed)
 
 
 def _lengths(summary: Summary) -> Iterator[str]:

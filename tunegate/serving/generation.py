@@ -86,15 +86,15 @@ class ServedLanguageModel(ServedVersion):
         return answer
 
     def _constraint(self, chat: Chat, output: Output | None) -> Constraint | None:
-        found = self._constraints.own(chat["messages"])
-        if output and output.is_call:
-            found = self._constraints.to_call(
-                {str(name): own for name, own in output.schemas.items()}, chat["messages"]
-            )
-        elif output:
-            if any(branch.get("type") not in ("object", "array") for branch in branches(output.schemas[None])):
-                raise ApiError(400, "response_format: the schema must describe an object.", param=output.param)
-            found = self._constraints.to_schema(output.schemas[None], chat["messages"])
+        messages = chat["messages"]
+        if not output:
+            found = self._constraints.own(messages)
+        elif output.is_call:
+            found = self._constraints.to_call({str(name): own for name, own in output.schemas.items()}, messages)
+        elif all(branch.get("type") in ("object", "array") for branch in branches(output.schemas[None])):
+            found = self._constraints.to_schema(output.schemas[None], messages)
+        else:
+            raise ApiError(400, "response_format: the schema must describe an object.", param=output.param)
         try:
             if found:
                 found.start()
