@@ -11,6 +11,7 @@ from prefect.states import Completed
 
 from tunegate import notify
 from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import Records
 from tunegate.errors import DISK_FULL, TunegateError, explained, may_pass
 from tunegate.flows.recovery import heartbeat, mark_abandoned, run_tags
 from tunegate.outcome import Outcome
@@ -20,7 +21,7 @@ from tunegate.store.files import is_disk_full
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
 from tunegate.tasks.artifacts import flow_run_url
-from tunegate.tasks.decide import evaluate, gate, revisit, step_for
+from tunegate.tasks.decide import evaluate, gate, prove, revisit, step_for
 from tunegate.tasks.erase import erase
 from tunegate.tasks.finish import announce, preflight, publish, report, tidy
 from tunegate.tasks.prepare import fingerprint, ingest, recall, render, screen, split
@@ -43,8 +44,10 @@ def finetune(pipeline: Pipeline, force: bool = False) -> State[Any]:
             _run_first(pipeline.upstream)
         plan = fingerprint(pipeline, records)
         previous = recall(pipeline, plan, force)
+        if pipeline.endpoint.fallback and previous.champion:
+            prove(pipeline, records, previous.champion)
         if previous.skip:
-            return _ended(pipeline, previous.skip)
+            return _ended(pipeline, records, previous.skip)
         if pipeline.publish:
             preflight(pipeline, plan)
         with tracked(pipeline, plan) as run_id, sharing_a_worker():
@@ -63,7 +66,7 @@ def finetune(pipeline: Pipeline, force: bool = False) -> State[Any]:
                 outcome = step_for(pipeline, decisive(judgements).verdict)(pipeline, plan, judgements, run_id)
             announce(pipeline, outcome)
             if_possible(report, pipeline, plan, judgements, outcome)
-        return _ended(pipeline, outcome)
+        return _ended(pipeline, records, outcome)
 
 
 def _run_first(upstream: Pipeline) -> None:
@@ -78,7 +81,7 @@ def _run_first(upstream: Pipeline) -> None:
     logger.info("%s: %s", upstream.name, cast(Outcome, ended.result()).sentence())
 
 
-def _ended(pipeline: Pipeline, outcome: Outcome) -> State[Any]:
+def _ended(pipeline: Pipeline, records: Records, outcome: Outcome) -> State[Any]:
     """Publish, clean up and return the flow run's final state.
 
     A rejection is the gate doing its job, so it completes the run as a promotion does.
@@ -86,7 +89,7 @@ def _ended(pipeline: Pipeline, outcome: Outcome) -> State[Any]:
     if pipeline.publish:  # after any outcome, which is how a publish that failed is made up for
         progress.post(Home.of(pipeline), "publishing")
         outcome = outcome.model_copy(update={"published": publish(pipeline)})
-    tidy(pipeline)
+    tidy(pipeline, records.traffic)
     progress.post(Home.of(pipeline), outcome.outcome, url=flow_run_url())
     name = "Completed" if outcome.outcome == "promoted" else outcome.outcome.capitalize()
     return Completed(name=name, message=escaped(unquoted(outcome.sentence())), data=outcome)

@@ -5,6 +5,7 @@ import logging
 from prefect import Task
 
 from tunegate.config.schema import Pipeline
+from tunegate.data.ingest import Records
 from tunegate.evaluation.comparison import Comparison, compare_models
 from tunegate.evaluation.evaluator import scoring_worker
 from tunegate.gate.verdict import Verdict, decide
@@ -12,6 +13,7 @@ from tunegate.outcome import Outcome
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.promote import act_on_verdicts, action_for
 from tunegate.pipeline.revisit import Judgement, revisit_undecided
+from tunegate.pipeline.takeover import renew_proof
 from tunegate.registry.run import Run, tensorboard_logger
 from tunegate.registry.tags import metric_key
 from tunegate.registry.version import Version
@@ -22,6 +24,13 @@ from tunegate.tasks.step import step
 from tunegate.wording import capitalised
 
 logger = logging.getLogger(__name__)
+
+
+@step
+def prove(pipeline: Pipeline, records: Records, champion: Version) -> None:
+    """Prove the champion's threshold anew, on today's sample of the requests."""
+    if proof := renew_proof(pipeline, records, champion):
+        logger.info("Version %d, the champion, was judged on today's sample: %s.", champion.number, proof)
 
 
 @step
@@ -38,6 +47,8 @@ def gate(pipeline: Pipeline, comparison: Comparison, run_id: str) -> Judgement:
     verdict = decide(comparison.policy, comparison.evidence())
     for finding in verdict.findings:
         tell(f"{capitalised(finding.result)}: {finding.reason}.")
+    if verdict.about_takeover:
+        tell(f"{capitalised(verdict.about_takeover)}.")
     scores = {
         f"{model}/{metric_key(name)}": value
         for model, found in verdict.metrics.items()

@@ -4,6 +4,7 @@ import logging
 
 from tunegate import notify
 from tunegate.config.schema import Pipeline
+from tunegate.data.sources.traffic import TrafficSummary
 from tunegate.errors import brief
 from tunegate.export.preflight import require_publishable
 from tunegate.export.publish import publish_champion
@@ -74,10 +75,10 @@ def publish(pipeline: Pipeline) -> list[str]:
 
 
 @step
-def tidy(pipeline: Pipeline) -> None:
+def tidy(pipeline: Pipeline, traffic: TrafficSummary | None = None) -> None:
     """Remove the files of versions beyond `gc.keep` and `gc.rollbacks`, unused caches and expired requests."""
     try:
         clean_up(pipeline, keep=pipeline.gc.keep)
-        expire_requests(pipeline)
+        expire_requests(pipeline, traffic.learnt if traffic else None)
     except Exception as error:  # the run has been decided, and this must not turn it into a failure
         logger.warning("The clean-up failed, and the next run tries again: %s", brief(error))

@@ -15,6 +15,7 @@ from tunegate.pipeline.screen import screen_new_rows
 from tunegate.registry.pointer import mirrored_precedent
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import Version
+from tunegate.store.traffic import mask_logged_requests
 from tunegate.tasks.artifacts import publish_dropped, publishing_refusal, tell
 from tunegate.tasks.step import step
 from tunegate.wording import counted
@@ -24,6 +25,7 @@ from tunegate.wording import counted
 def ingest(pipeline: Pipeline) -> data.Records:
     """Read the sources into distinct records, and have the teacher answer those that lack an answer."""
     Registry.of(pipeline).champion(repair=True)  # mirrors it, since the data is read as it read its own
+    mask_logged_requests(pipeline)
     with publishing_refusal(pipeline):
         records = data.ingest(pipeline, unanswered="ask", precedent=mirrored_precedent(pipeline))
     rows = records.account.rows

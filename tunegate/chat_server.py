@@ -1,11 +1,10 @@
 """A client for an OpenAI-compatible server, with bounded concurrency, a request cap and a cache of replies."""
 
 import json
-import os
 import re
 import time
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
@@ -26,6 +25,9 @@ Request = dict[str, Any]
 _FAILURES_IN_A_ROW = 5
 _UNSUPPORTED = re.compile(r"(?i)support|instead|deprecated|unknown|unrecogni[sz]ed|not (allowed|permitted)|only")
 _ABOUT_THE_REQUEST = (400, 413, 422)
+_STOCK_REFUSAL = re.compile(
+    r"(?i)((i'?m |i am )?sorry,? (but )?)?i (can'?t|cannot|won't) (help|assist|comply) with (that|this)( request)?\.?"
+)
 _THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
@@ -39,6 +41,21 @@ class Reply(BaseModel):
     """
     detail: str = ""
     max_tokens: int = 0
+
+
+def read_answer(message: Mapping[str, Any], ending: str | None) -> Reply:
+    """An assistant's message without its reasoning, or why it is unusable. `ending` is its finish_reason."""
+    if ending == "length":
+        return Reply(problem="cut_off")
+    if ending == "content_filter" or message.get("refusal"):
+        return Reply(problem="refused", detail=message.get("refusal") or "A content filter stopped it.")
+    text = _THOUGHT.sub("", message.get("content") or "").strip().encode(errors="replace").decode()
+    calls = [{name: call.get(name) for name in ("id", "type", "function")} for call in message.get("tool_calls") or []]
+    return Reply(text=text, tool_calls=calls) if text or calls else Reply(problem="empty")
+
+
+def is_stock_refusal(text: str) -> bool:
+    return bool(_STOCK_REFUSAL.fullmatch(text.replace("’", "'")))
 
 
 def wire_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -66,12 +83,7 @@ class ChatServer:
         """The options that were sent by default, and that the server has refused."""
 
     def api_key(self) -> str:
-        """Never empty, or the client would send OPENAI_API_KEY to a server that it was not meant for."""
-        if not (variable := self._settings.key_env):
-            return "none"
-        if not re.fullmatch(r"[!-~]+", key := os.environ.get(variable, "").strip()):
-            raise InputError(f"{self._name}: set the environment variable {variable} to the server's key, and no more.")
-        return key
+        return self._settings.api_key(self._name)
 
     def allowance(self) -> int:
         """What is left of the cap, which all steps, retries and workers of a run share."""
@@ -204,16 +216,14 @@ class ChatServer:
         return {name: value for name, value in options.items() if value is not None and name not in self._refused}
 
     def _read(self, choice: Any) -> Reply:
-        message, ending = choice.message, choice.finish_reason
-        if ending in ("error", "abort"):
-            raise ValueError(ending)
-        if ending == "length":
-            return Reply(problem="cut_off", detail=f"It is longer than {self._name}.max_tokens.")
-        if ending == "content_filter" or message.refusal:
-            return Reply(problem="refused", detail=self._quoted(message.refusal or "A content filter stopped it."))
-        text = _THOUGHT.sub("", message.content or "").strip().encode(errors="replace").decode()
-        calls = [call.model_dump(include={"id", "type", "function"}) for call in message.tool_calls or []]
-        return Reply(text=text, tool_calls=calls) if text or calls else Reply(problem="empty")
+        if choice.finish_reason in ("error", "abort"):
+            raise ValueError(choice.finish_reason)
+        reply = read_answer(choice.message.model_dump(warnings=False), choice.finish_reason)
+        if reply.problem == "cut_off":
+            reply.detail = f"It is longer than {self._name}.max_tokens."
+        elif reply.problem == "refused":
+            reply.detail = self._quoted(reply.detail)
+        return reply
 
     def _quoted(self, text: str) -> str:
         """A server's message, without the API key (even partly masked), and quoted since it may repeat the row."""

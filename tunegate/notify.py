@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _TONES = {"promoted": "success", "failed": "failure"} | dict.fromkeys(
-    ("rejected", "rolled_back", "out_of_scope"), "warning"
+    ("rejected", "rolled_back", "out_of_scope", "bound_broken"), "warning"
 )
 
 

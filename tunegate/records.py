@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NotRequired, TypedDict, final
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, final
 
 import numpy as np
 import pyarrow as pa
 
+from tunegate.personal_data import Kind, Masks
 from tunegate.store import tables
 
 RECORDS = tables.schema(
@@ -79,6 +80,7 @@ class Picture(TypedDict):
 
 
 Record = Chat | Text | TokenIds | Picture
+_Record = TypeVar("_Record", bound=Record)
 
 
 def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +91,19 @@ def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, An
 def with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:
     has_own = not system_prompt or messages[0]["role"] == "system"
     return messages if has_own else [Message(role="system", content=str(system_prompt)), *messages]
+
+
+def masked(record: _Record, kinds: Collection[Kind], system_prompt: str | None = None) -> tuple[_Record, Masks]:
+    """The record without personal data, and its placeholders. The tools and `data.system_prompt` are nobody's text."""
+    parts: Any = record
+    masks = Masks.of(kinds, messages_of(record), system_prompt)
+    return parts | {name: masks.mask(parts[name]) for name in ("messages", "rejected", "text") if name in parts}, masks
+
+
+def with_masks(row: "Row", kinds: Collection[Kind], system_prompt: str | None = None) -> "Row":
+    """A row of a table that may have been stored before `data.redact` was set."""
+    text = serialize(masked(record_of(row), kinds, system_prompt)[0]) if kinds else row["record"]
+    return row if text == row["record"] else row | {"id": key(text), "record": text}
 
 
 def serialize(record: Record) -> str:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import BaseModel, Field
 
-from tunegate.answers.calibration import Calibration
+from tunegate.answers.calibration import OWN_PROBABILITY, Calibration, Prior, ScopeLimit
 from tunegate.answers.renaming import Renaming
 from tunegate.answers.schemas import JsonForm, Schema
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_texts
@@ -14,7 +15,7 @@ from tunegate.answers.spelling import as_text, canonical, is_broken_json
 from tunegate.errors import InputError
 from tunegate.records import Record
 from tunegate.store.files import Stored
-from tunegate.store.tables import Texts
+from tunegate.store.tables import Mask, Texts
 
 
 class Correction(NamedTuple):
@@ -43,6 +44,16 @@ class FieldEvidence(NamedTuple):
 
     is_null: bool
     log_probability: float
+
+
+class Evidenced(NamedTuple):
+    """A version's constrained answer, with all that its confidence goes by."""
+
+    text: str
+    expected: str
+    log_probability: float
+    familiarity: float
+    fields: Mapping[str, FieldEvidence]
 
 
 class FieldSummary(BaseModel):
@@ -101,6 +112,10 @@ class Answers(Stored):
         """The spelling in which two answers are compared."""
         return canonical(answer)
 
+    def agree(self, given: str, wanted: str) -> bool:
+        """Whether two answers under today's names are the same, but for their spelling."""
+        return self.normalise(self.as_judged(given, wanted, Renaming({}))) == self.normalise(wanted)
+
     def members(self, answer: str) -> Sequence[str]:
         """The normalised labels that an answer counts as, for precision and recall."""
         return [self.normalise(answer)]
@@ -145,9 +160,18 @@ class Answers(Stored):
         """The answers of a version that is trained on `trained`. `usable` has the held-out records too."""
         return self
 
-    def with_field_calibration(self, answers: Iterable[tuple[str, str, Mapping[str, FieldEvidence]]]) -> Self:
-        """Fitted to held-out answers: each as it was given, as it should be, and its fields."""
-        return self
+    def calibrated(self, held_out: Sequence[Evidenced], scope: ScopeLimit) -> Self:
+        """A copy whose confidence is fitted to the version's answers to its held-out rows."""
+        return self.model_copy(update={"calibration": self._calibration(held_out, scope, OWN_PROBABILITY)})
+
+    def are_right(self, given: Sequence[Evidenced]) -> Mask:
+        return np.array([self.normalise(each.text) == self.normalise(each.expected) for each in given], bool)
+
+    def _calibration(self, given: Sequence[Evidenced], scope: ScopeLimit | None, prior: Prior) -> Calibration:
+        log_probabilities = np.array([each.log_probability for each in given], float)
+        return Calibration.fit(
+            log_probabilities, self.are_right(given), scope, [each.familiarity for each in given], prior
+        )
 
     def without(self, is_erased: Callable[[str], bool]) -> Self:
         """A copy that holds none of the texts that have been erased."""
@@ -176,6 +200,11 @@ class Answers(Stored):
     def form(self) -> JsonForm | None:
         """What a JSON answer is constrained to. Such an answer has a confidence too."""
         return None
+
+    @property
+    def has_confidence(self) -> bool:
+        """Whether a version says how sure it is. Only then can it have a threshold."""
+        return self.calibration is not None
 
     @property
     def labels(self) -> list[str]:

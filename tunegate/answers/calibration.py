@@ -118,7 +118,7 @@ class Calibration(BaseModel):
 
     def _confidences(self, log_probabilities: Values, familiarities: ArrayLike) -> Values:
         """Out of scope, the chance is halved: the fit knows only rows that have a right answer among the labels."""
-        novelty = self.scope.novelty(familiarities) if self.scope else 0
+        novelty = self.scope.novelty(familiarities) if self.scope and self.novelty_weight else 0
         chances = expit(self.slope * _log_odds(log_probabilities) + self.intercept - self.novelty_weight * novelty**2)
         return np.asarray(np.where(novelty > 1, chances / 2, chances), float)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tunegate.answers.schemas import COPIED, DEEPEST, Schema, branches, either, has_type, type_of
 from tunegate.answers.spelling import json_number
+from tunegate.personal_data import has_placeholder
 
 FEWEST_REPEATS = 3  # a rarer key or value may be a person's name
 MOST_KEYS, _RARE_KEYS_SHARE = 200, 0.1
@@ -141,7 +142,8 @@ def _as_copies(branch: Schema, found: Sequence[tuple[Any, str]]) -> list[Schema]
     None if the values are not copied, or if the prompts list them to choose from.
     """
     name, choices = branch["type"], branch.get("enum", ())
-    if 2 * sum(choice in text for _, text in found for choice in choices) > len(found) * len(choices):
+    is_masked = any(has_placeholder(str(value)) for value, _ in found)  # so that many values are written alike
+    if not is_masked and 2 * sum(each in text for _, text in found for each in choices) > len(found) * len(choices):
         return None
     for unit in _PIECES if name == "string" else ["numbers"]:
         copies, others = Counter[Any](), Counter[Any]()
@@ -150,7 +152,7 @@ def _as_copies(branch: Schema, found: Sequence[tuple[Any, str]]) -> list[Schema]
         repeated = [value for value, count in others.items() if count >= FEWEST_REPEATS and value not in copies]
         markers = {*(repeated if len(repeated) <= _MOST_MARKERS and not choices else ()), *others.keys() & {""}}
         strays = sum(count for value, count in others.items() if value not in markers)
-        if len(copies) >= _FEWEST_COPIED and copies.total() >= _COPIED_SHARE * (copies.total() + strays):
+        if (is_masked or len(copies) >= _FEWEST_COPIED) and copies.total() >= _COPIED_SHARE * (copies.total() + strays):
             return [{"type": name, COPIED: unit}, *([{"type": name, "enum": sorted(markers)}] if markers else [])]
     return None
 

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from tunegate.answers.base import Answers, Breakdown, Correction, FieldEvidence, FieldSummary
-from tunegate.answers.calibration import Calibration
+from tunegate.answers.base import Answers, Breakdown, Correction, Evidenced, FieldEvidence, FieldSummary
+from tunegate.answers.calibration import TEMPERED_PROBABILITY, Calibration, ScopeLimit
 from tunegate.answers.inferred_schemas import as_written, inferred, with_copies_marked
 from tunegate.answers.json_strays import Strays
 from tunegate.answers.json_style import Style
@@ -155,16 +155,18 @@ class JsonObjects(Answers):
             null_share=sum(nulls) / max(1, len(nulls)),
         )
 
-    def with_field_calibration(self, answers: Iterable[tuple[str, str, Mapping[str, FieldEvidence]]]) -> Self:
+    def calibrated(self, held_out: Sequence[Evidenced], scope: ScopeLimit) -> Self:
+        """The scope only flags a message, and does not lower the confidence: nulls are right for an off-topic one."""
+        whole = self._calibration(held_out, None, TEMPERED_PROBABILITY).model_copy(update={"scope": scope})
         outcomes = []
-        for given, expected, evidence in answers:
+        for given, expected, _, _, evidence in held_out:
             own, wanted = fields_of(given) or {}, fields_of(expected) or {}
             for path, (is_empty, log_probability) in evidence.items():
                 is_right = is_null(wanted.get(path, "null")) if is_empty else own[path] == wanted.get(path)
                 outcomes.append((is_empty, log_probability, is_right))
         are_null, log_probabilities, right = np.array(outcomes, float).reshape(-1, 3).T
         nulls, values = (Calibration.fit(log_probabilities[are_null == n], right[are_null == n] > 0) for n in (1, 0))
-        return self.model_copy(update={"null_calibration": nulls, "value_calibration": values})
+        return self.model_copy(update={"calibration": whole, "null_calibration": nulls, "value_calibration": values})
 
     def without(self, is_erased: Callable[[str], bool]) -> Self:
         def kept(branch: Schema) -> Schema:

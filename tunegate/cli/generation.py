@@ -52,12 +52,12 @@ def chat(
                 answer = served.answer({"messages": messages}, Sampling(max_tokens=max_tokens))
                 portal.call(_show, answer, answers)
                 if remember:
-                    history = [*messages, Message(role="assistant", content=answer.parts.content)]
+                    history = [*messages, Message(role="assistant", content=answer.sent.content)]
 
 
 async def _show(answer: "Reply", file: TextIO) -> None:
     """Print the answer as it is written. Its reasoning goes to standard error."""
-    async for parts in answer.stream():
+    async for parts in answer.steps():
         err.print(printable(parts.reasoning), style="dim", end="")
         print(printable(parts.content), end="", file=file, flush=True)
     print(file=file, flush=True)

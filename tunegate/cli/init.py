@@ -17,6 +17,7 @@ Name = Literal[
     "sft",
     "classify",
     "extract",
+    "fallback",
     "tutorial",
     "teacher",
     "judge",
@@ -90,6 +91,11 @@ def _support() -> Files:
 
 def _tickets() -> Files:
     yield "tickets.jsonl", (FOLDER / "tickets.jsonl").read_bytes()
+    yield from _support()
+
+
+def _application() -> Files:
+    yield "application.py", (FOLDER / "application.py").read_bytes()
     yield from _support()
 
 
@@ -177,6 +183,14 @@ EXAMPLES = {
     "sft": ExampleProject("sft.yaml", _support, _check_and_run("support")),
     "extract": ExampleProject("pipelines.yaml", _tickets, [*_check_and_run("tickets"), "tunegate run support"]),
     "classify": ExampleProject("classify.yaml", _support, _check_and_run("route")),
+    "fallback": ExampleProject(
+        "fallback.yaml",
+        _application,
+        [
+            *("tunegate run large", "tunegate endpoint &", "python examples/application.py", "tunegate run route"),
+            *("python examples/application.py", "tunegate status route"),
+        ],
+    ),
     "tutorial": ExampleProject("tutorial.yaml", _weeks, _check_and_run("shop")),
     "teacher": ExampleProject(
         "teacher.yaml", _teacher, ["tunegate run teacher", "tunegate endpoint teacher &", *_check_and_run("student")]

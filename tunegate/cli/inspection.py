@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tunegate.cli.terminal import (
@@ -24,7 +24,7 @@ from tunegate.cli.terminal import (
 )
 from tunegate.config.metrics import known_metric
 from tunegate.errors import InputError
-from tunegate.wording import printable
+from tunegate.wording import counted, printable
 
 if TYPE_CHECKING:
     from tunegate.inspection.assess import Assessment
@@ -82,6 +82,10 @@ def evaluate(
     name: Name,
     version: VersionNumber = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Instead of today's held-out rows.")] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Also score the answers in this column, or those of `fallback`."),
+    ] = None,
     must_pass: Annotated[bool, typer.Option("--check", help="Exit with 3 if one of gate.checks fails.")] = False,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another metric besides the gate's.")] = None,
     overrides: Overrides = None,
@@ -103,7 +107,7 @@ def evaluate(
         # On a command line, a path starts at the working folder.
         source = os.path.abspath(data) if data and Path(data).exists() else data
         with scoring():
-            found = assess(pipeline, version, source, metrics)
+            found = assess(pipeline, version, source, metrics, against)
     if as_json:
         print_json(found.model_dump(mode="json"))
     else:
@@ -119,8 +123,9 @@ def _print_assessment(found: "Assessment") -> None:
         "candidate": f"version {found.version}",
         "champion": f"version {found.champion} (champion)",
         "base": found.origin or "base",
+        "against": found.against.name if found.against else "",
     }
-    table = Table("", *(names[model] for model in found.metrics), box=None, pad_edge=False)
+    table = Table("", *(Column(Text(printable(names[model]))) for model in found.metrics), box=None, pad_edge=False)
 
     def cell(model: str, metric: str) -> Text:
         if (mean := found.metrics[model].get(metric)) is None:
@@ -134,6 +139,14 @@ def _print_assessment(found: "Assessment") -> None:
     where = printable(on_rows(found.rows, found.data))
     out.print(f"Version {found.version} {where}, with {found.confidence * 100:g}% intervals:")
     out.print(table)
+    if found.against:
+        if found.against.unanswered:
+            out.print(
+                printable(
+                    f"Left out: {counted(found.against.unanswered, 'row')} without an answer of {found.against.name}."
+                )
+            )
+        out.print(*map(printable, found.against.findings), sep="\n")
     for each in found.checks:
         result = ("Passed", "green") if each.passed else ("FAILED", "bold red")
         out.print(Text.assemble(result, printable(f"  {each.name}: {each.reason}.")))

@@ -9,7 +9,7 @@ from rich.text import Text
 from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, NameOrAll, out, print_json, working
 from tunegate.config.loading import Config, home_of
 from tunegate.config.schema import Pipeline
-from tunegate.errors import InputError, TunegateError
+from tunegate.errors import InputError, TunegateError, explained
 from tunegate.store import progress
 from tunegate.store.endpoint import EndpointStatus, RecentScope
 from tunegate.store.files import atomic
@@ -71,8 +71,13 @@ def _status(pipeline: Pipeline) -> Part:
         lines.append(f"Awaiting approval: version {challenger}")
     if undecided := now.undecided:
         lines.append(f"Undecided, and scored on later rows: {versions_listed(undecided)}")
-    parts = _erasure(pipeline, versions), _endpoint(endpoint), _scope(pipeline, document["champion"]), _runs(pipeline)
-    for more, more_lines in parts:
+    served = _endpoint(endpoint), _takeover(pipeline, now.versions.get(now.champion or 0))
+    for more, more_lines in (
+        _erasure(pipeline, versions),
+        *served,
+        _scope(pipeline, document["champion"]),
+        _runs(pipeline),
+    ):
         document, lines = document | more, lines + more_lines
     return document | {"challenger": challenger, "undecided": undecided}, lines
 
@@ -130,6 +135,20 @@ def _endpoint(endpoint: EndpointStatus | None) -> Part:
     ]
     document = endpoint.model_dump(exclude={"format", "process"})
     return {"endpoint": document}, [f"Endpoint: {endpoint.url} {endpoint.standing()}", *problems]
+
+
+def _takeover(pipeline: Pipeline, champion: "Version | None") -> Part:
+    if not pipeline.endpoint.fallback:
+        return {}, []
+    from tunegate.inspection.savings import Savings
+
+    try:
+        found = Savings.of(pipeline, champion)
+    except Exception as error:  # the rest of the status may say why
+        return {"takeover": None}, [f"Fallback: the log cannot be read. {explained(error)}"]
+    lines = [found.standing, *(f"{title}: {figure} ({basis})" for title, (figure, basis) in found.figures().items())]
+    lines += [f"Passed on: {found.reasons()}"] if found.passed_on else []
+    return {"takeover": found.model_dump()}, [f"Fallback: {found.fallback}", *(f"  {line}" for line in lines)]
 
 
 def _scope(pipeline: Pipeline, champion: int | None) -> Part:

@@ -55,10 +55,10 @@ def promote(
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """Make a version the champion: approve a challenger, or overrule the gate."""
+    """Make a version the champion: approve a challenger, overrule the gate, or let free text take over."""
     with _opened(name, config, as_json) as (pipeline, writer):
         before = writer.now
-        decision = writer.promote(version, reason)
+        decision = writer.promote(version, reason, has_fallback=bool(pipeline.endpoint.fallback))
     _follow_up(pipeline, decision, as_json)
     found = before.versions[version].gate_result if version in before.versions else None
     last = next((each for each in reversed(before.history.decisions) if each.version == version), None)

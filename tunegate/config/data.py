@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -15,6 +15,7 @@ from pydantic import (
 
 from tunegate.config.servers import Teacher
 from tunegate.config.values import Count, Number, Section, Text, listed
+from tunegate.personal_data import Kind
 from tunegate.wording import redacted
 
 FIELD = "completion."
@@ -97,14 +98,23 @@ class FeedbackSource(Section):
     )
 
 
-FEEDBACK = FeedbackSource(feedback=True)
+class TrafficSource(Section):
+    traffic: bool = Field(description="Whether the logged answers of `endpoint.fallback` are trained on.")
+
+
+FEEDBACK, TRAFFIC = FeedbackSource(feedback=True), TrafficSource(traffic=True)
+_FORMS: dict[str, type[Section]] = {"sql": SqlSource, "feedback": FeedbackSource, "traffic": TrafficSource}
+
+
+def kinds_to_redact(value: Any) -> Any:
+    """`true` stands for all kinds."""
+    return {"true": list(get_args(Kind)), "false": []}.get(str(value).lower(), listed(value))
 
 
 def _source(value: Any) -> Any:
     """Validate a long form by its own model, so that an error names one key and not every alternative."""
     if isinstance(value, dict):
-        form = SqlSource if "sql" in value else FeedbackSource if "feedback" in value else HubSource
-        return form.model_validate(value)
+        return next((form for key, form in _FORMS.items() if key in value), HubSource).model_validate(value)
     return str(value) if isinstance(value, Path) else value
 
 
@@ -114,7 +124,7 @@ def _without_secrets(source: Any, as_usual: Callable[[Any], Any]) -> Any:
 
 
 Source = Annotated[
-    Text | HubSource | SqlSource | FeedbackSource,
+    Text | HubSource | SqlSource | FeedbackSource | TrafficSource,
     BeforeValidator(_source),
     WrapSerializer(_without_secrets, when_used="json"),
 ]
@@ -125,7 +135,7 @@ warnings.filterwarnings("ignore", 'Field name "schema"')  # it hides a deprecate
 
 
 class Data(Section):
-    source: Sources = Field(description="File, folder, glob, URL, Hub dataset, query or feedback, or a list of these.")
+    source: Sources = Field(description="File, folder, glob, URL, Hub dataset, query, feedback or traffic, or a list.")
     validation_source: Sources | None = Field(None, description="Held-out rows, instead of a share of `source`.")
     columns: Columns | None = Field(None, description="The column or JMESPath of each part. Detected when left out.")
     ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(
@@ -150,6 +160,9 @@ class Data(Section):
     max_shrink: Number = Field(0.4, ge=0, le=1, description="Share of the champion's rows that may go missing.")
     forbid: Annotated[list[Text], BeforeValidator(listed)] = Field([], description="Drop rows with these strings.")
     exclude: Path | None = Field(None, description="A file that lists what to erase: rows with it are kept nowhere.")
+    redact: Annotated[list[Kind], BeforeValidator(kinds_to_redact)] = Field(
+        [], description="Personal data to mask: `true`, or some of email, phone, card and iban."
+    )
     vocab_size: Count | None = Field(None, le=2**31, description="Says that the sources are files of ids below it.")
     token_type: Literal["uint16", "uint32"] | None = Field(None, description="Default: the smaller that holds the ids.")
     resolution: Count | None = Field(None, description="Larger pictures are scaled down to about this many squared.")

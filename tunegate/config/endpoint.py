@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from tunegate.config.servers import Fallback
 from tunegate.config.values import Count, Number, Seconds, Section, Variable, switch
 from tunegate.wording import redacted
 
@@ -37,9 +38,7 @@ def _engine(value: Any) -> Any:
 
 
 class Log(Section):
-    retention: Seconds = Field(
-        30 * 86400, description="How long a request is kept, unless training reads its feedback."
-    )
+    retention: Seconds = Field(30 * 86400, description="How long a request is kept, unless training reads it.")
     url_env: Variable = Field(TRAFFIC_URL, description="The variable with a PostgreSQL URL. If it is unset: SQLite.")
 
 
@@ -50,6 +49,7 @@ class Endpoint(Section):
     log: Annotated[Log | None, BeforeValidator(switch)] = Field(
         None, description="Keep requests and answers, so that they can get feedback."
     )
+    fallback: Fallback | None = Field(None, description="The server that answers what the champion is not proven on.")
     canary: Number = Field(0.0, ge=0, lt=1, description="Share of requests that the newest undecided version answers.")
     system_prompt: SystemPrompt = Field(
         "auto", description="Whose system prompt the model gets. `auto`: the trained one for labels and JSON."
@@ -57,8 +57,15 @@ class Endpoint(Section):
     max_tokens: Count = Field(1024, description="The longest answer to a request that sets no limit.")
     max_requests: Count = Field(128, description="Requests in progress or waiting, above which more get a 429.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fallback_switches_the_log_on(cls, written: Any) -> Any:
+        return {"log": True} | written if isinstance(written, dict) and written.get("fallback") else written
+
     @model_validator(mode="after")
-    def _canary_gets_scores(self) -> Self:
+    def _has_the_log_that_it_needs(self) -> Self:
+        if self.fallback and not self.log:
+            raise ValueError("a fallback's answers are kept in the log, so that cannot be switched off")
         if self.canary and not self.log:
             raise ValueError("a canary is judged by the scores of logged requests, so it needs log: true")
         return self

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tunegate.config.data import TRAFFIC, Data
 from tunegate.config.document import Document, Key
 from tunegate.config.methods import METHODS
 from tunegate.config.paths import require_outside_inputs
@@ -82,7 +83,10 @@ class Config:
             raise InputError(explain(error, where, str(values.get("method", "sft")))) from None
         root, home = self.path.parent.resolve(), home_of(self.path)
         place = {"name": name, "root": root, "home": home, "upstream": upstream}
-        pipeline = Pipeline(**place, keeps_scores=self._has_a_kto_pipeline(name), **dict(settings))
+        # One run on other sources, or a mistake in the file, must not let training data expire.
+        keeps_traffic = TRAFFIC in settings.data.source or not self._checks_training or ("data", "source") in overridden
+        kept = {"keeps_scores": self._has_a_kto_pipeline(name), "keeps_traffic": keeps_traffic}
+        pipeline = Pipeline(**place, **kept, **dict(settings))
         found = ((tuple(key.split(".")), text) for key, text in problems(pipeline, overridden))
         if lines := [f"{where(key)}: {text}." for key, text in found if self._checks_training or key[0] != "train"]:
             raise InputError("\n".join(lines))
@@ -102,7 +106,7 @@ class Config:
             bare._pipelines = {each: _without_training(own) for each, own in self._pipelines.items()}
             pipeline = bare.pipeline(name)
             logger.warning("%s\nRuns fail until that is mended.", error)
-            return pipeline
+            return pipeline.model_copy(update={"data": _for_serving(self.written(name).get("data"))})
 
     def written(self, name: str) -> dict[str, Any]:
         """A pipeline's own keys, over those that it inherits up its chain, over the defaults. Not yet validated."""
@@ -177,6 +181,16 @@ def parse_override(text: str) -> tuple[str, Any]:
 def _without_training(own: Any) -> Any:
     """The settings without the training sections. An unknown key stays, since it may be a misspelt `publish`."""
     return {key: value for key, value in own.items() if key not in _OF_TRAINING} if isinstance(own, dict) else own
+
+
+def _for_serving(written: Any) -> Data:
+    """Those keys of a faulty pipeline's `data` that answering goes by. If `redact` is at fault, all is masked."""
+    own = written if isinstance(written, dict) else {}
+    data = Data.model_validate({"source": "unused", "redact": bool(own.get("redact"))})
+    for key in own.keys() & {"redact", "rename", "system_prompt"}:
+        with suppress(ValidationError):
+            data = Data.model_validate(dict(data) | {key: own[key]})
+    return data
 
 
 def _trains_all_weights(values: dict[str, Any]) -> bool:

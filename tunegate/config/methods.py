@@ -114,7 +114,7 @@ def _pretraining_defaults(settings: Any) -> dict[str, Any]:
 
 _CHAT = _keys(
     model="quantization chat_template trust_remote_code",
-    data="system_prompt max_length",
+    data="system_prompt max_length redact",
     gate="max_new_tokens judge",
     publish="gguf converter tolerance",
 )
@@ -150,7 +150,7 @@ METHODS = {
         "chats",
         ("loss", "loss_per_byte"),
         ClassifyTrain,
-        _keys(model="prefix trust_remote_code", data="system_prompt teacher answers"),
+        _keys(model="prefix trust_remote_code", data="system_prompt teacher answers redact"),
         defaults=lambda settings: {"model": {"id": DEFAULT_ENCODER}},
         is_classifier=True,
     ),

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from tunegate.config.data import FEEDBACK, FeedbackSource
+from tunegate.config.data import FEEDBACK, TRAFFIC, FeedbackSource, TrafficSource
 from tunegate.config.document import Key
 from tunegate.config.endpoint import Endpoint, Vllm
 from tunegate.config.metrics import JUDGE, LIKELIHOODS
@@ -181,12 +181,16 @@ def _feedback_problems(pipeline: Pipeline) -> Iterator[Problem]:
     for key, sources in (("data.validation_source", data.validation_source or []), ("gate.checks", checked)):
         if any(isinstance(source, FeedbackSource) for source in sources):
             yield key, f"{key}: corrections are mostly the champion's mistakes, so no model is judged on them"
-    if not pipeline.traits.is_chat and (FEEDBACK in data.source or pipeline.endpoint != Endpoint()):
-        key = "data.source" if FEEDBACK in data.source else "endpoint"
+        if any(isinstance(source, TrafficSource) for source in sources):
+            yield key, f"{key}: the traffic is mostly the champion's hard cases, so it belongs in data.source"
+    is_logged = FEEDBACK in data.source or TRAFFIC in data.source
+    others = [each for each in data.source if each == TRAFFIC or not isinstance(each, FeedbackSource | TrafficSource)]
+    if not pipeline.traits.is_chat and (is_logged or pipeline.endpoint != Endpoint()):
+        key = "data.source" if is_logged else "endpoint"
         yield key, f"{key}: the endpoint serves chat models, and the method {pipeline.method} makes none"
-    elif all(isinstance(source, FeedbackSource) for source in data.source) and not (
-        FEEDBACK in data.source and (data.validation_source or pipeline.traits.marks)
-    ):
+    elif TRAFFIC in data.source and (pipeline.traits.pairs or pipeline.traits.marks):
+        yield "data.source", f"data.source: the traffic has no bad answers, which the method {pipeline.method} needs"
+    elif not others and not (FEEDBACK in data.source and (data.validation_source or pipeline.traits.marks)):
         yield "data.source", "data.source: no model is judged on corrections, so it needs other rows beside them"
 
 

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import to_jsonable_python
 
+from tunegate.config.data import kinds_to_redact
 from tunegate.config.methods import METHODS
 from tunegate.config.problems import sections_in
 from tunegate.config.publishing import hub_of
@@ -50,6 +51,7 @@ class _WithShortForms(GenerateJsonSchema):
         full, function = super().function_before_schema(schema), schema["function"]["function"]
         short: dict[Any, list[Any]]
         short = {listed: [full.get("items"), _NULL], switch: [_SWITCH], hub_of: [_TEXT, _SWITCH], seconds: [_TEXT]}
+        short[kinds_to_redact] = [*short[listed], _SWITCH]
         return {"anyOf": [full, *short[function]]} if function in short else full
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:

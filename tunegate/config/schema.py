@@ -90,6 +90,7 @@ class Pipeline(Settings):
     home: Path = Field(description="The folder that holds the state.")
     upstream: "Pipeline | None" = Field(None, description="The pipeline that `start_from` names.")
     keeps_scores: bool = Field(False, description="Whether its scored requests are training data, and never expire.")
+    keeps_traffic: bool = Field(False, description="The same for its fallback's answers.")
 
     def chain(self) -> list["Pipeline"]:
         """The upstream pipelines and then this pipeline, in the order that they run."""

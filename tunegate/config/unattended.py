@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tunegate.config.values import Seconds, Section, Text, Variable, listed, spelt_seconds
 
-News = Literal["promoted", "rejected", "challenger", "rolled_back", "failed", "out_of_scope"]
+News = Literal["promoted", "rejected", "challenger", "rolled_back", "failed", "out_of_scope", "bound_broken"]
 
 
 class Schedule(Section):

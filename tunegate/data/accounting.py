@@ -22,12 +22,14 @@ IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
 MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
 UNMARKED, NOT_ASKED, CORRECTED = "unmarked", "not_asked", "corrected"
 FILTERED, HIDDEN, CUT_OFF, MARGIN = "filtered", "hidden", "cut_off", "header_or_footer"
+SAMPLED, OTHER_CALL, REFUSED = "sampled", "other_call", "refused"
 NOT_FAULTS = {
+    *(SAMPLED, OTHER_CALL, REFUSED),
     *(DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE),
     *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED, CORRECTED),
     *(FILTERED, HIDDEN, CUT_OFF, MARGIN),
 }
-_NOT_OFFERED = (DUPLICATE, NOT_ASKED, UNMARKED, FILTERED, HIDDEN)
+_NOT_OFFERED = (DUPLICATE, NOT_ASKED, UNMARKED, FILTERED, HIDDEN, SAMPLED, OTHER_CALL)
 _QUOTED_DROPS = 5
 
 
@@ -97,7 +99,7 @@ class Account(BaseModel):
     def faults(self, most: int | None = None) -> Iterator[Drop]:
         """The dropped rows that someone should look at."""
         table = tables.read(*self.drops)
-        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED, FILTERED])
+        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED, FILTERED, SAMPLED, OTHER_CALL])
         return islice(map(Drop.model_validate, tables.rows(table, ~is_meant)), most)
 
     def listing(self) -> Iterator[str]:

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tunegate.answers.base import Answers
-from tunegate.records import Message, has_one_right_answer, is_pair, is_unanswered, records_of, with_system_prompt
+from tunegate.records import Message, has_one_right_answer, is_pair, is_unanswered, key, records_of, with_system_prompt
 from tunegate.store.tables import Mask
 
 
@@ -53,6 +53,11 @@ def contradicted(table: pa.Table, rows: Mask, corrections: Mask, system_prompt: 
     if right:
         found[rows] = np.fromiter(map(is_contradicted, records_of(table, rows)), bool)
     return found
+
+
+def conversation_key(asked: Iterable[Message]) -> int:
+    """The same for two prompts that differ only in their system prompt, case, spacing or final mark."""
+    return key(json.dumps([_wording(message) for message in asked if message["role"] != "system"]))
 
 
 def _claims(record: Any, system_prompt: str | None, answers: Answers) -> Iterator[_Claim]:

@@ -1,10 +1,10 @@
 """Reads every source into one table of distinct records.
 
-The rows of `data.validation_source`, the training sources and the endpoint's feedback are converted and concatenated in
-that order. Their answers get the names in `data.rename`, and each label one spelling. Boolean masks over that table
-then drop, in turn: training rows that share a group or an id with the
-validation source, exact duplicates, answers of the wrong kind, rows that a correction contradicts, and rows beyond
-`data.max_examples`. The teacher, if there is one, then handles the rows that have no answer.
+The rows of `data.validation_source`, the training sources, the fallback's answers and the endpoint's feedback are
+converted and concatenated in that order. Their answers get the names in `data.rename`, and each label one spelling.
+Boolean masks over that table then drop, in turn: training rows that share a group or an id with the validation source,
+exact duplicates, answers of the wrong kind, rows that a correction contradicts, and rows beyond `data.max_examples`.
+The teacher, if there is one, then handles the rows that have no answer.
 
 Every dropped row is counted with its reason, and the data is refused if too many are faulty or too few are left. The
 fingerprint is a digest of each kept row's id, group and origin, sorted by id, so row order has no effect on it.
@@ -23,7 +23,7 @@ from pydantic import BaseModel
 from tunegate.answers import AnyAnswers, resolve_answers, resolve_labels
 from tunegate.answers.base import Answers
 from tunegate.answers.schemas import read_schema
-from tunegate.config.data import Columns, Data, Source
+from tunegate.config.data import TRAFFIC, Columns, Data, Source
 from tunegate.config.schema import Pipeline
 from tunegate.data import accounting
 from tunegate.data.accounting import DROPS, Account, RowError, malformed
@@ -35,6 +35,7 @@ from tunegate.data.kinds.conversations import CHATS, PAIRS
 from tunegate.data.reading import SheetSummary, SourceReader
 from tunegate.data.relabelling import Relabeller
 from tunegate.data.sheet_plan import ColumnError, Reading
+from tunegate.data.sources.traffic import LoggedTraffic, TrafficSummary
 from tunegate.data.teacher import Taught, Unanswered, teach, without_answer
 from tunegate.records import RECORDS, Record, answer_of, has_one_right_answer, is_unanswered, records_of, sample_of
 from tunegate.store import tables
@@ -43,7 +44,8 @@ from tunegate.store.files import digest_bytes, scratch
 from tunegate.store.home import Home
 
 INSPECTED_ROWS = 5000
-_ALSO_FOR_SCORING = {"encoding", "ignore", "where", "rename", "max_dropped", "vocab_size", "token_type", "answers"}
+_ALSO_FOR_SCORING = set("encoding ignore where rename redact max_dropped vocab_size token_type answers".split())
+_NO_TRAFFIC = "The traffic is what endpoint.fallback has answered, less the random sample. Send more requests first."
 _IDS = tables.schema(id=pa.int64())
 
 
@@ -57,7 +59,10 @@ class Records(BaseModel):
     corrections: Path | None = None
     """A table of the ids of the records that come from feedback."""
     model_labelled: Path | None = None
-    """A table of the ids of the records whose answer is the teacher's."""
+    """A table of the ids of the records whose answer is the teacher's or the fallback's."""
+    passed_on: Path | None = None
+    """The same for the fallback's alone."""
+    traffic: TrafficSummary | None = None
     teacher_requests: int = 0
     """How many requests a run would still make of the teacher."""
     excluded: str | None = None
@@ -86,6 +91,10 @@ class Records(BaseModel):
         They are always trained on, and are never evidence at the gate.
         """
         return _read_ids(self.corrections)
+
+    def hard_case_ids(self) -> tables.Keys:
+        """The ids of the corrections and of the fallback's answers, with which the champion is expected to disagree."""
+        return np.union1d(self.correction_ids(), _read_ids(self.passed_on))
 
     def model_labelled_ids(self) -> tables.Keys:
         return _read_ids(self.model_labelled)
@@ -135,7 +144,12 @@ def ingest_check_data(
 
 def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, unanswered: Unanswered) -> Records:
     pipeline, data, folder = reader.pipeline, reading.data, reader.home.tables
-    with scratch(folder) as validation, scratch(folder) as training, scratch(folder) as feedback:
+    with (
+        scratch(folder) as validation,
+        scratch(folder) as training,
+        scratch(folder) as feedback,
+        scratch(folder) as passed_on,
+    ):
         with collecting(reader.home.attachments) as attachments:
 
             def read(sources: Iterable[Source], how: Reading) -> Iterator[pa.RecordBatch]:
@@ -145,12 +159,15 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             tables.write(validation, RECORDS, read(data.validation_source or [], reading.for_scoring()))
             tables.write(training, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
             tables.write(feedback, RECORDS, reader.corrected_answers(reading, attachments))
+            traffic = _traffic(pipeline, reading, [training, validation, feedback])
+            sheets = [traffic.sheet()] if traffic and TRAFFIC in data.source else []
+            tables.write(passed_on, RECORDS, chain(*(reader.passed_on(each, reading, attachments) for each in sheets)))
         reader.require_settled(reading)
-        found = tables.read(validation, training, feedback)
+        found = tables.read(*(parts := (validation, training, passed_on, feedback)))
         erased = Counter(drop["detail"] for drop in reader.drops if drop["reason"] == accounting.ERASED)
         require_narrow(erased, len(found) + erased.total(), "rows")
-        given = np.arange(len(found)) < len(tables.read(validation))
-        from_feedback = np.arange(len(found)) >= len(found) - len(tables.read(feedback))
+        part_of = np.repeat(np.arange(len(parts)), [len(tables.read(part)) for part in parts])
+        given, _, from_traffic, from_feedback = (part_of == at for at in range(len(parts)))
 
         relabeller = Relabeller(data, reading.precedent.labels, folder)
         found = relabeller.renamed(found)
@@ -169,7 +186,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt, answers)
         keep &= ~overruled
         sampled = keep & ~given & ~corrected
-        awaiting = without_answer(found, sampled) if data.teacher else np.zeros_like(keep)
+        awaiting = sampled & from_traffic | (without_answer(found, sampled) if data.teacher else False)
         not_sampled = sampled & ~_sample(ids, sampled & ~awaiting, awaiting, data.max_examples or len(ids))
         keep &= ~not_sampled
 
@@ -193,8 +210,10 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         account = Account.of(len(found) + len(reader.drops)).less(
             tables.store_rows(folder, DROPS, drops), int(not_sampled.sum())
         )
-        account.settle(data.max_dropped, listing, least, reading.kind.about_rows or reader.why_few())
-        origins = given + 2 * corrected + 4 * taught.answered  # three bit flags for each row
+        hint = _NO_TRAFFIC if TRAFFIC in data.source else reading.kind.about_rows or reader.why_few()
+        account.settle(data.max_dropped, listing, least, hint)
+        model_labelled = taught.answered | (from_traffic & keep)
+        origins = given + 2 * corrected + 4 * model_labelled  # three bit flags for each row
         meaning = np.stack([ids, groups, origins], axis=1)[keep][ids[keep].argsort()]
         return Records(
             table=tables.store(folder, RECORDS, tables.select(found, keep)),
@@ -202,7 +221,9 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             fingerprint=digest_bytes(meaning.astype("<i8").tobytes()),
             account=account,
             corrections=_store_ids(folder, ids[corrected & keep]),
-            model_labelled=_store_ids(folder, ids[taught.answered]),
+            model_labelled=_store_ids(folder, ids[model_labelled]),
+            passed_on=_store_ids(folder, ids[from_traffic & keep]),
+            traffic=traffic.summary() if traffic else None,
             teacher_requests=taught.requests,
             excluded=reading.exclusion.digest,
             given=int((given & keep).sum()) if data.validation_source else None,
@@ -216,6 +237,13 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             layouts=reader.layouts,
             notes=reader.notes + relabeller.notes,
         )
+
+
+def _traffic(pipeline: Pipeline, reading: Reading, people: list[Path]) -> LoggedTraffic | None:
+    """`people` are the tables of all other records."""
+    if not (reading.is_training and (pipeline.endpoint.fallback or TRAFFIC in reading.data.source)):
+        return None
+    return LoggedTraffic(pipeline, lambda: records_of(tables.read(*people)), reading.precedent.labels)
 
 
 class _Sorted(NamedTuple):
@@ -235,7 +263,7 @@ def _sorted_out(found: pa.Table, given: tables.Mask, from_feedback: tables.Mask)
 
 
 def _sample(ids: tables.Keys, answered: tables.Mask, awaiting: tables.Mask, size: int) -> tables.Mask:
-    """A mask of at most `size` rows. People's answers come first, and rows that await the teacher fill the rest."""
+    """A mask of at most `size` rows. People's answers come first, and those that a model gives fill the rest."""
     chosen = sample_of(ids, answered, size)
     left = size - int(chosen.sum())
     return chosen | sample_of(ids, awaiting, left) if left > 0 else chosen

@@ -86,7 +86,9 @@ class NearDuplicates(NamedTuple):
     are_grouped_by_prompt: bool = False
 
 
-def near_duplicates(records: pa.Table, rows: Mask, cache: Path | None = None) -> NearDuplicates:
+def near_duplicates(
+    records: pa.Table, rows: Mask, cache: Path | None = None, *, merges_templates: bool = False
+) -> NearDuplicates:
     """The clusters of these rows. Only conversations that are grouped by their prompts are merged.
 
     The prompts' word pairs are kept below `cache`, since finding them takes most of the time.
@@ -114,7 +116,9 @@ def near_duplicates(records: pa.Table, rows: Mask, cache: Path | None = None) ->
     for start in range(0, len(table), _ROWS_AT_ONCE):
         chunk = table["pairs"].slice(start, _ROWS_AT_ONCE).combine_chunks()
         signatures[start : start + len(chunk)] = _signatures(chunk, template)
-    return NearDuplicates(_merged(groups[rows], signatures, places), messages, are_grouped_by_prompt=True)
+    return NearDuplicates(
+        _merged(groups[rows], signatures, places, merges_templates), messages, are_grouped_by_prompt=True
+    )
 
 
 def is_template(sizes: NDArray[np.intp], groups: int) -> Mask:
@@ -122,7 +126,7 @@ def is_template(sizes: NDArray[np.intp], groups: int) -> Mask:
     return sizes > float(np.clip(_LARGEST_SHARE * groups, *_LARGEST_GROUPS))
 
 
-def _merged(groups: Keys, signatures: Signatures, places: NDArray[np.intp]) -> Keys:
+def _merged(groups: Keys, signatures: Signatures, places: NDArray[np.intp], merges_templates: bool) -> Keys:
     """Each row's group, or one key for all the groups whose prompts are near-duplicates.
 
     `places` says where each row's signature is. The rows' order has no effect.
@@ -136,7 +140,7 @@ def _merged(groups: Keys, signatures: Signatures, places: NDArray[np.intp]) -> K
     graph = coo_array((np.ones(links.shape[1], bool), links), shape=(len(distinct),) * 2)
     _, component = connected_components(graph, directed=False)
     _, lowest, sizes = np.unique(component, return_index=True, return_counts=True)
-    is_merged = (sizes > 1) & ~is_template(sizes, len(distinct))
+    is_merged = (sizes > 1) & (merges_templates | ~is_template(sizes, len(distinct)))
     # Groups with low keys are held out first, and the minimum of many keys tends to be low. Rehashing it gives a large
     # cluster the same chance of being held out as any other.
     shared = (distinct[lowest] * _ODD) & (2**63 - 1)

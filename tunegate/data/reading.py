@@ -8,7 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
-from tunegate.config.data import FeedbackSource, Source
+from tunegate.config.data import Data, FeedbackSource, Source, TrafficSource
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import (
     CUT_OFF,
@@ -36,7 +36,8 @@ from tunegate.data.sources import open_sheets
 from tunegate.data.sources.feedback import corrections, reads_feedback, scores
 from tunegate.data.sources.files import split_in_name
 from tunegate.errors import InputError
-from tunegate.records import RECORDS, Record, key, opening, serialize, strings
+from tunegate.personal_data import Masks
+from tunegate.records import RECORDS, Record, key, masked, opening, serialize, strings
 from tunegate.store import tables
 from tunegate.store.attachments import Collector
 from tunegate.store.cache import cache_key
@@ -46,6 +47,7 @@ from tunegate.wording import counted, did_you_mean, printable, quoted
 
 _SMALLEST_CACHED_BYTES = 2**18
 _MOST_FAULTS = 50_000
+_BEARING_ON_RECORDS = {"columns", "ignore", "encoding", "forbid", "where", "redact", "system_prompt"}
 _LEFT_OUT = {
     MARKED_BAD: "the answer is marked as bad, so the row is left out",
     UNMARKED: "the answer is marked neither as good nor as bad, so the row is left out",
@@ -164,7 +166,7 @@ class SourceReader:
 
         A source may end early once it has given enough distinct records for `data.max_examples`.
         """
-        if isinstance(source, FeedbackSource):  # which `corrected_answers` and `scored_answers` read
+        if isinstance(source, FeedbackSource | TrafficSource):  # which come from the log
             return
         sample = reading.data.max_examples if reading.is_training else None
         distinct = set[int]()
@@ -200,9 +202,13 @@ class SourceReader:
         if reading.is_training and self.pipeline.traits.marks and reads_feedback(self.pipeline):
             yield from self._converted(scores(self.pipeline), reading, attachments)
 
+    def passed_on(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
+        """The fallback's answers."""
+        return self._converted(sheet, reading, attachments)
+
     def _cached(self, sheet: Sheet, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         assert sheet.file
-        settings = reading.data.model_dump(mode="json", include={"columns", "ignore", "encoding", "forbid", "where"})
+        settings = reading.data.model_dump(mode="json", include=_BEARING_ON_RECORDS)
         how = [settings, reading.kind.name, reading.group_by, reading.slice_by, reading.is_training]
         folder = self.home.renderings / cache_key(sheet.name, digest_file(sheet.file), how, reading.exclusion.digest)
         findings = _Findings.read(folder / "findings.json") if tables.parts(folder) else None
@@ -228,9 +234,10 @@ class SourceReader:
             count = faults = 0
             for count, (at, converted) in enumerate(converter, 1):
                 source, line = (printable(f"{name}/{at}"), 0) if isinstance(at, str) else (name, at)
-                row = converted if isinstance(converted, RowError) else _table_row(converted, reading.data.forbid)
+                row = converted if isinstance(converted, RowError) else _table_row(converted, reading.data)
                 if isinstance(row, RowError):
-                    found.drops.append(Drop(source=source, line=line, reason=row.reason, detail=printable(row.detail)))
+                    detail = printable(Masks(reading.data.redact, {}).mask(row.detail))
+                    found.drops.append(Drop(source=source, line=line, reason=row.reason, detail=detail))
                     faults += row.reason not in NOT_FAULTS
                     if faults > _MOST_FAULTS and faults > max(0.5, reading.data.max_dropped) * count:
                         raise InputError(
@@ -266,12 +273,15 @@ def forbidden_in(record: Record, forbid: list[str]) -> RowError | None:
     return None
 
 
-def _table_row(converted: Converted, forbid: list[str]) -> dict[str, Any] | RowError:
-    record, group = converted.record, converted.group
-    if error := forbidden_in(record, forbid):
+def _table_row(converted: Converted, data: Data) -> dict[str, Any] | RowError:
+    record, group, slices = converted.record, converted.group, converted.slices
+    if error := forbidden_in(record, data.forbid):
         return error
+    if data.redact:
+        record, masks = masked(record, data.redact, data.system_prompt)
+        slices = masks.mask(slices)
     text = serialize(record)
-    slices = list(map(printable, converted.slices))
+    slices = list(map(printable, slices))
     try:
         return {
             "id": key(text),

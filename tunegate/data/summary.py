@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 from rich.text import Text
 
@@ -17,6 +18,7 @@ from tunegate.data.ingest import Records
 from tunegate.data.reading import SheetSummary
 from tunegate.data.render import Examples, Renderer
 from tunegate.data.split import Splits
+from tunegate.personal_data import MAY_HAVE_SOME, NAMES, counts
 from tunegate.records import answer_of, key, normalise, records_of
 from tunegate.store import tables
 from tunegate.wording import counted, excerpt, fenced, first_few, printable, quoted
@@ -80,6 +82,9 @@ class Summary(BaseModel):
     """The labels, commonest first. Empty unless the answers are labels."""
     fields: list[FieldSummary] = Field([], exclude_if=lambda fields: not fields)
     """Of JSON answers."""
+    personal_data: dict[str, int] = {}
+    """How many values of each kind the rows have. One that a row repeats counts once."""
+    masked_personal_data: dict[str, int] = {}
     conflicting_prompts: int
     conflicts: list[Conflict]
     """The first few prompts with conflicting answers."""
@@ -96,6 +101,7 @@ def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: i
     conflicting, conflicts = _conflicts(examples)
     remarks = [f"In {counted(count, 'row')}, {remark}." for remark, count in sorted(examples.remarks.items())]
     labels = _label_counts(splits)
+    unmasked, masked = _personal_data(records)
     return Summary(
         fingerprint=records.fingerprint,
         rows=examples.account.rows,
@@ -108,6 +114,8 @@ def summarise(examples: Examples, splits: Splits, renderer: Renderer, *, show: i
         fields=_field_summaries(splits),
         unit=records.unit,
         lengths=_histogram(tables.keys(examples.table(), "longest")[examples.usable()]),
+        personal_data=unmasked,
+        masked_personal_data=masked,
         conflicting_prompts=conflicting,
         conflicts=conflicts,
         examples=_samples(examples, splits, renderer, show),
@@ -211,6 +219,7 @@ def as_text(summary: Summary) -> Text:
         "Sources": _sources(summary),
         "Dropped": map(str, summary.faults),
         "Notes": iter(summary.notes),
+        "Personal data": _personal_lines(summary),
         counted(len(summary.labels), "label"): _labels(summary),
         counted(len(summary.fields), "field"): _fields(summary),
         f"{summary.unit} in a row": _lengths(summary),
@@ -318,16 +327,48 @@ def data_warnings(splits: Splits, labels: list[LabelCount]) -> list[str]:
 
 
 def _model_labelled(splits: Splits) -> Iterator[str]:
-    if splits.records.model_labelled:
+    records = splits.records
+    if records.model_labelled:
         trained, held = splits.model_labelled()
+        setting, model = ("endpoint.fallback", "fallback") if records.passed_on else ("data.teacher", "teacher")
         yield (
-            f"Model-labelled by data.teacher: {trained:,} of the training rows, and {held:,} of the held-out ones. "
+            f"Model-labelled by {setting}: {trained:,} of the training rows, and {held:,} of the held-out ones. "
             + (
-                f"The gate measures agreement with the teacher, until people have answered {MIN_ROWS} untrained rows."
+                f"The gate measures agreement with the {model}, until people have answered {MIN_ROWS} untrained rows."
                 if held
                 else "The gate uses people's answers alone."
             )
         )
+    if traffic := records.traffic:
+        yield f"The random sample has {counted(len(tables.read(traffic.sample)), 'request')}, to prove a threshold on."
+    if traffic and traffic.other_calls:
+        own = f"the system prompt {quoted(traffic.system_prompt)}" if traffic.system_prompt else "no system prompt"
+        yield (
+            f"The pipeline's job is the calls with {own}, and any that are answered alike. "
+            f"The fallback goes on answering {counted(traffic.other_calls, 'other kind')} of call."
+        )
+
+
+def _personal_data(records: Records) -> tuple[dict[str, int], dict[str, int]]:
+    """By kind, how many values the conversations have, and how many have been masked."""
+    table = tables.read(records.table)
+    unmasked, masked = Counter[str](), Counter[str]()
+    searched = pc.match_substring_regex(table["record"], rf'^{{"messages".*(?:{MAY_HAVE_SOME})').to_numpy()
+    for record in records_of(table, searched):
+        values, placeholders = counts([record["messages"], record.get("rejected")])
+        unmasked.update(values)
+        masked.update(placeholders)
+    return dict(unmasked), dict(masked)
+
+
+def _personal_lines(summary: Summary) -> Iterator[str]:
+    for kind, name in NAMES.items():
+        unmasked, masked = summary.personal_data.get(kind, 0), summary.masked_personal_data.get(kind, 0)
+        if parts := [f"{count:,} {how}" for count, how in ((unmasked, "not masked"), (masked, "masked")) if count]:
+            yield f"{name}: {', '.join(parts)}"
+    if summary.personal_data or summary.masked_personal_data:
+        advice = "data.redact masks these. " if summary.personal_data else ""
+        yield f"{advice}Names, street addresses and other ids are not found."
 
 
 def _answers(records: Records) -> Iterator[tuple[str, str]]:

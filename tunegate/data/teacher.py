@@ -2,14 +2,13 @@
 
 import json
 import logging
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from tunegate.chat_server import ChatServer, Reply, Request, wire_messages
+from tunegate.chat_server import ChatServer, Reply, Request, is_stock_refusal, wire_messages
 from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import DUPLICATE, ERASED, NOT_ASKED, RowError
@@ -22,6 +21,7 @@ from tunegate.records import (
     by_id,
     is_unanswered,
     key,
+    masked,
     record_at,
     records_of,
     serialize,
@@ -35,9 +35,6 @@ from tunegate.wording import counted
 logger = logging.getLogger(__name__)
 Unanswered = Literal["ask", "keep", "drop"]
 """What to do about the rows that the teacher has not answered yet. Keeping them shows what a run would make of them."""
-_STOCK_REFUSAL = re.compile(
-    r"(?i)((i'?m |i am )?sorry,? (but )?)?i (can'?t|cannot|won't) (help|assist|comply) with (that|this)( request)?\.?"
-)
 _PROBLEMS = {
     "cut_off": "the teacher's answer was cut off",
     "empty": "the teacher's answer is empty",
@@ -60,12 +57,12 @@ class Taught:
 
 def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion, unanswered: Unanswered) -> Taught:
     """Fill in the teacher's answers. If the request cap is too low, the lowest ids go first and the rest wait."""
-    settings = pipeline.data.teacher
+    data, settings = pipeline.data, pipeline.data.teacher
     home = Home.of(pipeline)
     assert settings
     server = ChatServer(settings, "data.teacher", home.replies)
     questions, drops = _questions(table, rows)
-    requests = {at: _request(chat, pipeline.data) for at, chat in questions.items()}
+    requests = {at: _request(chat, data) for at, chat in questions.items()}
     replies = dict(zip(requests, server.cached([*requests.values()]), strict=True))
     due = [at for at, reply in replies.items() if reply is None][: server.allowance()]
     if due and unanswered == "ask":
@@ -79,7 +76,7 @@ def teach(pipeline: Pipeline, table: pa.Table, rows: Mask, exclusion: Exclusion,
             server.withdraw(requests[at])
             reply = Reply(problem="erased")
         try:
-            answered[at] = _answered(questions[at], reply, pipeline.data.forbid)
+            answered[at] = masked(_answered(questions[at], reply, data.forbid), data.redact, data.system_prompt)[0]
         except RowError as error:
             drops[at] = error.with_traceback(None)
 
@@ -124,7 +121,7 @@ def _answered(chat: Chat, reply: Reply | None, forbid: list[str]) -> Chat:
     """The conversation with the teacher's answer. Raises RowError if there is no usable one."""
     if reply is None:
         raise RowError(NOT_ASKED, "awaits the teacher's answer, which a later run asks for")
-    if _STOCK_REFUSAL.fullmatch(reply.text.replace("’", "'")):
+    if is_stock_refusal(reply.text):
         reply = Reply(problem="refused", detail=reply.text)
     if reply.problem == "erased":
         raise RowError(ERASED, "the teacher's answer has an entry of data.exclude")

@@ -16,9 +16,12 @@ from tunegate.evaluation.eval_set import FEWEST_ROWS_LEFT, EvalSet
 from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.evaluation.highlights import Highlights, pick_forgotten, pick_highlights
 from tunegate.evaluation.plan import EvalPlan, StartingPoint, require_comparable, title_of
+from tunegate.evaluation.sample import SampledRequests
 from tunegate.gate.improvement import Evidence, SimpleBaseline
+from tunegate.gate.judge import JudgeSummary
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS
 from tunegate.gate.sequential import Looks
+from tunegate.gate.takeover import OnSample, Takeover
 from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
 from tunegate.models.base import context_length
@@ -51,6 +54,10 @@ class Comparison(BaseModel):
     is_undecided: bool
     looks: dict[int, Looks]
     """The looks that the gate has taken so far, by version."""
+    sampled: dict[str, OnSample] = {}
+    """If there is a fallback: the candidate and the champion on the random sample."""
+    against_fallback: JudgeSummary | None = None
+    about_takeover: str | None = None
 
     def evidence(self) -> Evidence:
         return Evidence(
@@ -68,6 +75,8 @@ class Comparison(BaseModel):
             replaces_erased=bool(self.champion and self.champion.knows_erased_rows),
             looks=self.looks.get(self.candidate.number),
             other_looks=[looks for number, looks in self.looks.items() if number != self.candidate.number],
+            sampled=self.sampled,
+            about_takeover=self.about_takeover,
         )
 
 
@@ -121,6 +130,8 @@ def compare_models(
         is_undecided=candidate.number in now.undecided,
         looks=now.looks(),
     )
+    if pipeline.endpoint.fallback:
+        _add_sample(found, pipeline, eval_plan.records, evaluator, folders)
     if with_highlights:
         training_method = method(pipeline.method)
         baseline = CHAMPION if champion else BASE
@@ -131,6 +142,26 @@ def compare_models(
         except Exception as error:  # the verdict does not depend on them
             logger.warning("The report will show no rows, since they could not be answered. %s", explained(error))
     return found
+
+
+def _add_sample(
+    found: Comparison, pipeline: Pipeline, records: Records, evaluator: Evaluator, folders: dict[str, VersionFolder]
+) -> None:
+    """Prove both versions' thresholds on the same sample. Free text has none, and is compared by the judge."""
+    takeover = found.champion.takeover if found.champion else Takeover()
+    sample = SampledRequests(pipeline, records, takeover.proof.since if takeover.proof else 0)
+    found.sampled = {model: sample.of_version(evaluator, model, folder) for model, folder in folders.items()}
+    if not found.sampled[CANDIDATE].proof.is_free_text:
+        found.about_takeover = str(found.sampled[CANDIDATE].proof)
+        return
+    said = ["free text has no threshold. To have it compared with the fallback's, set gate.judge"]
+    if pipeline.gate.judge:
+        found.against_fallback = judge = sample.judged(evaluator, CANDIDATE, folders[CANDIDATE])
+        said = [judge.beside_the_fallback() if judge else "no sampled request could be put to the judge"]
+    if not takeover.is_approved:
+        command = f"tunegate promote {pipeline.name} {found.candidate.number} --reason TEXT"
+        said.append(f"It answers in the fallback's place only once a person says so, with: {command}")
+    found.about_takeover = ". ".join(said)
 
 
 def _policy(gate: Gate, answers: AnyAnswers, folders: dict[str, VersionFolder]) -> Gate:

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from tunegate.config.data import Data
 from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger, RowKeys, seen_by
 from tunegate.data.relabelling import Change, with_changed_answers
 from tunegate.data.split import keys_of
-from tunegate.records import Row, key
+from tunegate.records import Row, key, with_masks
 from tunegate.store import tables
 from tunegate.store.tables import Keys, Mask
 from tunegate.wording import counted
@@ -67,22 +68,20 @@ class EvalSet(BaseModel):
         pipeline: Pipeline,
         training_data: Records | None,
     ) -> Self:
-        """An eval set from the user's own file. It is empty if so much has been trained on that too little is left.
-
-        The rows are clustered together with the training data, so that its near-duplicates are found among them.
-        """
-        beside = (
-            [training_data] if training_data and training_data.grouped_by_prompt == records.grouped_by_prompt else []
-        )
-        own, both = tables.read(records.table), tables.read(*(each.table for each in (records, *beside)))
-        keys = keys_of(pipeline, both, [path for each in (records, *beside) for path in each.attachments])
-        seen = seen_by(unseen_by, keys)[: len(own)]
-        rows = _rows(title, own, keys.clusters[: len(own)], seen)
+        """An eval set from the user's own file. It is empty if so much has been trained on that too little is left."""
+        own = tables.read(records.table)
+        is_alike = training_data and training_data.grouped_by_prompt == records.grouped_by_prompt
+        keys = keys_beside(pipeline, own, records.attachments, training_data if is_alike else None)
+        clusters, seen = keys.clusters[: len(own)], seen_by(unseen_by, keys)[: len(own)]
+        rows = _rows(title, own, clusters, seen)
         is_too_little = len(rows) < min(FEWEST_ROWS_LEFT, seen.sum())
         return cls(title=title, rows=[] if is_too_little else rows, slice_by=records.slice_by, wanted=wanted)
 
     def with_answers(self, change: Change) -> "EvalSet":
         return self.model_copy(update={"rows": [with_changed_answers(row, change) for row in self.rows]})
+
+    def masked(self, data: Data) -> "EvalSet":
+        return self.model_copy(update={"rows": [with_masks(row, data.redact, data.system_prompt) for row in self.rows]})
 
     def less(self, unreadable: set[int]) -> "EvalSet":
         if unreadable:
@@ -92,6 +91,13 @@ class EvalSet(BaseModel):
                 counted(len(unreadable), "row"),
             )
         return self.model_copy(update={"rows": [row for row in self.rows if row["id"] not in unreadable]})
+
+
+def keys_beside(pipeline: Pipeline, own: pa.Table, attachments: list[Path], training_data: Records | None) -> RowKeys:
+    """The keys of these rows and then of the training data, whose near-duplicates are so found among them."""
+    beside, columns = [training_data] if training_data else [], ["id", "group", "record"]
+    both = pa.concat_tables(each.select(columns) for each in (own, *(tables.read(each.table) for each in beside)))
+    return keys_of(pipeline, both, [*attachments, *(path for each in beside for path in each.attachments)])
 
 
 def _rows(title: str, table: pa.Table, clusters: Keys, seen: Mask) -> list[Row]:

@@ -166,6 +166,8 @@ class Evaluator:
     def score_sets(self, eval_sets: Sequence[EvalSet]) -> list[StoredScores]:
         if self._rename:  # a version's held-out rows have the names of their time
             eval_sets = [each.with_answers(self._rename) for each in eval_sets]
+        if (data := self._pipeline.data).redact:  # and may be from before that was set
+            eval_sets = [each.masked(data) for each in eval_sets]
         wanted: dict[ScoreKey, list[Row]] = defaultdict(list)
         for eval_set in eval_sets:
             for model, metrics in eval_set.wanted.items():
@@ -179,7 +181,7 @@ class Evaluator:
         """Each model's results, under today's names for the answers, whatever names it was trained on.
 
         Its loss is that of writing the answer under any name that it has for it, so that a rename or a merge neither
-        flatters the candidate nor counts as forgetting.
+        flatters the candidate nor counts as forgetting. Only `confidences` stay as the model has written them.
         """
         aliases = {
             (model, row["id"]): self._aliases(model, row)
@@ -235,7 +237,7 @@ class Evaluator:
     def _folder(self, score_key: ScoreKey) -> Path:
         model, kind = score_key
         answers = self._specs[model].answers
-        is_chosen = kind == "answers" or METHODS[self._methods[model]].is_classifier
+        is_chosen = kind != "loss" or METHODS[self._methods[model]].is_classifier
         decoding = [self._pipeline.gate.max_new_tokens, answers.labels, json.dumps(answers.form)] if is_chosen else None
         return self._home.results / digest([self._digests[model], kind, decoding])
 
@@ -301,10 +303,10 @@ class Evaluator:
         answers = {model: results[model, "answers"] for model, metrics in eval_set.wanted.items() if JUDGE in metrics}
         if not answers:
             return None
-        return Judging.of(*self._judge, {row["id"]: record_of(row) for row in eval_set.rows}, answers)
+        return Judging.of(*self.judge, {row["id"]: record_of(row) for row in eval_set.rows}, answers)
 
     @cached_property
-    def _judge(self) -> tuple[Judge, ChatServer]:
+    def judge(self) -> tuple[Judge, ChatServer]:
         """The judge and its client. All eval sets use one client, so that they share its cap on requests."""
         judge = Judge.of(self._pipeline)
         return judge, judge.server()

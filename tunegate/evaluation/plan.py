@@ -64,6 +64,8 @@ class EvalPlan(BaseModel):
         ]
         if pipeline.endpoint.system_prompt != "auto":
             parts.append([pipeline.endpoint.system_prompt])
+        if (fallback := pipeline.endpoint.fallback) and records.traffic:
+            parts.append([fallback.model, fallback.max_disagreement, records.traffic.sample.stem])
         return cls(records=records, check_sets=check_sets, fingerprint=digest(parts))
 
 

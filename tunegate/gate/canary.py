@@ -43,9 +43,10 @@ class CanaryResult(NamedTuple):
     means: tuple[float, float]
 
     def reason(self, champion: int) -> str:
+        other = f"version {champion}" if champion else "the fallback"
         return (
             f"as a canary, its mean score was {self.means[0]:.2f} on {self.counts[0]:,} requests, and that of "
-            f"version {champion} was {self.means[1]:.2f} on {self.counts[1]:,}"
+            f"{other} was {self.means[1]:.2f} on {self.counts[1]:,}"
         )
 
 

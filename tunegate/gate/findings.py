@@ -5,13 +5,14 @@ import math
 from pydantic import BaseModel
 
 from tunegate.config.metrics import JUDGE
-from tunegate.gate.scores import ACCURACY, FIELD_F1, Scores
+from tunegate.gate.scores import ACCURACY, FIELD_F1, TAKEOVER, Scores
 from tunegate.gate.statistics import Estimate
 
 ROUNDING = 1e-5  # packing changes the order of sums, so two copies of one model differ by about this much
-PERCENTAGES = (ACCURACY, FIELD_F1, JUDGE)
+PERCENTAGES = (ACCURACY, FIELD_F1, JUDGE, TAKEOVER)
 _SPOKEN = {
     JUDGE: "share of the judge's wins",
+    TAKEOVER: "share taken over",
     "token_f1": "token F1",
     "rouge_l": "ROUGE-L",
     "micro_f1": "micro F1",

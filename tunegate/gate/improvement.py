@@ -10,7 +10,7 @@ mean gain is positive and no tie. A candidate whose mean is good enough but whos
 estimate of the rows that it would need, and `verdict.py` may leave it undecided.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ from tunegate.gate.judge import JudgeSummary
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, LOSS, Predictions, ScoredSet, Scores
 from tunegate.gate.sequential import Looks
 from tunegate.gate.statistics import compare, measure
+from tunegate.gate.takeover import OnSample
 from tunegate.store.tables import Keys
 from tunegate.wording import capitalised, counted
 
@@ -69,6 +70,9 @@ class Evidence:
     """The earlier looks at this version."""
     other_looks: Sequence[Looks] = ()
     """The looks at other versions. Those that were judged on the same rows share their error rate with this one."""
+    sampled: Mapping[str, OnSample] = field(default_factory=dict)
+    """If there is a fallback: the candidate and the champion on the random sample."""
+    about_takeover: str | None = None
 
     def baselines(self) -> dict[str, str]:
         """The name of each baseline in a sentence. The first is the baseline to beat."""

@@ -19,6 +19,7 @@ from tunegate.errors import InputError
 from tunegate.records import Message, with_system_prompt
 from tunegate.store.files import digest
 from tunegate.store.home import Home
+from tunegate.wording import counted
 
 _RUBRIC = "The better answer is more correct, and does more of what was asked, without padding."
 _LONGEST_RUBRIC = 50_000
@@ -195,6 +196,12 @@ class JudgeSummary(BaseModel):
             not_longer=len(shorter),
             share_if_not_longer=fmean(shorter) if shorter else None,
             mean_characters=(ours, theirs),
+        )
+
+    def beside_the_fallback(self) -> str:
+        return (
+            f"on {counted(self.pairs, 'sampled request')}, the judge preferred its answer {counted(self.won, 'time')} "
+            f"and the fallback's {counted(self.lost, 'time')}"
         )
 
     @property

@@ -13,7 +13,7 @@ from tunegate.store.tables import Keys, Mask, Texts, Values
 CANDIDATE, CHAMPION, BASE = "candidate", "champion", "base"
 LOSS, LOSS_PER_BYTE, BITS_PER_BYTE = "loss", "loss_per_byte", "bits_per_byte"
 PREFERENCE_ACCURACY, CHOSEN_LOSS = "preference_accuracy", "chosen_loss"
-ACCURACY, JSON_FIELDS = "accuracy", "json_fields"
+ACCURACY, TAKEOVER = "accuracy", "takeover"
 F1_OF_LABELS = MICRO_F1, MACRO_F1, FIELD_F1 = "micro_f1", "macro_f1", "field_f1"
 """`field_f1` is the micro F1 of a JSON answer's values."""
 Counts = NDArray[np.float64]
@@ -123,7 +123,7 @@ class ScoredSet:
 
     def tokens_differ(self, *models: str) -> bool:
         counts = np.array([self.row_scores[LOSS, model].weights for model in models])
-        return bool(np.isfinite(counts).all() and (counts != counts[0]).any())
+        return bool(models and np.isfinite(counts).all() and (counts != counts[0]).any())
 
     def means(self) -> dict[str, dict[str, float | None]]:
         """For each model, each metric. None stands for a missing or non-finite score."""
@@ -137,9 +137,9 @@ class ScoredSet:
 
     def slices(self, column: str) -> dict[str, "ScoredSet"]:
         values = self.slice_values[column]
-        return {value: self._only(values == value) for value in np.unique(values)}
+        return {value: self.only(values == value) for value in np.unique(values)}
 
-    def _only(self, rows: Mask) -> "ScoredSet":
+    def only(self, rows: Mask) -> "ScoredSet":
         row_scores = {
             name: RowScores(totals[rows], weights[rows]) for name, (totals, weights) in self.row_scores.items()
         }

@@ -6,14 +6,27 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel
 
+from tunegate.answers.base import FreeText
 from tunegate.config.gate import Gate
 from tunegate.config.metrics import JUDGE
 from tunegate.gate.checks import apply_check
 from tunegate.gate.findings import ROUNDING, Finding, change, figures, on_rows, spoken, unscored
 from tunegate.gate.improvement import Evidence, judge_improvement
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS, LOSS, Predictions, ScoredSet, Scores
+from tunegate.gate.scores import (
+    ACCURACY,
+    BASE,
+    CANDIDATE,
+    CHAMPION,
+    CHOSEN_LOSS,
+    LOSS,
+    TAKEOVER,
+    Predictions,
+    ScoredSet,
+    Scores,
+)
 from tunegate.gate.sequential import FIRST_LOOK, Looks
 from tunegate.gate.statistics import chance_of_agreeing, compare
+from tunegate.gate.takeover import as_scores
 from tunegate.wording import quoted
 
 
@@ -28,6 +41,7 @@ class Verdict(BaseModel):
     rows_needed: int | None = None
     refresh: bool = False
     """The candidate's gain is not proven, and gate.refresh accepts it."""
+    about_takeover: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -35,12 +49,15 @@ class Verdict(BaseModel):
 
     @property
     def reasons(self) -> list[str]:
-        return list(dict.fromkeys(finding.reason for finding in self.findings if finding.passed == self.passed))
+        reasons = (finding.reason for finding in self.findings if finding.passed == self.passed)
+        return list(filter(None, dict.fromkeys([*reasons, self.about_takeover if self.passed else None])))
 
 
 def decide(policy: Gate, evidence: Evidence) -> Verdict:
     today, baselines = evidence.today, evidence.baselines()
-    verdict = Verdict(findings=[], metrics=today.means(), baseline=evidence.champion)
+    verdict = Verdict(
+        findings=[], metrics=today.means(), baseline=evidence.champion, about_takeover=evidence.about_takeover
+    )
     if parent := evidence.rolled_back_parent:
         reason = f"it continues the weights of {parent}, which has been rolled back. Train again with --force"
         verdict.findings.append(Finding(name="parent", passed=False, reason=reason))
@@ -51,11 +68,20 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
             verdict.findings.append(problem)
             return verdict
 
-    gain = judge_improvement(policy, evidence)
+    tested = policy, evidence
+    if any(each.proof.threshold is not None for each in evidence.sampled.values()):
+        shares = as_scores(evidence.sampled)
+        for model in evidence.sampled:
+            verdict.metrics[model] |= shares.means()[model]
+        if problem := unscored("takeover", shares.scores(TAKEOVER, CANDIDATE), shares.title):
+            verdict.findings.append(problem)
+            return verdict
+        tested = _by_takeover(policy, evidence, shares) if evidence.champion else tested
+    gain = judge_improvement(*tested)
     others = list(_other_findings(policy, evidence, has_improved=gain.finding.passed))
     is_otherwise_sound = all(finding.passed for finding in (*verdict.findings, *others))
     verdict.looks, verdict.refresh, verdict.rows_needed = gain.looks, gain.is_refresh, gain.rows_needed
-    may_wait = policy.wait > 0 and gain.looks is not None
+    may_wait = tested[0].wait > 0 and gain.looks is not None
     verdict.undecided = gain.is_unproven and may_wait and is_otherwise_sound
     if gain.is_unproven and not verdict.undecided:
         gain.finding.reason += ". Add rows, or promote it yourself"
@@ -66,6 +92,15 @@ def decide(policy: Gate, evidence: Evidence) -> Verdict:
         gain.finding.reason += f". {evidence.simple_baseline}"
     verdict.findings += [gain.finding, *others]
     return verdict
+
+
+def _by_takeover(policy: Gate, evidence: Evidence, shares: ScoredSet) -> tuple[Gate, Evidence]:
+    """Once a version has a threshold, the held-out rows are mostly hard cases, and the share taken over decides.
+
+    No version waits for more of the sample: each further look would be another chance at a lucky threshold.
+    """
+    by_share = policy.model_copy(update={"metric": TAKEOVER, "min_improvement": 0.0, "wait": 0})
+    return by_share, replace(evidence, today=shares, answers=FreeText())
 
 
 def _other_findings(policy: Gate, evidence: Evidence, *, has_improved: bool) -> Iterator[Finding]:

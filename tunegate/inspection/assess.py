@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tunegate.config.gate import Gate
 from tunegate.config.metrics import LIKELIHOODS
@@ -19,8 +19,9 @@ from tunegate.evaluation.evaluator import Evaluator
 from tunegate.evaluation.plan import read_check_data, require_measurable, title_of
 from tunegate.gate.checks import apply_check
 from tunegate.gate.improvement import Evidence
-from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS
 from tunegate.gate.statistics import measure
+from tunegate.inspection.against import FALLBACK, Against, Rival, compare_with_rival, passed_on_rows, with_rival
 from tunegate.pipeline.prepare import on_its_device, prepare, todays_records
 from tunegate.registry.registry import Registry
 from tunegate.store import tables
@@ -48,10 +49,16 @@ class Assessment(BaseModel):
     confidence: float
     checks: list[CheckResult]
     """The findings of `gate.checks`. A check that has no data of its own is held against these rows."""
+    against: Against | None = Field(None, exclude_if=lambda against: against is None)
+    """With `--against`, whose scores are in `metrics` under that name."""
 
 
-def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: list[str]) -> Assessment:
-    """Score a version on `source`, or else on today's held-out rows."""
+def assess(
+    pipeline: Pipeline, number: int | None, source: str | None, metrics: list[str], against: str | None = None
+) -> Assessment:
+    """Score a version on `source`, or else on today's held-out rows. `against` is a column, or the fallback."""
+    if against and not (pipeline.traits.is_chat and source):
+        raise InputError("--against compares answers on people's labels, so it needs a chat pipeline and --data FILE.")
     registry = Registry.of(pipeline)
     version = registry.find(number)
     champion = registry.current_champion()
@@ -67,7 +74,8 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         folders[CHAMPION] = registry.folder(champion)
     ledgers = [folder.ledger() for folder in folders.values()]
     if source:
-        records = _read_with_slices(pipeline, source, folders[CANDIDATE].precedent(pipeline.method))
+        columns = [against] if against and against != FALLBACK else []
+        records = _read_with_slices(pipeline, source, folders[CANDIDATE].precedent(pipeline.method), columns)
         title = title_of([sheet.name for sheet in records.sheets])
         rows = records.table
         training_data = todays_records(pipeline, "Near-duplicates of training rows are found only by their wording")
@@ -78,6 +86,8 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     metrics = list(dict.fromkeys([*pipeline.gate.metrics(), *metrics]))
     if pipeline.traits.pairs and not records.are_pairs:
         metrics = [CHOSEN_LOSS, *(metric for metric in metrics if metric not in LIKELIHOODS)]
+    judged = folders[CANDIDATE].answers()
+    decisive = judged.value_metric or judged.gate_metric or (ACCURACY if judged.is_structured else "token_f1")
     require_measurable(pipeline, metrics, records)
 
     specs = {name: registry.spec(folder) for name, folder in folders.items()}
@@ -86,6 +96,8 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
     wanted = dict.fromkeys(
         folders, metrics + [each for each in list(records.answers.reported_metrics) if each in judged_on]
     )
+    if against:
+        wanted = {model: list(dict.fromkeys([*own, decisive])) for model, own in wanted.items()}
     wanted[BASE] = metrics
     if source:
         eval_set = EvalSet.of_other_data(
@@ -95,18 +107,23 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         eval_set = EvalSet.of(title, rows, wanted, unseen_by=ledgers, sliced_from=records)
     if not eval_set.rows:
         raise InputError(f"Nearly all the {title} were trained on, so a score on them would mislead. Give other rows.")
+    offered = len(eval_set.rows)
+    if rival := against and Rival.of(pipeline, against, eval_set, version, folders[CANDIDATE]):
+        eval_set.rows = [row for row in eval_set.rows if row["id"] in rival.answers]
     check_data = read_check_data(pipeline)
     own_sets = check_sets(pipeline, check_data, list(specs), ledgers, training_data)
     attachments = [path for each in (records, *check_data.values()) for path in each.attachments]
     with Evaluator.start(pipeline, specs, attachments) as evaluator:
-        scored, *of_checks = (each.scored() for each in evaluator.score_sets([eval_set, *own_sets.values()]))
+        stored, *of_checks = evaluator.score_sets([eval_set, *own_sets.values()])
+        passed_on = passed_on_rows(evaluator, stored, version, folders[CANDIDATE]) if rival else None
+    scored = with_rival(pipeline, stored, rival) if rival else stored.scored()
     if not len(scored.groups):
         raise InputError(f"The model can read none of the {title}: they are too long, or hold control tokens.")
 
     evidence = Evidence(
         today=scored,
         champion=champion.number if champion and CHAMPION in folders else None,
-        check_sets=dict(zip(own_sets, of_checks, strict=True)),
+        check_sets={place: each.scored() for place, each in zip(own_sets, of_checks, strict=True)},
         base_name=own.base_name,
     )
     means = scored.means()
@@ -130,18 +147,21 @@ def assess(pipeline: Pipeline, number: int | None, source: str | None, metrics: 
         },
         confidence=confidence,
         checks=list(_checked(pipeline.gate, evidence)),
+        against=compare_with_rival(scored, decisive, rival, passed_on, confidence, offered - len(eval_set.rows))
+        if rival
+        else None,
     )
 
 
-def _read_with_slices(pipeline: Pipeline, source: str, precedent: Precedent) -> Records:
-    """The file's rows as the version read its own, with the columns that checks slice by if it has them."""
+def _read_with_slices(pipeline: Pipeline, source: str, precedent: Precedent, needed: list[str]) -> Records:
+    """The file's rows as the version read its own, with the `needed` columns, and any that checks slice by."""
     as_trained = pipeline.model_copy(update={"data": pipeline.data.model_copy(update={"columns": precedent.columns})})
     for settings, slice_by in product([as_trained, pipeline], [pipeline.gate.slice_by(), []]):
         try:
-            return ingest_check_data(settings, [source], None, slice_by, precedent)
+            return ingest_check_data(settings, [source], None, list(dict.fromkeys(slice_by + needed)), precedent)
         except ColumnError as error:
             problem = error
-    raise problem
+    raise ColumnError(str(problem).replace("the check's `by`", "--against")) if needed else problem
 
 
 def _checked(policy: Gate, evidence: Evidence) -> Iterator[CheckResult]:

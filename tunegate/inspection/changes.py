@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from tunegate.data.accounting import place
-from tunegate.records import Row, answer_of, gist, key, record_of, records_of, serialize
+from tunegate.records import Row, answer_of, gist, key, masked, record_of, records_of, serialize
 from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
 from tunegate.store.tables import Keys
@@ -49,8 +49,10 @@ class Changes(BaseModel):
         replaced = set(old.ids[old.replacing(new)].tolist())
         labels = _commonest_answers(known) if replaced else []
 
+        redacted = later.report().redacted
+
         def sample(row: Row) -> ChangedRow:
-            record = record_of(row)
+            record = masked(record_of(row), redacted)[0]  # the earlier version may have its rows unmasked
             prompt, answer = (excerpt(text, 300) for text in gist(record))
             was = next((label for label in labels if _id_with(record, label) in replaced), None)
             return ChangedRow(place=place(row["source"], row["line"]), prompt=prompt, answer=answer, earlier_answer=was)
@@ -79,7 +81,7 @@ class Changes(BaseModel):
 def _settings(folder: VersionFolder) -> dict[str, str]:
     report = folder.report()
     origin = {"start_from": str(report.origin)} if report.origin else {}
-    return dict(flattened(report.settings)) | {"model.revision": report.base.revision} | origin
+    return {"data.redact": "[]"} | dict(flattened(report.settings)) | {"model.revision": report.base.revision} | origin
 
 
 def _rows_among(known: pa.Table, ids: Keys, most: int) -> list[Row]:

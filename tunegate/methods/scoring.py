@@ -15,11 +15,11 @@ from tunegate.models.base import Base
 from tunegate.store import tables
 
 RESULTS = tables.schema(id=pa.int64(), result=pa.string())
-ScoreKind = Literal["loss", "answers", "next_token"]
+ScoreKind = Literal["loss", "answers", "confidences", "next_token"]
 """What is asked of a model. A `loss` is a `gate.metrics.Loss`, and `answers` are what `Method.answer_pair` takes.
 
 For a chat model, the answers are a list of `gate.metrics.Answer`, and a `next_token` is the prompt's tokens with the
-likeliest that may follow.
+likeliest that may follow. `confidences` are answers too, and each that is constrained has its `log_probability`.
 """
 RowScore = tuple[float, int]
 """A metric's total on one record, and the record's weight in the mean."""

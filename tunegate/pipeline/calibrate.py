@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from tunegate.answers import AnyAnswers
-from tunegate.answers.calibration import TEMPERED_PROBABILITY, Calibration, ScopeLimit
+from tunegate.answers.calibration import ScopeLimit
 from tunegate.config.schema import Pipeline
 from tunegate.data.split import Splits
+from tunegate.evaluation.confidences import evidenced
 from tunegate.gate.improvement import SimpleBaseline
 from tunegate.gate.metrics import Answer
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
 from tunegate.pipeline.baseline import simple_baseline
-from tunegate.records import RECORDS, Chat, Message, sample_of, serialize
+from tunegate.records import RECORDS, Chat, Message, Row, sample_of, serialize
 from tunegate.registry.version import KNOWN_SCORES, NGRAM_SCOPE, KnownScores
 from tunegate.store import tables
 from tunegate.store.files import atomic, scratch
@@ -64,24 +65,10 @@ def calibrate(pipeline: Pipeline, candidate: ModelSpec, splits: Splits, worker: 
     baseline = None
     if "answers" in results:
         chosen = [(record, last) for record, (*_, last) in results["answers"] if math.isfinite(last["log_probability"])]
-        if answers.form:
-            answers = _calibrated_json(answers, [last for _, last in chosen])
-        else:
-            answers, baseline = _calibrated(pipeline, candidate, splits, chosen, worker)
+        answers, baseline = _calibrated(pipeline, candidate, splits, chosen, worker)
     if answers.file:
         answers.write(candidate.weights / answers.file)
     return baseline
-
-
-def _are_right(answers: AnyAnswers, given: list[Answer]) -> tables.Mask:
-    return np.array([answers.normalise(each["text"]) == answers.normalise(each["expected"]) for each in given], bool)
-
-
-def _calibrated_json(answers: AnyAnswers, given: list[Answer]) -> AnyAnswers:
-    log_probabilities = np.array([each["log_probability"] for each in given], float)
-    whole = Calibration.fit(log_probabilities, _are_right(answers, given), prior=TEMPERED_PROBABILITY)
-    by_field = answers.with_field_calibration((each["text"], each["expected"], each["fields"]) for each in given)
-    return by_field.model_copy(update={"calibration": whole})
 
 
 def _calibrated(
@@ -92,25 +79,24 @@ def _calibrated(
     from tunegate.methods.classify.tunegate_classifier import SCOPE, Scope, text_of
 
     assert candidate.weights
-    answers, baseline = candidate.answers, None
-    given = [answer for _, answer in chosen]
-    right = _are_right(answers, given)
+    answers, trained = candidate.answers, list[Row]()
     if pipeline.traits.is_classifier:
-        scope, familiarities = Scope.read(candidate.weights / SCOPE), [each["familiarity"] for each in given]
+        scope = Scope.read(candidate.weights / SCOPE)
     else:
         table = tables.read(splits.records.table)
         ids = tables.keys(table, "id")
         trained = list(tables.rows(table, sample_of(ids, np.isin(ids, splits.inventory().learnt), _MOST_TRAINING_ROWS)))
-        scope = fit_scope(TrainingSet.of(trained, answers, without_encoder))
+        rows = TrainingSet.of(trained, answers, without_encoder) if answers.labels else TrainingSet.by_topic(trained)
+        scope = fit_scope(rows)
         with atomic(candidate.weights / NGRAM_SCOPE) as partial:
             scope.write(partial)
+    given = evidenced(candidate.weights, chosen)
+    limit = ScopeLimit.fit(np.array([each.familiarity for each in given], float), scope.usual.astype(float))
+    baseline = None
+    if trained and given and answers.labels:
         held_out = [(text_of(record["messages"][:-1]), answer["expected"]) for record, answer in chosen]
-        familiarities = scope.lexical_familiarity([text for text, _ in held_out]).tolist() if held_out else []
-        baseline = simple_baseline(pipeline, answers, trained, held_out, right, worker) if held_out else None
-    limit = ScopeLimit.fit(np.array(familiarities, float), scope.usual.astype(float))
-    log_probabilities = np.array([each["log_probability"] for each in given], float)
-    calibration = Calibration.fit(log_probabilities, right, limit, familiarities)
-    return answers.model_copy(update={"calibration": calibration}), baseline
+        baseline = simple_baseline(pipeline, answers, trained, held_out, answers.are_right(given), worker)
+    return answers.calibrated(given, limit), baseline
 
 
 def _probes() -> Iterator[dict[str, Any]]:

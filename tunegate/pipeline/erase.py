@@ -42,7 +42,7 @@ from tunegate.store.files import atomic, remove, scratch
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
 from tunegate.store.tables import Keys
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Exchange, Traffic, pseudonym
 from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)
@@ -95,12 +95,15 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     One person may well have sent most of a few requests, or most of all under their own `user` or address.
     """
     personal = {place for text, place in exclusion.entries if _SURELY_AN_ID.search(text)}
+    masked_users = {pseudonym(text) for text, _ in exclusion.entries}
     found = []
     total = 0
     doubtful = Counter[str]()
     for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
         total += 1
-        if entry := exclusion.find(each.texts()):
+        if each.user in masked_users:
+            found.append(each)
+        elif entry := exclusion.find(each.texts()):
             found.append(each)
             is_their_id = each.user and _LIKE_AN_ID.search(each.user) and exclusion.find(each.user)
             doubtful[f"has {entry}"] += not (is_their_id or entry in personal)

@@ -8,8 +8,9 @@ from tunegate.config.gate import Gate
 from tunegate.config.schema import Pipeline
 from tunegate.gate.canary import CanaryResult
 from tunegate.gate.findings import unscored
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, TAKEOVER
 from tunegate.gate.statistics import compare
+from tunegate.gate.takeover import as_scores
 from tunegate.gate.verdict import Verdict
 from tunegate.outcome import Outcome, TrainingSummary
 from tunegate.pipeline.fingerprint import RunPlan
@@ -90,6 +91,8 @@ def _record(writer: Writer, pipeline: Pipeline, plan: RunPlan, judgements: list[
         ):
             continue
         result = _gate_result(plan, judgement, run_id)
+        if sampled := judgement.comparison.sampled:
+            writer.note_proof(version.number, sampled[CANDIDATE].proof)
         if verdict.undecided and not is_candidate:
             writer.note_gate_result(version, result)
         else:
@@ -119,9 +122,13 @@ def _gains(judgement: Judgement) -> Iterator[tuple[str, Gain]]:
     looks = judgement.verdict.looks
     baseline = CHAMPION if judgement.verdict.baseline else BASE
     confidence = 1 - looks.level if looks else policy.confidence
-    for metric in dict.fromkeys(each for each in (policy.metric, ACCURACY) if (each, baseline) in scored.row_scores):
-        scores = scored.scores(metric, CANDIDATE, baseline)
-        if not unscored(metric, scores, scored.title):
+    measured = dict.fromkeys((policy.metric, ACCURACY), scored)
+    if TAKEOVER in judgement.verdict.metrics[CANDIDATE]:
+        measured[TAKEOVER] = as_scores(judgement.comparison.sampled)
+    for metric, own in measured.items():
+        if (metric, baseline) not in own.row_scores:
+            continue
+        if not unscored(metric, scores := own.scores(metric, CANDIDATE, baseline), own.title):
             found = compare(scores, baseline, confidence, always_pad=not looks)
             low, high = (
                 each if confidence and math.isfinite(each) else None for each in (found.at_least, found.at_most)

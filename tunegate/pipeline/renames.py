@@ -28,8 +28,9 @@ def require_one_name(
     if not (pipeline.gate.check_new_rows and records.answers.has_classes):
         return
     table = tables.read(records.table)
-    batches = _batches(table, champion)
-    if batches.min() == batches.max():
+    if records.passed_on:  # each request is a source of its own, and the hard cases lack many labels
+        table = table.filter(~np.isin(tables.keys(table, "id"), records.hard_case_ids()))
+    if not len(table) or np.ptp(batches := _batches(table, champion)) == 0:
         return
     labels = np.fromiter(map(sys.intern, map(records.answers.stratum, records_of(table))), object, len(table))
     settled = [label for folder in (champion, latest) if folder for label in folder.answers().labels]

@@ -11,6 +11,7 @@ from tunegate.data.ingest import ingest_check_data
 from tunegate.data.split import Splits
 from tunegate.data.summary import Summary
 from tunegate.errors import InputError
+from tunegate.evaluation.sample import MOST_JUDGED
 from tunegate.gate.judge import Judge
 from tunegate.pipeline.prepare import Prepared
 from tunegate.registry.pointer import mirrored_precedent
@@ -35,6 +36,8 @@ def most_judge_requests(pipeline: Pipeline, splits: Splits, *, has_champion: boo
                 )
             )
     comparisons = rows * (2 if has_champion else 1)
+    if (traffic := splits.records.traffic) and not splits.records.answers.is_structured:
+        comparisons += min(MOST_JUDGED, len(tables.read(traffic.sample)))
     if isinstance(train, GrpoTrain) and train.reward == JUDGE:
         comparisons += sum(_rewarded(train.with_changes(changes), splits) for changes in train.candidates or [{}])
     return 2 * comparisons
@@ -49,7 +52,9 @@ def _rewarded(train: GrpoTrain, splits: Splits) -> int:
 
 
 def _uses_judge(pipeline: Pipeline) -> bool:
-    return JUDGE in (pipeline.train.reward_metric, *pipeline.gate.all_metrics())
+    """With a fallback, the judge also compares free text with that one's."""
+    compares = pipeline.endpoint.fallback and pipeline.gate.judge
+    return bool(compares) or JUDGE in (pipeline.train.reward_metric, *pipeline.gate.all_metrics())
 
 
 def require_judge(pipeline: Pipeline, splits: Splits, *, has_champion: bool) -> None:

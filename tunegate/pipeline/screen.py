@@ -60,7 +60,7 @@ def screen_new_rows(pipeline: Pipeline, examples: Examples, champion: Version) -
     today = Inventory.of(examples.records, examples.usable_records())
     had = (registry.latest() or folder).inventory()
     new = today.ids[today.added_since(had) & today.added_since(folder.inventory())]
-    new = np.setdiff1d(new, examples.records.correction_ids())  # which are meant to disagree with the champion
+    new = np.setdiff1d(new, examples.records.hard_case_ids())
     if len(new) < FEWEST_ROWS or not _can_screen(pipeline, folder, examples):
         return
     with scoring_worker(pipeline) as worker:
@@ -83,7 +83,8 @@ def find_broken_rows(
     pipeline: Pipeline, examples: Examples, new: Keys, champion: VersionFolder, worker: Worker
 ) -> BrokenRows | None:
     """The first batch of the new rows that looks broken: those refused before, those of one file, or all."""
-    if not _can_screen(pipeline, champion, examples):
+    new = np.setdiff1d(new, examples.records.hard_case_ids())
+    if not (len(new) and _can_screen(pipeline, champion, examples)):
         return None
     home = Home.of(pipeline)
     records = tables.read(examples.records.table)

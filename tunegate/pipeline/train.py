@@ -174,10 +174,12 @@ def _learnt(splits: Splits, system_prompt: str | None) -> tuple[AnyAnswers, Prof
 
 
 def _teacher_rows(data: Data, splits: Splits) -> TeacherRows | None:
-    if not (data.teacher and splits.records.model_labelled):
+    if not splits.records.model_labelled:
         return None
+    traffic = splits.records.traffic
+    models = [*([data.teacher.model] if data.teacher else []), *(traffic.models if traffic else [])]
     trained, held_out = splits.model_labelled()
-    return TeacherRows(model=data.teacher.model, trained=trained, held_out=held_out)
+    return TeacherRows(model=" and ".join(dict.fromkeys(models)), trained=trained, held_out=held_out)
 
 
 def require_can_follow(pipeline: Pipeline, rendering: Rendering, champion: VersionFolder) -> None:

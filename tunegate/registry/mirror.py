@@ -200,6 +200,7 @@ class Mirror:
             validation_loss=version.gate_result.metrics["candidate"]["loss"] if version.gate_result else None,
             activated_at=activated_at,
             files=self._verified[version.number],
+            takeover=version.takeover,
         )
 
 

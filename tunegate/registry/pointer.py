@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from tunegate.config.schema import Pipeline
 from tunegate.data.columns.layouts import NO_PRECEDENT, Precedent
 from tunegate.errors import TunegateError
+from tunegate.gate.takeover import Takeover
 from tunegate.registry.version import REPORT, VersionFolder
 from tunegate.store.files import Stored
 from tunegate.store.home import Home
@@ -25,6 +28,7 @@ class Pointer(Stored):
     activated_at: int
     files: str | None = None
     """The digest of the folder, by which it can be verified without MLflow."""
+    takeover: Takeover = Field(Takeover(), exclude_if=lambda own: own == Takeover())
 
 
 def pointer_path(home: Home) -> Path:

@@ -112,6 +112,9 @@ class Store:
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._tag(version, tags.gate_result_tags(gate_result))
 
+    def note_takeover(self, version: Version, **changes: Any) -> None:
+        self._tag(version, tags.takeover_tags(version.takeover.model_copy(update=changes)))
+
     def note_erasure(self, version: Version, **changes: Any) -> Version:
         erasure = version.erasure.model_copy(update=changes)
         self._tag(version, tags.erasure_tags(erasure))

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from mlflow.entities.model_registry import ModelVersion
 
 from tunegate.errors import TunegateError
+from tunegate.gate.takeover import Takeover
 from tunegate.registry.version import Erasure, GateResult, Report, Version
 from tunegate.store.files import Stored
 from tunegate.wording import counted, duration, escaped
@@ -17,6 +18,7 @@ ABOUT_THE_MODEL = (
     "and one with the alias `challenger` has passed the gate and awaits approval."
 )
 _FACTS, _GATE_RESULT, _ERASURE = "tunegate.facts", "tunegate.decision", "tunegate.erasure"
+_TAKEOVER = "tunegate.takeover"
 _DESCRIPTION_CHARACTERS = 5000  # the width of MLflow's column
 
 
@@ -58,6 +60,11 @@ def gate_result_tags(gate_result: GateResult) -> dict[str, str]:
 
 def erasure_tags(erasure: Erasure) -> dict[str, str]:
     return {"trained_on_erased_rows": erasure.was_trained, _ERASURE: erasure.model_dump_json()}
+
+
+def takeover_tags(takeover: Takeover) -> dict[str, str]:
+    threshold = takeover.proof.threshold if takeover.proof else None
+    return {"threshold": "none" if threshold is None else f"{threshold:.4g}", _TAKEOVER: takeover.model_dump_json()}
 
 
 def metric_key(name: str) -> str:
@@ -113,5 +120,6 @@ def parse_version(found: ModelVersion) -> Version:
         created=datetime.fromtimestamp(found.creation_timestamp / 1000, UTC),
         flow_run_url=own.get(FLOW_RUN_URL),
         erasure=Erasure.parse(own[_ERASURE], name) if _ERASURE in own else Erasure(),
+        takeover=Takeover.parse(own[_TAKEOVER], name) if _TAKEOVER in own else Takeover(),
         **_Facts.parse(own[_FACTS], name).model_dump(exclude={"format"}),
     )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from tunegate.answers import KINDS, AnyAnswers
 from tunegate.answers.base import FreeText
-from tunegate.config.data import Columns
+from tunegate.config.data import TRAFFIC, Columns
 from tunegate.config.methods import METHODS, Traits
 from tunegate.data.accounting import Rows
 from tunegate.data.columns.layouts import ColumnLayout, Precedent
@@ -18,8 +18,10 @@ from tunegate.data.ledger import Inventory, Ledger
 from tunegate.data.profile import Profile
 from tunegate.gate.improvement import SimpleBaseline
 from tunegate.gate.sequential import Looks
+from tunegate.gate.takeover import Takeover
 from tunegate.methods.scoring import ModelSpec
 from tunegate.models.base import SCRATCH, Base
+from tunegate.personal_data import Kind
 from tunegate.registry import migration
 from tunegate.store.files import Stored
 from tunegate.training.job import CURVES, Curves, Training
@@ -89,6 +91,7 @@ class Version(BaseModel):
     origin: str | None = None
     """The URI of another pipeline's version that it started from."""
     erasure: Erasure = Erasure()
+    takeover: Takeover = Takeover()
     created: datetime | None = None
     flow_run_url: str | None = None
 
@@ -130,7 +133,7 @@ class Replay(BaseModel):
 
 
 class TeacherRows(BaseModel):
-    """The rows of a version whose answers are those of `data.teacher`."""
+    """The rows of a version whose answers are those of `data.teacher` or `endpoint.fallback`."""
 
     model: str
     trained: int
@@ -218,6 +221,15 @@ class Report(Stored):
     @property
     def is_chat(self) -> bool:
         return self.traits.is_chat
+
+    @property
+    def redacted(self) -> list[Kind]:
+        """The kinds of personal data that were masked in its rows, and so are in its requests."""
+        return list(self.settings["data"].get("redact", ()))
+
+    @property
+    def learns_from_traffic(self) -> bool:
+        return TRAFFIC.model_dump() in self.settings["data"]["source"]
 
     @property
     def base_as_trained(self) -> Base:

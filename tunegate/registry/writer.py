@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.errors import InputError, TunegateError, brief
+from tunegate.gate.takeover import Proof
 from tunegate.registry.history import GATE, MLFLOW, Action, Decision, History, this_user
 from tunegate.registry.journal import AliasMove
 from tunegate.registry.mirror import Mirror
@@ -72,10 +73,14 @@ class Writer:
             if number and self.now.versions[number].knows_erased_rows:
                 self._decide("rejected", self.now.versions[number], GATE, "it was trained on rows that are now erased")
 
-    def promote(self, number: int, reason: str, who: str | None = None) -> Decision:
-        if number == self.now.champion:
+    def promote(self, number: int, reason: str, who: str | None = None, *, has_fallback: bool = False) -> Decision:
+        """With a fallback, this is also how a person lets free text take over, even if it is the champion already."""
+        version, reason = self._store.version(number), _checked(reason)
+        if has_fallback and not version.takeover.is_approved and self._writes_free_text(version):
+            self._store.note_takeover(version, is_approved=True)
+        elif number == self.now.champion:
             raise InputError(f"Version {number} is the champion already.")
-        return self._decide("promoted", self._store.version(number), who or this_user(), _checked(reason))
+        return self._decide("promoted", version, who or this_user(), reason)
 
     def await_approval(self, number: int, reason: str, who: str) -> Decision:
         return self._decide("passed", self.now.versions[number], who, reason)
@@ -100,6 +105,11 @@ class Writer:
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._store.note_gate_result(version, gate_result)
 
+    def note_proof(self, number: int, proof: Proof) -> None:
+        self._store.note_takeover(self._store.version(number), proof=proof)
+        if number == self.now.champion:
+            self._mirror.champion(repair=True)  # whose pointer the endpoint reads it from
+
     def note_erasure(self, number: int, **changes: Any) -> None:
         self.now.versions[number] = self._store.note_erasure(self._store.version(number), **changes)
 
@@ -122,6 +132,9 @@ class Writer:
 
     def remove_files(self, version: Version) -> None:
         self._store.remove_files(version)
+
+    def _writes_free_text(self, version: Version) -> bool:
+        return not self._mirror.folder(version, repair=True).answers().has_confidence
 
     def _read(self) -> None:
         self.now = Snapshot.read(self._store)
@@ -174,6 +187,9 @@ class Writer:
             self._mirror.spec(folder)
             if version.knows_erased_rows:
                 logger.warning("Version %d may repeat rows that have been erased since its training.", version.number)
+        champion = self.now.versions.get(self.now.champion or 0)
+        if action == "promoted" and champion and champion.takeover.is_approved and self._writes_free_text(version):
+            self._store.note_takeover(self._store.version(version.number), is_approved=True)
         if who != GATE:  # a run has asked before it trained
             self._store.require_writable(with_challenger=False)
         if not self._journal.append(decision):

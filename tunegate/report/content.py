@@ -13,7 +13,8 @@ from tunegate.config.schema import Pipeline
 from tunegate.evaluation.highlights import Case, Highlights
 from tunegate.gate.findings import PERCENTAGES, Finding, shown, spoken
 from tunegate.gate.judge import JudgeSummary
-from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION
+from tunegate.gate.scores import BASE, CANDIDATE, CHAMPION, TAKEOVER
+from tunegate.gate.takeover import Proof, percent
 from tunegate.gate.verdict import Verdict
 from tunegate.inspection.changes import Changes
 from tunegate.outcome import Outcome
@@ -69,6 +70,9 @@ class ReportContent:
     others: list[OtherVersion]
     judge: JudgeSummary | None
     search: Search | None
+    proofs: dict[str, Proof]
+    """By the model, if there is a fallback."""
+    against_fallback: JudgeSummary | None
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outcome: Outcome) -> Self:
@@ -100,6 +104,8 @@ class ReportContent:
             calibration=candidate.answers().calibration,
             judge=comparison.today.judge,
             search=candidate.search(),
+            proofs={model: own.proof for model, own in comparison.sampled.items()},
+            against_fallback=comparison.against_fallback,
             others=[
                 OtherVersion(each.version.number, each.version.number in outcome.undecided, each.verdict.reasons[0])
                 for each in sorted(judgements, key=lambda each: -each.version.number)
@@ -117,8 +123,8 @@ class ReportContent:
         return {
             spoken(metric): [figure(own[metric], metric) if metric in own else "not measured" for own in models]
             for metric, mean in models[0].items()
-            if mean is not None
-            or METHODS[self.report.method].reads != "prompts"  # which may have no answer, so no loss
+            if metric != TAKEOVER  # which is measured on other rows
+            and (mean is not None or METHODS[self.report.method].reads != "prompts")  # which may have no loss
         }
 
     def galleries(self) -> list[Gallery]:
@@ -139,7 +145,7 @@ class ReportContent:
         """A table, with its header, of the share of messages that can be handled automatically."""
         header = ["For a precision of", "Share of messages", "With a confidence from", "Precision that the rows prove"]
         rows = [_coverage_row(each) for each in self.calibration.coverage] if self.calibration else []
-        return [header, *rows] if rows else []
+        return [header, *rows] if rows and not self.proofs else []  # with a fallback, the rows are mostly hard cases
 
     def about_coverage(self) -> str:
         return (
@@ -196,8 +202,30 @@ class ReportContent:
             f"tokens, and their distance from the reference from {distance} nats a token."
         )
 
-    def about_judge(self) -> list[str]:
-        if not (judge := self.judge):
+    def takeover(self) -> list[list[str]]:
+        """A table, with its header, of what each version's threshold takes over."""
+        rows = [
+            [
+                self.names[model],
+                f"{proof.threshold:.4g}",
+                f"{proof.share:.0%}",
+                f"{percent(proof.disagreement)}, at most {percent(proof.at_most)}",
+                f"{proof.requests:,}, with {proof.messages:,} distinct and new",
+            ]
+            for model, proof in self.proofs.items()
+            if proof.threshold is not None
+        ]
+        return (
+            [["", "From a confidence of", "Answers", "Requests that differ", "Sampled requests"], *rows] if rows else []
+        )
+
+    def about_takeover(self) -> list[str]:
+        if not (said := self.verdict.about_takeover):
+            return []
+        return [f"{capitalised(said)}.", *self.about_judge(self.against_fallback)]
+
+    def about_judge(self, judge: JudgeSummary | None) -> list[str]:
+        if not judge:
             return []
         unequal = judge.pairs - judge.identical
         (ours, theirs) = judge.mean_characters

@@ -31,10 +31,14 @@ def _blocks(content: ReportContent) -> Iterator[str]:
     if content.others:
         others = ([f"Version {each.number}", each.status, capitalised(each.reason)] for each in content.others)
         yield table(["Also judged", "Status", "Finding"], others)
-    yield from map(escaped, content.about_judge())
+    yield from map(escaped, content.about_judge(content.judge))
     if trials := content.trials():
         yield table(trials[0], trials[1:])
     yield f"{content.training()} {content.about_rollouts() or ''}".strip()
+    if about_takeover := content.about_takeover():
+        yield from ("### Taking over from the fallback", *map(escaped, about_takeover))
+    if takeover := content.takeover():
+        yield table(takeover[0], takeover[1:])
     if coverage := content.coverage():
         yield "### Messages that can be handled automatically"
         yield from (table(coverage[0], coverage[1:]), content.about_coverage())

@@ -10,6 +10,7 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
+from starlette.datastructures import URL
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -21,14 +22,16 @@ from tunegate.errors import InputError, TransientError
 from tunegate.serving.access import API_KEY, is_loopback
 from tunegate.serving.completions import ChatResponse
 from tunegate.serving.follower import Follower
-from tunegate.serving.intake import Intake
+from tunegate.serving.incoming import Incoming
+from tunegate.serving.intake import MAX_BODY_BYTES, MAX_PASSED_ON_BYTES, Intake, too_large
 from tunegate.serving.metrics import Metrics
-from tunegate.serving.protocol import ApiError, ChatRequest, Feedback, Json, as_api_error, parse
-from tunegate.serving.responses import ResponsesWire, read_request
-from tunegate.serving.wire import ChatWire, Wire
+from tunegate.serving.protocol import ApiError, ChatRequest, Feedback, Json, as_api_error, parse, parse_object
+from tunegate.serving.relay import ChatRelay, Relay, ResponsesRelay, own_id
+from tunegate.serving.responses import read_request
+from tunegate.serving.routing import RoutedResponse
 from tunegate.wording import did_you_mean, excerpt, first_few
 
-_MODEL = re.compile(r"([^@]+)(?:@([0-9]{1,9}))?")
+_MODEL = re.compile(r"([^@]+)(?:@(?:([0-9]{1,9})|(fallback)))?")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
@@ -38,7 +41,8 @@ class EndpointApp:
         self._api_key = api_key
         self._metrics = Metrics()
         self._started = int(time.time())
-        self._intake = Intake()
+        self._with_fallback = [each for each in followers if each.fallback]
+        self._intake = Intake(MAX_PASSED_ON_BYTES if self._with_fallback else MAX_BODY_BYTES)
 
     def app(self) -> Starlette:
         routes = [
@@ -67,31 +71,49 @@ class EndpointApp:
                     raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
             elif not is_loopback(request.url.hostname or ""):  # or a web page could reach it under a name of its own
                 raise ApiError(403, f"Call the endpoint as 127.0.0.1 or localhost, or start it with {API_KEY} set.")
+            elif self._with_fallback and not is_loopback(
+                URL(request.headers.get("origin", "//localhost")).hostname or ""
+            ):
+                raise ApiError(403, f"A web page could run up the fallback's bill, so it needs a key. Set {API_KEY}.")
             return await handle(request)
 
         return guarded
 
     async def _chat(self, request: Request) -> ChatResponse:
-        return await self._answer(request, lambda body: ChatWire(parse(ChatRequest, body)))
+        return await self._answer(request, ChatRelay, partial(parse, ChatRequest))
 
     async def _responses(self, request: Request) -> ChatResponse:
-        return await self._answer(request, lambda body: ResponsesWire(read_request(body)))
+        return await self._answer(request, ResponsesRelay, read_request)
 
-    async def _answer(self, request: Request, read: Callable[[bytes], Wire]) -> ChatResponse:
+    async def _answer(self, request: Request, kind: type[Relay], read: Callable[[bytes], ChatRequest]) -> ChatResponse:
         body = await self._intake.body(request)
-        wire = await self._intake.prepare(len(body), lambda: read(body))
+        if self._with_fallback and (routed := await self._intake.prepare(len(body), lambda: self._routed(kind, body))):
+            return routed
+        wire = await self._intake.prepare(len(body), lambda: kind.wire(read(_within_limit(body))))
         prepare = partial(self._intake.prepare, len(body) * wire.asked.n)
         return ChatResponse(wire, prepare, *self._find(wire.asked.model), self._metrics)
 
+    def _routed(self, kind: type[Relay], body: bytes) -> RoutedResponse | None:
+        """None unless the request may go to a fallback. One that asks for a version by its number never does."""
+        model = (given := parse_object(body)).get("model")
+        if not isinstance(model, str):
+            return None
+        follower, number = self._find(model)
+        if number is not None or not follower.fallback:
+            return None
+        incoming = Incoming.read(kind, given, len(body), follower.pipeline.name)
+        prepare = partial(self._intake.prepare, len(body) * incoming.wire.asked.n)
+        return RoutedResponse(incoming, prepare, follower, self._metrics, asks_fallback=model.endswith("@fallback"))
+
     async def _feedback(self, request: Request) -> Response:
-        body = await self._intake.body(request)
+        body = _within_limit(await self._intake.body(request))
         given = await self._intake.prepare(len(body), lambda: parse(Feedback, body))
         try:
-            follower = await self._follower_with(given.id)
+            follower = await self._follower_with(id_ := own_id(given.id))
             correction, warning = None, ""
             if given.answer is not None:
                 correction, warning = await self._intake.prepare(len(body), lambda: _checked(follower, given.answer))
-            if not await follower.log.add_feedback(given.id, correction, given.score):
+            if not await follower.log.add_feedback(id_, correction, given.score):
                 raise _not_logged(given.id)
         except TransientError as error:
             raise as_api_error(TransientError(f"The feedback was not recorded. {error}")) from error
@@ -115,13 +137,17 @@ class EndpointApp:
         raise failure or _not_logged(id_)
 
     async def _models(self, request: Request) -> Response:
-        served = [(name, each.champion.version) for name, each in self._followers.items() if each.champion]
-        cards = [self._card(each) for name, version in served for each in (name, version.name)]
-        return JSONResponse({"object": "list", "data": cards})
+        names = []
+        for name, each in self._followers.items():
+            own = [each.champion.version.name] if each.champion else []
+            own += [f"{name}@fallback"] if each.fallback else []
+            names += [name, *own] if own else []
+        return JSONResponse({"object": "list", "data": list(map(self._card, names))})
 
     async def _model(self, request: Request) -> Response:
         follower, number = self._find(request.path_params["model"])
-        await follower.choose(number, "")
+        if number is not None or not follower.fallback:
+            await follower.choose(number, "")
         return JSONResponse(self._card(request.path_params["model"]))
 
     async def _metrics_page(self, request: Request) -> Response:
@@ -131,19 +157,33 @@ class EndpointApp:
         followers = self._followers.values()
         if not all(each.has_started.is_set() for each in followers):
             return JSONResponse({"status": "starting"}, 503)
-        can_answer = any(each.champion for each in followers)
+        can_answer = any(each.champion or each.fallback for each in followers)
         return JSONResponse({"status": "ok" if can_answer else "no champion"}, 200 if can_answer else 503)
 
     def _card(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tunegate"}
 
     def _find(self, model: str) -> tuple[Follower, int | None]:
-        if not (found := _MODEL.fullmatch(model)) or found[1] not in self._followers:
-            problem = (
-                f'There is no model "{excerpt(model)}". Ask for NAME or NAME@VERSION of: {", ".join(self._followers)}.'
-            )
-            raise ApiError(404, problem, "model_not_found", "model")
-        return self._followers[found[1]], int(found[2]) if found[2] else None
+        """The fallback's own model stands for its pipeline, so that an application changes only its base URL."""
+        found = _MODEL.fullmatch(model)
+        if found and (follower := self._followers.get(found[1])) and (follower.fallback or not found[3]):
+            return follower, int(found[2]) if found[2] else None
+        alike = [each for each in self._with_fallback if each.fallback and each.fallback.settings.model == model]
+        if len(alike) == 1:
+            return alike[0], None
+        names = ", ".join(each.pipeline.name for each in alike or self._followers.values())
+        problem = (
+            f'"{excerpt(model)}" is the fallback of several pipelines'
+            if alike
+            else f'There is no model "{excerpt(model)}"'
+        )
+        raise ApiError(404, f"{problem}. Ask for NAME or NAME@VERSION of: {names}.", "model_not_found", "model")
+
+
+def _within_limit(body: bytes) -> bytes:
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large(MAX_BODY_BYTES)
+    return body
 
 
 def _not_logged(id_: str) -> ApiError:

@@ -5,16 +5,18 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
+from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tunegate.serving.follower import Follower
+from tunegate.serving.loaded import Loaded
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, Json, as_api_error
 from tunegate.serving.version import Reply, ServedVersion
 from tunegate.serving.wire import Wire
-from tunegate.store.traffic import Exchange
+from tunegate.store.traffic import Exchange, Route
 
 _SENDING_SECONDS = 20
 _HUNG_UP = 499  # as nginx counts it
@@ -45,17 +47,18 @@ class ChatResponse:
         self._wire, self._asked, self._prepare, self._metrics = wire, wire.asked, prepare, metrics
         self._follower, self._number = follower, number
         self._answer: Reply | None = None
+        self._route: Route | None = None
         self._sending = asyncio.Lock()
         self._has_begun, self._status = False, _HUNG_UP
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         follower, limit = self._follower, self._follower.pipeline.endpoint.max_requests
-        send = partial(_send_in_time, send)
+        self._send = partial(_send_in_time, send)
         try:
             if follower.requests >= limit:
                 raise ApiError(429, f"{limit} requests are in progress, which is the limit.", "rate_limit_exceeded")
             follower.requests += self._asked.n
-            answering = asyncio.create_task(self._respond(scope, receive, send))
+            answering = asyncio.create_task(self._respond())
             hang_up = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -73,33 +76,41 @@ class ChatResponse:
             if not self._has_begun:
                 raise refusal from error
             with suppress(_NotReadError):
-                await send({"type": "http.response.body", "body": self._wire.failure(refusal)})
+                await self._send({"type": "http.response.body", "body": self._wire.failure(refusal)})
         finally:
-            self._metrics.count(follower.pipeline.name, self._status, time.time() - self._wire.at, self._answer)
+            seconds = time.time() - self._wire.at
+            self._metrics.count(follower.pipeline.name, self._status, seconds, self._answer, self._route)
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        asked = self._asked
-        loaded, draw = await self._follower.choose(self._number, asked.user or self._wire.id)
+    async def _respond(self) -> None:
+        await self._generate(*await self._follower.choose(self._number, self._asked.user or self._wire.id))
+
+    async def _generate(self, loaded: Loaded, about: Json, fallback_error: str | None = None) -> None:
+        """Answer under the request's own options, and stream as the tokens come. `about` is for the log."""
         with loaded.in_use() as version:
             replies = await self._prepare(partial(self._replies, version))
             self._answer = first = replies[0]
+            first.fallback_error = fallback_error
             if first.unseen_prompt:
                 self._follower.unseen_prompts[first.unseen_prompt] += 1
-            running = [asyncio.create_task(self._run(send, *each)) for each in enumerate(replies)]
+            running = [asyncio.create_task(self._run(*each)) for each in enumerate(replies)]
             try:
                 await asyncio.gather(*running)
             finally:
                 for task in running:
                     task.cancel()
-        await self._log(first, draw)  # first, since feedback may follow the reply at once
-        self._status = 200
-        if version is (self._follower.champion and self._follower.champion.version):
-            self._follower.scope.count(version.number, first.out_of_scope)
-        if asked.stream:
-            await self._send_events(send, self._wire.ending(replies))
-            await send({"type": "http.response.body", "body": b""})
+        self._count_scope(first)
+        await self._log_reply(first, about)
+        await self._finish(replies)
+
+    def _count_scope(self, reply: Reply) -> None:
+        if reply.version is (self._follower.champion and self._follower.champion.version):
+            self._follower.scope.count(reply.version.number, reply.out_of_scope)
+
+    async def _finish(self, replies: list[Reply]) -> None:
+        if self._asked.stream:
+            await self._end_events(self._wire.ending(replies))
         else:
-            await JSONResponse(self._wire.whole(replies))(scope, receive, send)
+            await self._send_whole(JSONResponse(self._wire.whole(replies)))
 
     def _replies(self, version: ServedVersion) -> list[Reply]:
         """One for each of `n`. With a seed, each has the next."""
@@ -108,32 +119,50 @@ class ChatResponse:
         seeds = [None if asked.seed is None else asked.seed + at for at in range(asked.n)]
         return [version.answer(chat, asked.model_copy(update={"seed": seed}), output, ranked=ranked) for seed in seeds]
 
-    async def _run(self, send: Send, index: int, reply: Reply) -> None:
+    async def _run(self, index: int, reply: Reply) -> None:
         async with aclosing(reply.steps()) as steps:
             async for parts in steps:
                 if self._asked.stream and (events := self._wire.step(index, reply, parts)):
-                    await self._send_events(send, events)
+                    await self._send_events(events)
 
-    async def _send_events(self, send: Send, events: bytes) -> None:
+    async def _send_whole(self, response: Response) -> None:
+        self._status = response.status_code
+        await self._send({"type": "http.response.start", "status": self._status, "headers": response.raw_headers})
+        await self._send({"type": "http.response.body", "body": response.body})
+
+    async def _send_events(self, events: bytes) -> None:
         async with self._sending:
             if not self._has_begun:
                 self._has_begun = True
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def _log(self, answer: Reply, draw: Json) -> None:
-        """Record the request in the traffic log. If that fails, the client still gets its answer."""
-        if not self._follower.pipeline.endpoint.log:
-            return
-        exchange = Exchange(
-            id=self._wire.id,
-            at=self._wire.at,
+    async def _end_events(self, events: bytes) -> None:
+        self._status = 200
+        await self._send_events(events)
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def _log_reply(self, answer: Reply, about: Json) -> None:
+        prompt_tokens, answer_tokens = answer.token_counts()
+        await self._log(
             version=answer.version.number,
-            user=self._asked.user,
             chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
             answer=answer.logged(),
             confidence=answer.sureness(),
-            **draw,
+            out_of_scope=answer.out_of_scope,
+            prompt_tokens=prompt_tokens,
+            answer_tokens=answer_tokens,
+            **about,
         )
+
+    async def _log(self, **fields: Any) -> None:
+        """Record the request before its answer ends, since feedback may follow at once, and so may a crash.
+
+        If that fails, the client still gets its answer.
+        """
+        if not self._follower.pipeline.endpoint.log:
+            return
+        wire = self._wire
+        exchange = Exchange(id=wire.id, at=wire.at, seconds=time.time() - wire.at, user=self._asked.user, **fields)
         if not await self._follower.log.record(exchange):
             self._metrics.unlogged.labels(self._follower.pipeline.name).inc()

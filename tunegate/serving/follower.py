@@ -16,20 +16,23 @@ from tunegate.config.loading import Config
 from tunegate.errors import InputError, TunegateError, explained
 from tunegate.export.publish import publish_champion
 from tunegate.gate.canary import judge_canary
+from tunegate.gate.takeover import Takeover
 from tunegate.pipeline.promote import settle_canary
 from tunegate.records import key
 from tunegate.registry.pointer import read_pointer
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import VersionFolder
+from tunegate.serving.fallback import FallbackClient
 from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
 from tunegate.serving.protocol import ApiError
 from tunegate.serving.request_log import RequestLog
 from tunegate.serving.scope_watch import ScopeWatch
-from tunegate.serving.version import UnseenPrompt
+from tunegate.serving.takeover_watch import TakeoverWatch
+from tunegate.serving.version import ServedVersion, UnseenPrompt
 from tunegate.store.endpoint import EndpointStatus
 from tunegate.store.home import Home
 from tunegate.store.process import Process
-from tunegate.store.traffic import expire_requests
+from tunegate.store.traffic import expire_requests, mask_logged_requests
 from tunegate.wording import unquoted
 
 _RETRY_SECONDS, _UPKEEP_SECONDS, _ASKING_SECONDS = 10, 600, 2
@@ -53,6 +56,9 @@ class Follower:
         self._posted: EndpointStatus | None = None
         self.log = RequestLog(self.pipeline)
         self.scope = ScopeWatch(self.pipeline)
+        self.fallback = FallbackClient(settings) if (settings := self.pipeline.endpoint.fallback) else None
+        self.takeover = TakeoverWatch(self.pipeline, self.log)
+        self._pointed: Takeover | None = None
         self.unseen_prompts = Counter[UnseenPrompt]()
 
     @asynccontextmanager
@@ -67,6 +73,8 @@ class Follower:
             loops.append(("log", self._write_log, 0.5))
         if self.pipeline.endpoint.canary:
             loops.append(("canary", self._try_canary, 0.25))
+        if self.fallback:
+            loops.append(("takeover", self.takeover.refresh, 0.1))
         tasks = [asyncio.create_task(self._repeat(*loop)) for loop in loops]
         try:
             yield
@@ -78,6 +86,8 @@ class Follower:
             with suppress(OSError):
                 await self._post_scope()
             await self._versions.close()
+            if self.fallback:
+                await self.fallback.close()
             with suppress(TunegateError):  # the file is damaged
                 if self._posted == EndpointStatus.of(self._home):
                     self._home.endpoint.unlink(missing_ok=True)
@@ -94,14 +104,10 @@ class Follower:
             raise ApiError(404, f"{name} has no champion yet. Train one with: tunegate run {name}", "model_not_found")
         if canary is None or canary.version.number == champion.version.number:
             return champion, {}
-        share = self.pipeline.endpoint.canary
-        draw = {"champion": champion.version.number, "canary": canary.version.number, "canary_share": share}
-        drawn = key(f"{canary.version.name}/{user}")
-        if drawn >= share * 2**63:
-            return champion, draw | {"drawn_for": drawn}
-        if await self._knows_erased_rows(canary.version.number):
+        is_drawn, draw = canary_draw(champion.version.number, canary.version, self.pipeline.endpoint.canary, user)
+        if is_drawn and await self._knows_erased_rows(canary.version.number):
             return champion, {}
-        return canary, draw | {"drawn_for": drawn}
+        return canary if is_drawn else champion, draw
 
     def note(self, subject: str, problem: str | None) -> None:
         """Show a problem in `status` and in the log, until the same subject has none."""
@@ -164,9 +170,12 @@ class Follower:
                 stays = f", so version {self.champion.version.number} stays" if self.champion else ""
                 failure = f"Version {pointer.version} does not load{stays}."
                 fetched = folder.path.exists() and folder.path.stat().st_ctime  # a repaired copy is tried at once
-                self.champion = await self._attempt((pointer.version, fetched), load, failure)
+                champion, takeover = await self._attempt((pointer.version, fetched), load, failure), pointer.takeover
             else:
-                self.champion = None
+                champion, takeover = None, Takeover()
+            if self.fallback:
+                await self.takeover.follow(champion, takeover)
+            self.champion, self._pointed = champion, takeover
         finally:
             if is_known:
                 self.has_started.set()
@@ -183,10 +192,10 @@ class Follower:
                     f"MLflow cannot be read, so a new champion may be missed. {explained(error)}"
                 ) from error
             alias, served = champion and champion.number, self.champion
-            wanted = champion and (champion.number, champion.digests[-1])  # an erasure may have changed its labels
-            is_served = (
-                wanted == (served and (served.version.number, served.files)) and "champion" not in self._problems
-            )
+            # An erasure may have changed its labels, and a run its threshold.
+            wanted = champion and (champion.number, champion.digests[-1], champion.takeover)
+            is_served = wanted == (served and (served.version.number, served.files, self._pointed))
+            is_served &= "champion" not in self._problems
             if not (is_served and self._has_tried_registry):
                 fetch = partial(in_thread, lambda: Registry.of(self.pipeline).current_champion(repair=True))
                 await self._attempt(("alias", alias), fetch, f"The champion, version {alias}, cannot be fetched.")
@@ -198,7 +207,8 @@ class Follower:
         return Registry(self._home)
 
     async def _try_canary(self) -> None:
-        if not (self.champion and (number := self._undecided)):
+        is_in_service = not self.fallback or (self._pointed and self._pointed.is_approved)
+        if not (self.champion and is_in_service and (number := self._undecided)):
             self.canary = None
             return
         champion = self.champion.version.number
@@ -232,6 +242,7 @@ class Follower:
         with suppress(Exception):  # the registry's loop tells of an outage
             await in_thread(self._follow_erasures)
         await in_thread(expire_requests, self.pipeline)
+        await in_thread(mask_logged_requests, self.pipeline)
 
     def _follow_erasures(self) -> None:
         registry = Registry.of(self.pipeline)
@@ -267,6 +278,13 @@ class Follower:
                 self._say(f"{self.pipeline.name}: the endpoint {status.standing()}")
             status.write(self._home.endpoint)
             self._posted = status
+
+
+def canary_draw(champion: int, canary: ServedVersion, share: float, user: str) -> tuple[bool, dict[str, Any]]:
+    """Whether the canary gets this user's requests, and what the log keeps of that."""
+    drawn = key(f"{canary.name}/{user}")
+    draw = {"champion": champion, "canary": canary.number, "canary_share": share, "drawn_for": drawn}
+    return drawn < share * 2**63, draw
 
 
 def _erased_error(number: int) -> InputError:

@@ -12,12 +12,19 @@ from tunegate.serving.protocol import ApiError
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 2**20
+MAX_PASSED_ON_BYTES = 2**24
+"""For a request that may go to a fallback, which may read pictures."""
 _LARGE_BYTES = 20_000  # reading and tokenizing more would hold up the event loop
 _UPLOAD_SECONDS, _UPLOADING_BYTES = 20, 2**25
 
 
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The body is larger than {limit:,} bytes, which is the limit.")
+
+
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._uploading = 0
         """The bytes that have arrived of the bodies that are not complete."""
         self._large_turn, self._rested_at = asyncio.Lock(), 0.0
@@ -27,17 +34,16 @@ class Intake:
 
         A large body for which there is no room is read to its end and dropped, so that its client hears why.
         """
-        too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes, which is the limit.")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
+        if int(request.headers.get("content-length", 0)) > self._limit:
+            raise too_large(self._limit)
         body = bytearray()
         size = 0
         has_room = True
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for chunk in request.stream():
-                    if (size := size + len(chunk)) > MAX_BODY_BYTES:
-                        raise too_large
+                    if (size := size + len(chunk)) > self._limit:
+                        raise too_large(self._limit)
                     has_room &= size <= _LARGE_BYTES or self._uploading + len(chunk) <= _UPLOADING_BYTES
                     if has_room:
                         body += chunk

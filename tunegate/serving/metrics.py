@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from tunegate.serving.follower import Follower
 from tunegate.serving.version import Reply
+from tunegate.store.traffic import Route
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _CONFIDENCES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -34,6 +35,8 @@ class Metrics:
         self._requests = counter("requests", "Chat requests. The status 499 is a hang-up.", "version", "status")
         self._tokens = counter("tokens", "Tokens in prompts and in answers.", "kind")
         self._seconds = histogram("request_seconds", "Time until an answer was complete.", _SECONDS)
+        self._routes = counter("fallback_requests", "Requests that went to the fallback, by the reason.", "route")
+        self._fallback_seconds = histogram("fallback_seconds", "Time until its answer was complete.", _SECONDS)
         self._confidence = histogram("confidence", "Confidence of whole answers.", _CONFIDENCES)
         self._by_field = histogram("field_confidence", "Confidence of each JSON field.", _CONFIDENCES, "field")
         self._nulls = counter("null_fields", "JSON fields that were answered as null or empty.", "field")
@@ -41,8 +44,12 @@ class Metrics:
         self._champion = gauge("champion_version", "The version that is served, or 0.")
         self._canary = gauge("canary_version", "The version that is the canary, or 0.")
 
-    def count(self, pipeline: str, status: int, seconds: float, answer: Reply | None) -> None:
-        self._requests.labels(pipeline, answer.version.number if answer else "", status).inc()
+    def count(self, pipeline: str, status: int, seconds: float, answer: Reply | None, route: Route | None) -> None:
+        self._requests.labels(pipeline, answer.version.number if answer else "fallback" if route else "", status).inc()
+        if route:
+            self._routes.labels(pipeline, route).inc()
+        if route and not answer and status == 200:
+            self._fallback_seconds.labels(pipeline).observe(seconds)
         if answer and answer.unseen_prompt:
             self._unseen.labels(pipeline, answer.unseen_prompt).inc()
         if answer and status == 200:

@@ -103,8 +103,8 @@ class _Predictor:
             except ApiError as error:
                 return {"error": str(error)}
             cut = _CUT_SHORT if answer.finish_reason == "length" else None
-            optional = {"reasoning": answer.parts.reasoning, "tool_calls": answer.parts.calls, "error": cut}
-            usual = {"answer": answer.parts.content} | answer.judgement()
+            optional = {"reasoning": answer.sent.reasoning, "tool_calls": answer.sent.calls, "error": cut}
+            usual = {"answer": answer.sent.content} | answer.judgement()
             return usual | {name: value for name, value in optional.items() if value}
 
         with serving_here(self.pipeline, self.version.number, self.folder) as (served, portal):

@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, RootModel, ValidationError, model_validator
 
 from tunegate.answers.schemas import MOST_CHARACTERS, Schema, SchemaError, normal_form
 from tunegate.config.values import listed
@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = {"metadata", "store", "service_tier", "parallel_tool_calls", "
 _ONLY_AS = {"modalities": ["text"]}
 _MOST_VALUES = 32_768  # validation holds the interpreter for as long as it takes
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(InputError):
@@ -33,7 +33,7 @@ class ApiError(InputError):
         self.status, self.code, self.param = status, code, param
 
     def body(self) -> Json:
-        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -132,13 +132,17 @@ class ChatRequest(Sampling):
         if not isinstance(given, dict):
             return given
         given = {key: value for key, value in given.items() if value is not None}
-        for key in sorted(given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT):
-            if key not in _ONLY_AS or given[key] != _ONLY_AS[key]:
-                how = f", except as {json.dumps(_ONLY_AS[key])}" if key in _ONLY_AS else ""
-                raise ApiError(400, f"{excerpt(key)} is not supported{how}.", "unsupported_parameter", excerpt(key))
+        for key in cls.unsupported_in(given):
+            how = f", except as {json.dumps(_ONLY_AS[key])}" if key in _ONLY_AS else ""
+            raise ApiError(400, f"{excerpt(key)} is not supported{how}.", "unsupported_parameter", excerpt(key))
         if given.get("top_logprobs") and not given.get("logprobs"):
             raise ApiError(400, "top_logprobs needs logprobs: true.", param="top_logprobs")
         return given
+
+    @classmethod
+    def unsupported_in(cls, given: Json) -> list[str]:
+        others = given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT
+        return sorted(key for key in others if given[key] not in (None, _ONLY_AS.get(key)))
 
     def chat(self) -> Chat:
         turns = [message.model_dump(exclude_none=True) for message in self.messages]
@@ -224,6 +228,10 @@ def parse(kind: type[_Body], body: bytes) -> _Body:
         if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
             problem = f"no such key. The keys are {', '.join(kind.model_fields)}"
         raise ApiError(400, f"{param or 'The body'}: {problem}.", param=param or None) from None
+
+
+def parse_object(body: bytes) -> Json:
+    return parse(RootModel[Json], body).root
 
 
 def as_event(data: Json) -> bytes:

@@ -10,6 +10,8 @@ from cachetools import FIFOCache
 
 from tunegate.config.schema import Pipeline
 from tunegate.errors import TransientError, explained
+from tunegate.personal_data import AmbiguousValueError
+from tunegate.serving.protocol import ApiError
 from tunegate.store.files import is_disk_full
 from tunegate.store.tables import chunks
 from tunegate.store.traffic import Exchange, Traffic
@@ -33,6 +35,10 @@ class RequestLog:
     @cached_property
     def traffic(self) -> Traffic:
         return Traffic.of(self._pipeline)
+
+    @property
+    def is_down(self) -> bool:
+        return self._failure is not None
 
     @property
     def problem(self) -> str | None:
@@ -89,6 +95,8 @@ class RequestLog:
     async def _call(self, function: Callable[[], T]) -> T:
         try:
             return await asyncio.wait_for(asyncio.wrap_future(self._writer.submit(function)), _FEEDBACK_SECONDS)
+        except AmbiguousValueError as error:
+            raise ApiError(400, f"answer: {error}", param="answer") from None
         except Exception as error:
             raise TransientError(self._explained(error)) from error
 

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from pydantic import RootModel
-
-from tunegate.serving.protocol import ApiError, ChatRequest, Json, Parts, as_event, parse
+from tunegate.serving.protocol import ApiError, ChatRequest, Json, Parts, as_event, parse, parse_object
 from tunegate.serving.version import Reply
 from tunegate.serving.wire import Wire
 from tunegate.wording import excerpt
@@ -20,8 +18,12 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 def read_request(body: bytes) -> ChatRequest:
+    return parse(ChatRequest, json.dumps(as_chat_request(parse_object(body))).encode())
+
+
+def as_chat_request(request: Json) -> Json:
     """A key that this does not know goes on to the chat request, which takes or refuses it."""
-    given = {key: value for key, value in parse(RootModel[Json], body).root.items() if value is not None}
+    given = {key: value for key, value in request.items() if value is not None}
     for key in _STATEFUL:
         if given.pop(key, None):
             raise ApiError(400, f"{key} {_NO_STATE}.", "unsupported_parameter", key)
@@ -44,7 +46,7 @@ def read_request(body: bytes) -> ChatRequest:
         }
     except (TypeError, AttributeError, KeyError):
         raise ApiError(400, "input, text, tools or tool_choice has another form than the Responses API's.") from None
-    return parse(ChatRequest, json.dumps(given | chat).encode())
+    return given | chat
 
 
 def _function(tool: Json) -> Json:

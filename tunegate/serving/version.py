@@ -12,6 +12,7 @@ from tunegate.answers.spelling import dotted
 from tunegate.config.schema import Pipeline
 from tunegate.data.profile import system_prompt_of, without_system_prompt
 from tunegate.methods.scoring import ModelSpec
+from tunegate.personal_data import Masks
 from tunegate.records import Chat, Message, with_system_prompt
 from tunegate.registry.version import VersionFolder
 from tunegate.serving.conversion import Conversion, fills_schemas, own_conversion
@@ -32,6 +33,7 @@ class ServedVersion(ABC):
         """The paths that its schema names. Other keys of an answer are data."""
         is_from_settings = self.profile.system_prompt == folder.report().system_prompt
         self._prompt_in_rows = None if is_from_settings else self.profile.system_prompt
+        self.redacted, self._own_prompt = folder.report().redacted, folder.report().system_prompt
         self._sets_aside = spec.sets_aside_system_prompt or folder.report().traits.is_classifier
 
     async def try_out(self) -> None:
@@ -41,6 +43,8 @@ class ServedVersion(ABC):
 
     def answer(self, chat: Chat, options: Sampling, output: Output | None = None, *, ranked: bool = False) -> "Reply":
         """A reply that is not begun yet. With `ranked`, free text gets a `sureness` too."""
+        masks = Masks.of(self.redacted, with_system_prompt(chat["messages"], self._prompt_in_rows), self._own_prompt)
+        chat = {**chat, "messages": masks.mask(chat["messages"])}
         own_prompt = system_prompt_of(chat["messages"])
         is_seen = self.profile.has_seen(chat)
         chat = without_system_prompt(chat) if self._sets_aside else chat
@@ -54,6 +58,7 @@ class ServedVersion(ABC):
             reply.conversion = conversion
         else:
             reply = self._reply(chat, options, output, ranked=ranked)
+        reply.masks = masks
         if not is_seen:
             reply.unseen_prompt = "set_aside" if self._sets_aside else "used"
             reply.set_aside = own_prompt if self._sets_aside else ""
@@ -84,9 +89,12 @@ class Reply(ABC):
         """Its text, if the model is not given it."""
         self.parts = Parts()
         """The model's own answer."""
+        self.masks = Masks((), {})
         self.conversion: Conversion | None = None
         self.sent = Parts()
-        """What the client gets, which is that after the conversion."""
+        """What the client gets: that with its personal data restored, and then converted."""
+        self.fallback_error: str | None = None
+        """What has kept the fallback from answering, if this answer stands in for its."""
         self.log_probability: float | None = None
         """Of the whole answer, if that was written under the version's own constraint."""
         self.field_evidence: dict[str, FieldEvidence] = {}
@@ -105,14 +113,16 @@ class Reply(ABC):
         """Of the prompt and of the answer."""
 
     async def steps(self) -> AsyncGenerator[Parts]:
-        """What each step adds for the client. Only a whole answer can be converted."""
+        """What each step adds for the client. Only a whole answer can be restored or converted."""
+        holds_back = self.conversion or self.masks
         async with aclosing(self.stream()) as own:
             async for parts in own:
-                if not self.conversion:
+                if not holds_back:
                     self.sent += parts
                     yield parts
-        if self.conversion:
-            self.sent = self.conversion(self.parts.content) if self.is_whole else self.parts
+        if holds_back:
+            restored = Parts(**self.masks.restore(vars(self.parts)))
+            self.sent = self.conversion(restored.content) if self.conversion and self.is_whole else restored
             yield self.sent
 
     async def complete(self) -> None:
@@ -156,12 +166,13 @@ class Reply(ABC):
             "confidence": self.confidence,
             "field_confidence": self.field_confidence or None,
             "out_of_scope": self.out_of_scope,
+            "fallback_error": self.fallback_error,
         }
         return {name: value for name, value in own.items() if value is not None}
 
     def logged(self) -> Json:
         """The message in the form that the version is trained on."""
-        return (self.parts if fills_schemas(self.version.answers) else self.sent).message()
+        return self.masks.mask((self.parts if fills_schemas(self.version.answers) else self.sent).message())
 
 
 def logprob_entry(text: str, logprob: float | None) -> Json:

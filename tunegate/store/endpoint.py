@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
 from tunegate.config.endpoint import Log
 from tunegate.config.schema import Pipeline
@@ -69,6 +69,13 @@ class RecentScope(Posted):
             f"The share of requests that are out of scope has risen: {self.flags.count('1')} of the last "
             f"{len(self.flags)} are unlike the rows that version {self.version} learnt from. Add rows of their topics."
         )
+
+
+class Learnt(NamedTuple):
+    """Which of the fallback's answers training reads: those of these calls, from this time on."""
+
+    calls: list[int]
+    since: float
 
 
 class _LogSettings(Posted):

@@ -1,23 +1,26 @@
 """The endpoint's requests and answers, and the feedback on them, in SQLite or PostgreSQL."""
 
 import json
+import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
 from pydantic import BaseModel
 
+from tunegate.config.data import Data
 from tunegate.config.endpoint import TRAFFIC_URL, Log
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, brief
-from tunegate.store.endpoint import log_settings, remember_log_settings
-from tunegate.store.files import compact_sqlite, require_sound_sqlite
+from tunegate.personal_data import Kind, Masks
+from tunegate.store.endpoint import Learnt, log_settings, remember_log_settings
+from tunegate.store.files import atomic, compact_sqlite, digest, require_sound_sqlite
 from tunegate.store.home import Home
 from tunegate.store.tables import chunks
 
@@ -42,10 +45,35 @@ _REQUESTS = sa.Table(
     sa.Column("corrected_at", sa.Double),
     sa.Column("score", sa.Double),
     sa.Column("scored_at", sa.Double),
-    *(sa.Index(f"tunegate_requests_1_{name}", "pipeline", name) for name in ("at", "corrected_at", "scored_at")),
+    # Release 0.2.0 has none of the following. They are added to its table when that is opened.
+    sa.Column("seconds", sa.Double),
+    sa.Column("prompt_tokens", sa.BigInteger),
+    sa.Column("answer_tokens", sa.BigInteger),
+    sa.Column("out_of_scope", sa.Boolean),
+    sa.Column("call", sa.BigInteger),
+    sa.Column("fallback", sa.Text),
+    sa.Column("route", sa.String(16)),
+    sa.Column("problem", sa.String(16)),
+    sa.Column("sampled_at", sa.Double),
+    sa.Column("tried", sa.Integer),
+    sa.Column("tried_answer", _JSON),
+    sa.Column("differs", sa.Boolean),
+    *(
+        sa.Index(f"tunegate_requests_1_{name}", "pipeline", name)
+        for name in ("at", "corrected_at", "scored_at", "sampled_at")
+    ),
 )
 _COLUMN = _REQUESTS.c
 _HAS_TEXT = _COLUMN.chat.is_not(None)
+_IS_USABLE = _COLUMN.fallback.is_not(None) & _COLUMN.problem.is_(None)
+_TEXTS = ("user", "chat", "answer", "tried_answer", "correction")
+FALLBACK = 0
+"""The version of a request that the fallback has answered."""
+Route = Literal[
+    "sampled", "asked", "unproven", "broken", "other_call", "unreadable", "out_of_scope", "unsure", "outage"
+]
+"""Why a request went to the fallback, or for `outage`, why the champion answered in its place."""
+Problem = Literal["cut_off", "empty", "refused", "unreadable"]
 
 
 class Exchange(BaseModel):
@@ -58,7 +86,8 @@ class Exchange(BaseModel):
     chat: dict[str, Any]
     """The messages and the tools as they were answered, in the form of a record.
 
-    `set_aside` has the request's own system prompt, if the model did not get it.
+    `set_aside` has the request's own system prompt, if the model did not get it. `options` has the schema or the forced
+    call that the fallback was given.
     """
     answer: dict[str, Any]
     confidence: float | None = None
@@ -71,15 +100,71 @@ class Exchange(BaseModel):
     """The hash that decided between them, which is the same for all requests of a user."""
     correction: str | None = None
     score: float | None = None
+    seconds: float | None = None
+    prompt_tokens: int | None = None
+    answer_tokens: int | None = None
+    out_of_scope: bool | None = None
+    call: int | None = None
+    """The key of its kind of call, if the pipeline has a fallback."""
+    fallback: str | None = None
+    """The fallback's model, if that has answered."""
+    route: Route | None = None
+    problem: Problem | None = None
+    """Why the fallback's answer cannot be learnt from."""
+    sampled_at: float | None = None
+    """The same as `at`, if the request is in the random sample."""
+    tried: int | None = None
+    """The version that has answered too, unknown to the client. `confidence` and `out_of_scope` are then its own."""
+    tried_answer: str | None = None
+    differs: bool | None = None
+
+    def masked(self, kinds: Collection[Kind], kept: str | None) -> Self:
+        """Without personal data. Personal data in `user` gives way to a hash, by which it can still be erased."""
+        masks = Masks.of(kinds, [*self.chat["messages"], self.answer], kept)
+        texts = {name: masks.mask(getattr(self, name)) for name in ("answer", "tried_answer", "correction")}
+        chat = self.chat | {
+            name: masks.mask(self.chat[name]) for name in ("messages", "set_aside") if name in self.chat
+        }
+        user = self.user if masks.mask(self.user) == self.user else pseudonym(str(self.user))
+        return self.model_copy(update=texts | {"chat": chat, "user": user})
 
     def texts(self) -> list[Any]:
         """The values in which `data.exclude` is searched for. The tools' definitions are nobody's text."""
-        return [self.id, self.user, self.chat.get("set_aside"), self.chat["messages"], self.answer, self.correction]
+        answers = self.answer, self.tried_answer, self.correction
+        return [self.id, self.user, self.chat.get("set_aside"), self.chat["messages"], *answers]
 
     @property
     def conversation(self) -> str:
         """The same for all requests that the model was given alike."""
         return json.dumps([self.chat["messages"], self.chat.get("tools")])
+
+
+def pseudonym(user: str) -> str:
+    return "masked" + digest(re.sub(r"[\W_]", "", user.casefold()))
+
+
+class Trial(NamedTuple):
+    """A sampled request that a version has answered beside the fallback."""
+
+    at: float
+    confidence: float | None
+    out_of_scope: bool | None
+    differs: bool | None
+
+
+class Flow(NamedTuple):
+    """The requests of a span of time that took one way."""
+
+    is_local: bool
+    route: Route | None
+    call: int | None
+    requests: int
+    seconds: float
+    """Their sum."""
+    priced: int
+    """How many of them have token counts, whose sums follow."""
+    prompt_tokens: int
+    answer_tokens: int
 
 
 class Usage(BaseModel):
@@ -95,8 +180,9 @@ class Usage(BaseModel):
 class Traffic:
     """One pipeline's part of the log. A write is on the disk when its call returns."""
 
-    def __init__(self, engine: sa.Engine, home: Home) -> None:
+    def __init__(self, engine: sa.Engine, home: Home, data: Data) -> None:
         self._engine = engine
+        self._redact, self._system_prompt = data.redact, data.system_prompt
         self._home = home
         self._own = _COLUMN.pipeline == home.name
         self._file = Path(str(engine.url.database)) if engine.name == "sqlite" else None
@@ -127,7 +213,7 @@ class Traffic:
             raise InputError(f"{variable}: {brief(error)}. Install tunegate with its extra `postgres`.") from None
         except (sa.exc.ArgumentError, ValueError):  # their messages can quote the password
             raise InputError(f"{variable} is not a database's URL, such as postgresql://user@host/database.") from None
-        return cls(engine, home)
+        return cls(engine, home, pipeline.data)
 
     @staticmethod
     def is_kept(pipeline: Pipeline) -> bool:
@@ -140,7 +226,8 @@ class Traffic:
         Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated.
         """
         # Through JSON, which has no Infinity: PostgreSQL would refuse that, and with it the whole batch.
-        rows = {each.id: json.loads(each.model_dump_json()) | {"pipeline": self._home.name} for each in exchanges}
+        masked = map(self._masked, exchanges)
+        rows = {each.id: json.loads(each.model_dump_json()) | {"pipeline": self._home.name} for each in masked}
         with self._transaction() as connection:
             for id_ in connection.scalars(sa.select(_COLUMN.id).where(_COLUMN.id.in_(rows))).all():
                 del rows[id_]
@@ -151,12 +238,19 @@ class Traffic:
         return bool(_ID.fullmatch(id_) and list(self._select(sa.select(_REQUESTS).where(_COLUMN.id == id_))))
 
     def add_feedback(self, feedback: Mapping[str, tuple[str | None, float | None]]) -> list[str]:
-        """Record a correction, a score or both for each id, over earlier ones. Returns the ids that are unknown."""
+        """Record a correction, a score or both for each id, over earlier ones. Returns the ids that are unknown.
+
+        Raises an InputError, and records nothing, if a correction has personal data that cannot be masked.
+        """
         unknown = []
         with self._transaction() as connection:
             for id_, (correction, score) in feedback.items():
                 values: dict[str, Any] = {}
                 if correction is not None:
+                    if self._redact and _ID.fullmatch(id_):
+                        chat = connection.scalar(sa.select(_COLUMN.chat).where(_COLUMN.id == id_)) or {"messages": []}
+                        asked = [each for each in chat["messages"] if each["role"] != "system"]
+                        correction = Masks.of_correction(self._redact, asked, correction).mask(correction)
                     values |= {"correction": correction, "corrected_at": time.time()}
                 if score is not None:  # its first time stays, which is its place in the canary's test
                     values |= {"score": score, "scored_at": sa.func.coalesce(_COLUMN.scored_at, time.time())}
@@ -190,6 +284,44 @@ class Traffic:
             row = connection.execute(sa.select(*figures).where(self._own, _COLUMN.at >= start, _COLUMN.at < end)).one()
         return Usage(**dict(zip(Usage.model_fields, row, strict=True)))
 
+    def flows(self, start: float) -> list[Flow]:
+        """The requests since a time that had a fallback."""
+        ways = _COLUMN.version != FALLBACK, _COLUMN.route, _COLUMN.call
+        seconds, prompts, answers = (
+            sa.func.coalesce(sa.func.sum(_COLUMN[name]), 0) for name in ("seconds", "prompt_tokens", "answer_tokens")
+        )
+        figures = sa.func.count(), seconds, sa.func.count(_COLUMN.prompt_tokens), prompts, answers
+        query = sa.select(*ways, *figures).where(self._own, _COLUMN.at >= start, _COLUMN.call.is_not(None))
+        with self._transaction() as connection:
+            rows = connection.execute(query.group_by(_COLUMN.version, _COLUMN.route, _COLUMN.call))
+            return [Flow(*row[:6], int(row[6]), int(row[7])) for row in rows]
+
+    def commonest_calls(self, most: int) -> dict[int, int]:
+        """The number of the fallback's usable answers, by the kind of call, commonest first."""
+        count = sa.func.count()
+        query = sa.select(_COLUMN.call, count).where(self._own, _HAS_TEXT, _IS_USABLE).group_by(_COLUMN.call)
+        with self._transaction() as connection:
+            return dict(connection.execute(query.order_by(count.desc(), _COLUMN.call).limit(most)).all())
+
+    def passed_on(self, most: int, *, until: float = math.inf, call: int | None = None) -> Iterator[Exchange]:
+        """The latest requests that the fallback has answered, newest first. With a `call`, only its usable answers."""
+        query = sa.select(_REQUESTS).where(_COLUMN.version == FALLBACK, _COLUMN.at <= until)
+        query = query if call is None else query.where(_COLUMN.call == call, _IS_USABLE)
+        return self._select(query.order_by(_COLUMN.at.desc(), _COLUMN.id).limit(most))
+
+    def sample(self, most: int, fallback: str, calls: Collection[int]) -> list[Exchange]:
+        """The latest sampled requests of these calls that this model has answered, oldest first."""
+        query = sa.select(_REQUESTS).where(_COLUMN.sampled_at.is_not(None), _COLUMN.fallback == fallback)
+        query = query.where(_COLUMN.call.in_(calls)).order_by(_COLUMN.sampled_at.desc(), _COLUMN.id).limit(most)
+        return list(self._select(query))[::-1]
+
+    def trials(self, version: int, calls: Collection[int], since: float) -> list[Trial]:
+        """The sampled requests of these calls that a version has answered too, oldest first."""
+        query = sa.select(*(_COLUMN[name] for name in Trial._fields)).order_by(_COLUMN.sampled_at)
+        own = self._own, _COLUMN.sampled_at >= since, _COLUMN.tried == version, _COLUMN.call.in_(calls)
+        with self._transaction() as connection:
+            return [Trial(*row) for row in connection.execute(query.where(*own))]
+
     def least_confident(self) -> Iterator[Exchange]:
         """The requests that have no correction, least confident first."""
         query = sa.select(_REQUESTS).where(_COLUMN.corrected_at.is_(None))
@@ -209,19 +341,36 @@ class Traffic:
                 firsts.setdefault(user, (version == canary, share, score))
         return list(firsts.values())
 
-    def expire(self, seconds: float, *, keeps_scored: bool = False) -> None:
+    def expire(self, seconds: float, *, keeps_scored: bool = False, learnt: Learnt | bool = False) -> None:
         """Delete the requests that are older than `seconds`.
 
-        Corrections stay, since they are training data, as scored answers are for some methods.
-        So do a canary's scores, without their text: a test that forgot its past would start afresh again and again.
+        Corrections stay, since they are training data, as scored answers are for some methods. So do the fallback's
+        answers that are `learnt`, where True stands for all usable ones. A canary's scores and the sample's results
+        stay without their text: a test that forgot its past would start afresh again and again.
         """
         old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
         if keeps_scored:
             old.append(_COLUMN.scored_at.is_(None))
-        is_evidence = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
+        if isinstance(learnt, Learnt):
+            old.append(~(_IS_USABLE & _COLUMN.call.in_(learnt.calls) & (_COLUMN.at >= learnt.since)))
+        elif learnt:
+            old.append(~_IS_USABLE)
+        is_scored = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
+        is_evidence = is_scored | (_COLUMN.sampled_at.is_not(None) & _COLUMN.tried.is_not(None))
         with self._transaction() as connection:
-            connection.execute(_REQUESTS.update().where(*old, is_evidence).values(user=None, chat=None, answer=None))
+            connection.execute(_REQUESTS.update().where(*old, is_evidence).values(dict.fromkeys(_TEXTS)))
             connection.execute(_REQUESTS.delete().where(*old))
+
+    def mask_all(self) -> None:
+        """Apply `data.redact` to the requests that were logged before it was set."""
+        changed = [own for each in self.requests() if (own := self._masked(each)) != each]
+        for some in chunks(changed):
+            with self._transaction() as connection:
+                for each in some:
+                    texts = json.loads(each.model_dump_json(include=set(_TEXTS)))
+                    connection.execute(_REQUESTS.update().where(_COLUMN.id == each.id).values(texts))
+        if changed and self._file:
+            compact_sqlite(self._file)
 
     def requests(self) -> Iterator[Exchange]:
         return self._select(sa.select(_REQUESTS))
@@ -232,6 +381,9 @@ class Traffic:
                 connection.execute(_REQUESTS.delete().where(_COLUMN.id.in_(some)))
         if ids and self._file:
             compact_sqlite(self._file)
+
+    def _masked(self, exchange: Exchange) -> Exchange:
+        return exchange.masked(self._redact, self._system_prompt) if self._redact else exchange
 
     def _transaction(self) -> AbstractContextManager[sa.Connection]:
         if self._file and not self._file.exists():
@@ -250,6 +402,17 @@ class Traffic:
                     self._file.with_suffix(".begun").touch()
                 require_sound_sqlite(self._file, "Restore it from a backup. Deleting it loses all the corrections.")
             _REQUESTS.create(self._engine, checkfirst=True)
+            self._add_missing_columns()
+
+    def _add_missing_columns(self) -> None:
+        present = {each["name"] for each in sa.inspect(self._engine).get_columns(_REQUESTS.name)}
+        if missing := [column for column in _COLUMN if column.name not in present]:
+            with self._engine.begin() as connection:
+                for column in missing:
+                    definition = sa.schema.CreateColumn(column).compile(connection)
+                    connection.exec_driver_sql(f"ALTER TABLE {_REQUESTS.name} ADD COLUMN {definition}")
+                for index in _REQUESTS.indexes:
+                    index.create(connection, checkfirst=True)
 
     def _select(self, query: sa.Select[Any]) -> Iterator[Exchange]:
         with self._transaction() as connection:
@@ -257,11 +420,25 @@ class Traffic:
                 yield Exchange.model_validate(row._asdict())
 
 
-def expire_requests(pipeline: Pipeline) -> None:
-    """Apply the retention that the requests were stored under, also if the log has been switched off since."""
+def expire_requests(pipeline: Pipeline, learnt: Learnt | None = None) -> None:
+    """Apply the retention that the requests were stored under, also if the log has been switched off since.
+
+    Only a run knows which of the fallback's answers are `learnt`. Without that, all that may be are kept.
+    """
     remember_log_settings(pipeline)
     if Traffic.is_kept(pipeline):
-        Traffic.of(pipeline).expire((log_settings(pipeline) or Log()).retention, keeps_scored=pipeline.keeps_scores)
+        retention, kept = (log_settings(pipeline) or Log()).retention, learnt or pipeline.keeps_traffic
+        Traffic.of(pipeline).expire(retention, keeps_scored=pipeline.keeps_scores, learnt=kept)
+
+
+def mask_logged_requests(pipeline: Pipeline) -> None:
+    """Mask the whole log, once for each change of `data.redact`."""
+    path, kinds = Home.of(pipeline).log_masked, " ".join(sorted(pipeline.data.redact))
+    if Traffic.is_kept(pipeline) and kinds != (path.read_text() if path.exists() else ""):
+        if kinds:
+            Traffic.of(pipeline).mask_all()
+        with atomic(path) as partial_file:
+            partial_file.write_text(kinds)
 
 
 @cache

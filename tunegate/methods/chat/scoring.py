@@ -94,10 +94,10 @@ def _score_on(base: Base, rendered_requests: list["_RenderedRequest"], job: Scor
         if request.kind == "loss":
             results = dict(rendered.losses(model, losses))
             own_sure.update(id_ for id_, loss in results.items() if loss["total"] < _SURE_LOSS)
-        elif request.kind == "answers":
-            results = dict(rendered.answers(model, batching(), own_sure))
-        else:
+        elif request.kind == "next_token":
             results = dict(rendered.next_tokens(model, batching()))
+        else:
+            results = dict(rendered.answers(model, batching(), own_sure if request.kind == "answers" else ()))
         if group.is_main:
             request.store_results(results)
         if tuned:
@@ -146,9 +146,7 @@ class _RenderedRequest:
         if self.request.kind == "next_token":
             return list(self._next_token_requests().values())
         return (
-            [turn.request for id_ in self._examples for turn in self._turns(id_)]
-            if self.request.kind == "answers"
-            else []
+            [turn.request for id_ in self._examples for turn in self._turns(id_)] if self.request.kind != "loss" else []
         )
 
     def losses(self, model: Model, losses: Losses) -> Iterator[tuple[int, Any]]:

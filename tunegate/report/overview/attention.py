@@ -92,6 +92,8 @@ def _of_the_endpoint(own: Standing) -> Iterator[Concern]:
         yield Concern("The endpoint has ended without being stopped.", f"tunegate endpoint {own.name}")
     if endpoint and champion and endpoint.version != champion.number:
         yield Concern(f"The endpoint {endpoint.standing()}, and the champion is version {champion.number}.")
+    if own.savings and own.savings.is_broken:
+        yield Concern(own.savings.standing, f"tunegate run {own.name}")
     if (recent := own.recent_scope) and recent.has_risen and champion and recent.version == champion.number:
         command = f"tunegate feedback {own.name} --out to-label.xlsx"
         yield Concern(str(recent), command if own.pipeline and own.pipeline.endpoint.log else None)

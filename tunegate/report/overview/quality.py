@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tunegate.gate.findings import PERCENTAGES, shown, spoken
-from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, FIELD_F1, MICRO_F1, is_loss
+from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, FIELD_F1, MICRO_F1, TAKEOVER, is_loss
 from tunegate.registry.history import Status
 from tunegate.registry.version import Gain, Version
 from tunegate.report.content import figure
@@ -148,6 +148,8 @@ def _unit(registered: Registered, gate_metric: str) -> str:
     """The metric to chart. Instead of a loss, that is an F1 or else the accuracy, if it was measured."""
     results = (each.gate_result for each in reversed(registered.now.versions.values()) if each.gate_result)
     measured = next((result.metrics.get(CANDIDATE, {}) for result in results), {})
+    if TAKEOVER in measured:
+        return TAKEOVER
     plainer = (metric for metric in (FIELD_F1, MICRO_F1, ACCURACY) if measured.get(metric) is not None)
     return next(plainer, gate_metric) if is_loss(gate_metric) else gate_metric
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, explained
+from tunegate.inspection.savings import Savings
 from tunegate.registry.connection import Pages
 from tunegate.registry.history import Decision
 from tunegate.registry.registry import Registry
@@ -65,6 +66,7 @@ class Standing:
     endpoint_has_died: bool = False
     recent_scope: RecentScope | None = None
     traffic: dict[str, Usage] = field(default_factory=dict)
+    savings: Savings | None = None
     errors: list[str] = field(default_factory=list)
     is_complete: bool = False
     """Whether the runs and versions were read. Otherwise a champion or a run that is missing here may exist."""
@@ -109,6 +111,8 @@ class Reader:
                 found.traffic["Last 7 days"] = traffic.usage(now - _WEEK, now)
                 if pipeline.endpoint.log.retention >= 2 * _WEEK:
                     found.traffic["The 7 before"] = traffic.usage(now - 2 * _WEEK, now - _WEEK)
+            if pipeline.endpoint.fallback:
+                found.savings = Savings.of(pipeline, found.registered.champion)
         except Exception as error:
             if found.pipeline or not found.errors:
                 found.errors.append(f"This could not be read in full. {explained(error)}")
