@@ -174,9 +174,8 @@ def audit(folder: Path, answered: list[Answered]) -> None:
         each.user for each in answered if each.is_local
     )
     twice = sum(count > 1 for count in (answers | Counter(map(json.loads, logged.values()))).values())
-    print(
-        f"Of {len(answered):,} answers, {sum(each.id not in logged for each in answered)} are not in the log, and {twice} were given twice."
-    )
+    lost = sum(each.id not in logged for each in answered)
+    print(f"Of {len(answered):,} answers, {lost} are not in the log, and {twice} were given twice.")
 
 
 class Model(NamedTuple):
@@ -253,21 +252,18 @@ class Simulation:
             old, new = (np.flatnonzero(is_new[self.population] == each) for each in (False, True))
             found += [self.changed(model, old, new) for _ in range(trials // models)]
         rates = pd.DataFrame(found)
-        print(
-            f"Unwatched, the disagreement would be {rates.unwatched.mean():.1%}, and it is {rates.watched.mean():.1%} after 300 sampled requests."
-        )
-        print(
-            f"Then the bound holds in {(rates.watched <= BOUND).mean():.1%} of {len(rates)} trials, and the test is sure in {rates.alarm.mean():.0%}."
-        )
-        print(f"Without a change, it raises a false alarm in {rates.false_alarm.mean():.1%} of 2,000 sampled requests.")
-        print(f"Without a change, the stricter threshold is in force for {rates.tightened.mean():.1%} of the time.")
+        mean, holds = rates.mean(), (rates.watched <= BOUND).mean()
+        print(f"After 300 sampled requests, the disagreement is {mean.watched:.1%}. Unwatched: {mean.unwatched:.1%}.")
+        print(f"The bound then holds in {holds:.1%} of {len(rates)} trials, and the test is sure in {mean.alarm:.0%}.")
+        print(f"Without a change, {mean.false_alarm:.1%} of the trials raise an alarm within 2,000 sampled requests,")
+        print(f"and the stricter threshold is in force for {mean.tightened:.1%} of the time.")
 
     def changed(self, model: Model, old: np.ndarray, new: np.ndarray) -> dict[str, float]:
         choose = self.draw.choice
         proof = prove(model.on(choose(old, 1250)), TERMS)
 
         def watching(rows: np.ndarray) -> Any:
-            return watch(proof, np.arange(1.0, len(rows) + 1), model.confidences[rows], model.differs[rows])
+            return watch(proof, np.arange(1.0, len(rows) + 1), model.on(rows), np.full(len(rows), proof.threshold or 1))
 
         def mixed(threshold: float | None) -> float:
             return 0.8 * model.disagreement(threshold, old) + 0.2 * model.disagreement(threshold, new)

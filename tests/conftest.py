@@ -27,7 +27,16 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 _LONGEST = [
     *("test_workers", "test_up", "test_demo", "test_kills", "test_without_labels", "test_tutorial", "first_run"),
-    *("test_servers", "test_crashes", "test_loop", "test_compose", "test_chains", "test_install", "test_full_models"),
+    *(
+        "test_takeover",
+        "test_servers",
+        "test_crashes",
+        "test_loop",
+        "test_compose",
+        "test_chains",
+        "test_install",
+        "test_full_models",
+    ),
     *("test_training", "test_deployments", "test_full_training", "test_releases", "test_full_model_chains"),
 ]
 

@@ -23,17 +23,19 @@ def check(settings: Notify | None) -> None:
         _recipients(settings)
 
 
-def send(settings: Notify | None, name: str, news: News, text: str, link: str | None = None) -> None:
-    """Send a notification. A failure to send is logged and never raised."""
+def send(settings: Notify | None, name: str, news: News, text: str, link: str | None = None) -> bool:
+    """Send a notification if it is wanted. A failure to send is logged, and makes the result False."""
     if not settings or news not in settings.events:
-        return
+        return True
     title = f"tunegate: {name} {news.replace('_', ' ')}"
     body = "\n".join(filter(None, [printable(unquoted(text)), link]))
     try:
-        if not _recipients(settings).notify(body, title, _TONES.get(news, "info"), body_format="text"):
-            logger.warning("A notification was not delivered. Check the URLs in %s.", settings.url_env)
+        if _recipients(settings).notify(body, title, _TONES.get(news, "info"), body_format="text"):
+            return True
+        logger.warning("A notification was not delivered. Check the URLs in %s.", settings.url_env)
     except Exception as error:
         logger.warning("No notification was sent. %s", explained(error))
+    return False
 
 
 def _recipients(settings: Notify) -> "Apprise":

@@ -9,6 +9,7 @@ EMAIL_REDACTED, which is never restored, since it may be another person's. Place
 copied span cannot lose one.
 """
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -23,11 +24,12 @@ T = TypeVar("T")
 Kind = Literal["email", "phone", "card", "iban"]
 NAMES: dict[Kind, str] = {"email": "e-mail address", "iban": "IBAN", "card": "card number", "phone": "phone number"}
 """In the order of the search, since a part of an IBAN may pass for a card, and a part of a card for a phone number."""
-MAY_HAVE_SOME = r"@|\d{2}[A-Za-z\d ]{11}|\d[\d\x{a0} ().\-/]{6}|_\d|_REDACTED"
+MAY_HAVE_SOME = r"@|\d{2}[A-Za-z\d ]{11}|\d[\d\x{a0} ().–\-/]{6}|_\d|_REDACTED"
 """An RE2 pattern that any text with a value or a placeholder matches."""
 
 _LETTERS = "A-Za-z0-9À-ɏ"  # in Chinese, an address has no spaces around it
-_START, _END = rf"(?<![{_LETTERS}_])", rf"(?![{_LETTERS}_])"
+_START = rf"(?:(?<![{_LETTERS}])(?<![{_LETTERS}]_)|(?<=\\[nt]))"
+_END = rf"(?!_?[{_LETTERS}])"
 _PLACEHOLDER = re.compile(rf"{_START}(EMAIL|PHONE|CARD|IBAN)_(\d{{1,6}}|REDACTED){_END}")
 _GROUP_END = re.compile(rf"[{_LETTERS}]{_END}")
 _JSON_SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*')
@@ -119,9 +121,9 @@ _DETECTORS: dict[Kind, _Detector] = {
         (),
     ),
     "iban": _Detector(re.compile(rf"{_START}[A-Za-z]{{2}}\d\d(?:[ \xa0-]?[A-Za-z0-9]){{11,30}}{_END}"), (_is_iban,)),
-    "card": _Detector(re.compile(rf"{_START}(?<!\d[.,])[2-6](?:[ \xa0.-]?\d){{12,18}}{_END}"), (_is_card,)),
+    "card": _Detector(re.compile(rf"{_START}(?<!\d\.)(?<!\+)[2-6](?:[ \xa0.–-]{{0,2}}\d){{12,18}}{_END}"), (_is_card,)),
     "phone": _Detector(
-        re.compile(rf"{_START}(?<![#+])(?<!\d[.,:/])(?<!\w-)\(?\+?\d[\d \xa0().\-/]{{5,22}}\d{_END}"),
+        re.compile(rf"{_START}(?<![#+])(?<!\d[.:-])(?:(?<!\w-)|(?=[+0]))\(?\+?\d[\d \xa0().–\-/]{{5,22}}\d{_END}"),
         (_is_phone, _may_be_phone),
     ),
 }
@@ -143,7 +145,9 @@ def _mapped(value: Any, change: Callable[[str], str]) -> Any:
 
     def scalar(found: re.Match[str]) -> str:
         text = json.loads(found[0]) if found[0].startswith('"') else found[0]
-        return found[0] if (new := change(text)) == text else json.dumps(new, ensure_ascii=False)
+        if (new := change(text)) == text:
+            return found[0]
+        return json.dumps(new, ensure_ascii=False).encode(errors="backslashreplace").decode()  # as for half an emoji
 
     if isinstance(value, Mapping):
         return {name: _mapped(item, change) for name, item in value.items()}
@@ -188,6 +192,11 @@ def has_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.search(text))
 
 
+def pseudonym(value: str) -> str:
+    """A hash by which a masked address or user can still be erased. A number's hash could be undone by trying all."""
+    return "masked" + hashlib.sha256(re.sub(r"[\W_]", "", value.casefold()).encode()).hexdigest()[:24]
+
+
 class Masks:
     """The placeholders of one conversation. Masking a text twice changes nothing more."""
 
@@ -226,6 +235,9 @@ class Masks:
     def __bool__(self) -> bool:
         """Whether there is anything to restore."""
         return bool(self._placeholders)
+
+    def pseudonyms(self) -> list[str]:
+        return [pseudonym(value) for value, own in self._placeholders.items() if own.startswith("EMAIL")]
 
     def mask(self, value: T) -> T:
         """A text, or all the texts in nested lists and dictionaries."""

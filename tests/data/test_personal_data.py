@@ -40,13 +40,16 @@ def masks_of(prompt, kinds=NAMES):
 
 
 @pytest.mark.parametrize(
-    "around", ["{}", "Mine is {}.", "Use {}, 12 times", "try {} 12 times", "请联系{}谢谢", "a\n{}\n2"]
+    "around",
+    ["{}", "Mine is {}.", "Use {}, 12 times", "try {} 12 times", "请联系{}谢谢", "17,{},x", "see __{}__", "a\n{}\n2"],
 )
 def test_each_value_is_masked_whatever_stands_beside_it(around):
     for placeholder, values in FOUND.items():
         for value in values:
             masks = masks_of(text := around.format(value))
             masked = masks.mask(text)
+            if placeholder == "EMAIL_1" and "__" in around:  # an address may begin with them
+                continue
             is_open_ended = value == "0049 30 123456" and "{} 12" in around  # as German numbers are
             assert masked == (around.replace(" 12", "") if is_open_ended else around).format(placeholder), value
             assert (masks.restore(masked), masks_of(masked).mask(masked)) == (text, masked)

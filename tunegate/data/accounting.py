@@ -22,14 +22,14 @@ IDENTICAL_PAIR, OTHER_SIZE = "identical_pair", "other_size"
 MARKED_BAD, MARKED_TEST, ERASED = "marked_bad", "marked_test", "erased"
 UNMARKED, NOT_ASKED, CORRECTED = "unmarked", "not_asked", "corrected"
 FILTERED, HIDDEN, CUT_OFF, MARGIN = "filtered", "hidden", "cut_off", "header_or_footer"
-SAMPLED, OTHER_CALL, REFUSED = "sampled", "other_call", "refused"
+SAMPLED, OUTDATED, UNREADABLE, REFUSED = "sampled", "outdated", "unreadable_request", "refused"
 NOT_FAULTS = {
-    *(SAMPLED, OTHER_CALL, REFUSED),
+    *(SAMPLED, OUTDATED, UNREADABLE, REFUSED),
     *(DUPLICATE, NOT_SAMPLED, HELD_OUT_OVERLAP, IDENTICAL_PAIR, OTHER_SIZE),
     *(MARKED_BAD, MARKED_TEST, ERASED, UNMARKED, NOT_ASKED, CORRECTED),
     *(FILTERED, HIDDEN, CUT_OFF, MARGIN),
 }
-_NOT_OFFERED = (DUPLICATE, NOT_ASKED, UNMARKED, FILTERED, HIDDEN, SAMPLED, OTHER_CALL)
+_NOT_OFFERED = (DUPLICATE, NOT_ASKED, UNMARKED, FILTERED, HIDDEN, SAMPLED)
 _QUOTED_DROPS = 5
 
 
@@ -68,7 +68,7 @@ class Rows(BaseModel):
     @property
     def offered(self) -> int:
         """The usable rows before any were erased, or a sample was drawn."""
-        return self.kept + sum(self.dropped.get(reason, 0) for reason in (NOT_SAMPLED, NOT_ASKED, ERASED))
+        return self.kept + sum(self.dropped.get(reason, 0) for reason in (NOT_SAMPLED, NOT_ASKED, ERASED, OUTDATED))
 
 
 class Account(BaseModel):
@@ -99,7 +99,7 @@ class Account(BaseModel):
     def faults(self, most: int | None = None) -> Iterator[Drop]:
         """The dropped rows that someone should look at."""
         table = tables.read(*self.drops)
-        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED, FILTERED, SAMPLED, OTHER_CALL])
+        is_meant = np.isin(table["reason"].to_numpy(), [DUPLICATE, ERASED, FILTERED, SAMPLED, OUTDATED])
         return islice(map(Drop.model_validate, tables.rows(table, ~is_meant)), most)
 
     def listing(self) -> Iterator[str]:

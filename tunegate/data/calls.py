@@ -1,12 +1,13 @@
 """An application makes several kinds of call to its large model, and a pipeline learns those of one job.
 
 Requests are of one kind if they have the same system prompt, schema, tools and names of further options. The job's main
-call is one whose answers are like those that the pipeline has already, or else the commonest one with labels or JSON.
-Other calls belong to the job if they have such answers too, as after a rewording of the system prompt. A call that
-gives the same messages other answers asks another question, and does not.
+call is the one with `data.system_prompt`, or one that the champion has learnt, or one whose answers are like those in
+the files, or else the commonest one with labels or JSON. Other calls belong to the job if they have such answers too,
+as after a rewording of the system prompt. A call that gives the same messages other answers asks another question.
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,11 +19,15 @@ from tunegate.answers import resolve_answers
 from tunegate.answers.renaming import LONGEST_LABEL
 from tunegate.answers.schemas import Schema, SchemaError, branches, normal_form
 from tunegate.answers.spelling import as_text, json_object, label_key, listed_labels
+from tunegate.config.data import Data
+from tunegate.data.accounting import MIN_ROWS
+from tunegate.data.columns.layouts import Precedent
 from tunegate.data.contradictions import conversation_key
 from tunegate.data.profile import system_prompt_of
 from tunegate.records import Chat, answer_of, key
 
 _MOST_CONTRADICTED = 0.25
+_STEERS_THE_ANSWER = re.compile("guided|grammar|schema|structured|function|logit_bias|reasoning|verbosity|modalities")
 
 
 @dataclass(frozen=True)
@@ -69,13 +74,15 @@ class Form:
         return {}
 
 
-def call_key(system_prompt: str, form: Form, extras: Sequence[str]) -> int:
-    return key(json.dumps([system_prompt, form.options, sorted(extras)], sort_keys=True))
+def call_key(system_prompt: str, form: Form, extras: Mapping[str, Any]) -> int:
+    """Most further options count by their name alone, since one may hold an id that is new in each request."""
+    steering = {name: value if _STEERS_THE_ANSWER.search(name) else None for name, value in extras.items()}
+    return key(json.dumps([system_prompt, form.options, steering], sort_keys=True))
 
 
 @dataclass(frozen=True)
 class Calls:
-    """The latest answers to one kind of call, or a sample of people's rows."""
+    """The latest answers to one kind of call, or a sample of the files' rows."""
 
     records: list[Chat]
     rows: int = 0
@@ -111,21 +118,20 @@ class Calls:
         return sum(differ) > _MOST_CONTRADICTED * len(differ) + 1
 
 
-def calls_of_the_job(
-    calls: Mapping[int, Calls], people: Calls, labels: Sequence[str], system_prompt: str | None, *, is_text: bool
-) -> list[int]:
-    """`labels` are the champion's. `system_prompt` and `is_text` come from the settings."""
+def calls_of_the_job(calls: Mapping[int, Calls], files: Calls, champion: Precedent, data: Data) -> list[int]:
     if not calls:
         return []
-    known = set[str]().union(*map(_terms, labels), *(people.terms if people.is_structured else ()))
-    prompts = {system_prompt} if system_prompt else people.system_prompts - {""}
-    is_text = is_text or bool(people.records and not people.is_structured)
+    known = set[str]().union(*map(_terms, champion.labels), *(files.terms if files.is_structured else ()))
+    prompts = ({data.system_prompt or ""} | files.system_prompts) - {""}
+    is_text = data.answers == "text" or (len(files.records) >= MIN_ROWS and not files.is_structured)
 
-    def rank(call: Calls) -> tuple[bool, bool, bool, int]:
-        has_prompt = bool(call.system_prompts & prompts)
-        return call.share_within(known) >= 0.1, has_prompt, call.is_structured != is_text, call.rows
+    def rank(each: int) -> tuple[int, ...]:
+        call = calls[each]
+        is_named, is_alike = data.system_prompt in call.system_prompts, call.share_within(known) >= 0.1
+        is_in_files = bool(call.system_prompts & prompts)
+        return is_named, each in champion.calls, is_alike, is_in_files, call.is_structured != is_text, call.rows
 
-    main = max(calls.values(), key=rank)
+    main = calls[max(calls, key=rank)]
     if is_text or not main.is_structured:
         return [each for each, call in calls.items() if call.system_prompts & (main.system_prompts | prompts)]
     known = known.union(*main.terms)

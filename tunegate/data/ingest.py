@@ -158,10 +158,14 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
             usual = read(data.source, reading)
             tables.write(validation, RECORDS, read(data.validation_source or [], reading.for_scoring()))
             tables.write(training, RECORDS, chain(usual, reader.scored_answers(reading, attachments)))
-            tables.write(feedback, RECORDS, reader.corrected_answers(reading, attachments))
-            traffic = _traffic(pipeline, reading, [training, validation, feedback])
-            sheets = [traffic.sheet()] if traffic and TRAFFIC in data.source else []
-            tables.write(passed_on, RECORDS, chain(*(reader.passed_on(each, reading, attachments) for each in sheets)))
+            traffic = _traffic(pipeline, reading, tables.read(training, validation))
+            calls = traffic.job if traffic else []
+            tables.write(feedback, RECORDS, reader.corrected_answers(reading, attachments, calls))
+            answers_of_the_fallback: Iterable[pa.RecordBatch] = ()
+            if traffic and TRAFFIC in data.source:
+                sheet = traffic.sheet(records_of(tables.read(training, validation, feedback)))
+                answers_of_the_fallback = reader.passed_on(sheet, reading, attachments)
+            tables.write(passed_on, RECORDS, answers_of_the_fallback)
         reader.require_settled(reading)
         found = tables.read(*(parts := (validation, training, passed_on, feedback)))
         erased = Counter(drop["detail"] for drop in reader.drops if drop["reason"] == accounting.ERASED)
@@ -186,7 +190,7 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         overruled = contradicted(found, keep & ~given & may_conflict, is_correction, data.system_prompt, answers)
         keep &= ~overruled
         sampled = keep & ~given & ~corrected
-        awaiting = sampled & from_traffic | (without_answer(found, sampled) if data.teacher else False)
+        awaiting = (sampled & from_traffic) | (without_answer(found, sampled) if data.teacher else False)
         not_sampled = sampled & ~_sample(ids, sampled & ~awaiting, awaiting, data.max_examples or len(ids))
         keep &= ~not_sampled
 
@@ -239,11 +243,10 @@ def _collect(reader: SourceReader, reading: Reading, listing: Path, least: int, 
         )
 
 
-def _traffic(pipeline: Pipeline, reading: Reading, people: list[Path]) -> LoggedTraffic | None:
-    """`people` are the tables of all other records."""
+def _traffic(pipeline: Pipeline, reading: Reading, files: pa.Table) -> LoggedTraffic | None:
     if not (reading.is_training and (pipeline.endpoint.fallback or TRAFFIC in reading.data.source)):
         return None
-    return LoggedTraffic(pipeline, lambda: records_of(tables.read(*people)), reading.precedent.labels)
+    return LoggedTraffic(pipeline, records_of(files), reading.precedent)
 
 
 class _Sorted(NamedTuple):

@@ -1,6 +1,6 @@
 """Reads the sources into records, sheet by sheet. A large file that has not changed is not converted again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -193,9 +193,11 @@ class SourceReader:
                     distinct.update(batch["id"].to_pylist())
                 yield batch
 
-    def corrected_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
+    def corrected_answers(
+        self, reading: Reading, attachments: Collector, calls: Collection[int]
+    ) -> Iterator[pa.RecordBatch]:
         if reading.is_training and reads_feedback(self.pipeline):
-            yield from self._converted(corrections(self.pipeline), reading, attachments)
+            yield from self._converted(corrections(self.pipeline, calls), reading, attachments)
 
     def scored_answers(self, reading: Reading, attachments: Collector) -> Iterator[pa.RecordBatch]:
         """The endpoint's answers that have a score, if the pipeline learns from those."""

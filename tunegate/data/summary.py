@@ -345,7 +345,8 @@ def _model_labelled(splits: Splits) -> Iterator[str]:
         own = f"the system prompt {quoted(traffic.system_prompt)}" if traffic.system_prompt else "no system prompt"
         yield (
             f"The pipeline's job is the calls with {own}, and any that are answered alike. "
-            f"The fallback goes on answering {counted(traffic.other_calls, 'other kind')} of call."
+            f"The fallback goes on answering {counted(len(traffic.other_calls), 'other kind')} of call, "
+            f"whose {counted(sum(traffic.other_calls), 'answer')} in the log are not read."
         )
 
 

@@ -227,9 +227,12 @@ def check_sets(
 def _has_rows_to_retain(pipeline: Pipeline, champion: VersionFolder) -> bool:
     """Whether the retention check applies to the champion's held-out rows.
 
-    After a change of method, the champion's own rows are of another kind. They may also all have been erased.
+    After a change of method, the champion's own rows are of another kind. They may also all have been erased. The
+    fallback's earlier answers are nothing to hold on to, since the sample has those of today.
     """
-    is_asked = pipeline.gate.retention is not None and champion.report().method == pipeline.method
+    report = champion.report()
+    are_the_fallbacks = pipeline.endpoint.fallback and report.calls and report.teacher and report.teacher.held_out
+    is_asked = pipeline.gate.retention is not None and report.method == pipeline.method and not are_the_fallbacks
     return is_asked and not all(map(is_unanswered, records_of(tables.read(champion.held_out))))
 
 

@@ -57,14 +57,14 @@ class SampledRequests:
         confidences, differs = np.full(len(self._rows), PASSED_ON), np.zeros(len(self._rows), bool)
         if calls and not terms.is_free_text:
             confidences, differs = self._answered(evaluator, model, folder, is_covered)
-        sample = Sample(confidences, differs, self._messages, self._new_to(folder))
+        sample = Sample(confidences, differs, self.messages, self._new_to(folder))
         proof = prove(sample.only(is_covered), terms)
         return OnSample(proof=proof, answered=sample.shares_answered(proof.threshold))
 
     def judged(self, evaluator: Evaluator, model: str, folder: VersionFolder) -> JudgeSummary | None:
         """What the judge makes of the version's free text beside the fallback's."""
         is_fair = self._new_to(folder) & self._covered_by(folder)
-        fair = {own: row for own, row, fits in zip(self._messages, self._rows, is_fair, strict=True) if fits}
+        fair = {own: row for own, row, fits in zip(self.messages, self._rows, is_fair, strict=True) if fits}
         rows = [row for row in fair.values() if row["is_usable"]][-MOST_JUDGED:]
         results = evaluator.results({(model, "answers"): rows})[model, "answers"]
         pairs = [
@@ -76,14 +76,10 @@ class SampledRequests:
         return JudgeSummary.of(judge.compare(pairs, server)) if pairs else None
 
     def _covered_by(self, folder: VersionFolder) -> Mask:
-        """The requests of the calls that are common enough to judge. If it learnt from traffic, it must know them."""
-        sizes, profile = Counter(row["call"] for row in self._rows), folder.profile()
-        knows_its_calls = folder.report().learns_from_traffic
-        covered = (
-            sizes[row["call"]] >= _FEWEST_OF_A_CALL and (not knows_its_calls or profile.has_seen(record_of(row)))
-            for row in self._rows
-        )
-        return np.fromiter(covered, bool)
+        """The requests of the calls that are common enough to judge. If it learnt from traffic, only of its own."""
+        sizes, own = Counter(row["call"] for row in self._rows), folder.report().calls
+        calls = [call for call, size in sizes.items() if size >= _FEWEST_OF_A_CALL and (call in own or not own)]
+        return np.isin(np.array([row["call"] for row in self._rows], np.int64), calls)
 
     def _answered(
         self, evaluator: Evaluator, model: str, folder: VersionFolder, is_covered: Mask
@@ -112,21 +108,19 @@ class SampledRequests:
 
     def _new_to(self, folder: VersionFolder) -> Mask:
         seen = seen_by([folder.ledger()], self._keys)[: len(self._rows)]
-        return ~np.isin(self._messages, self._messages[seen])
+        return ~np.isin(self.messages, self.messages[seen])
 
     @cached_property
     def _keys(self) -> RowKeys:
         return keys_beside(self._pipeline, self._table, [], self._records if self._records.grouped_by_prompt else None)
 
     @cached_property
-    def _messages(self) -> Keys:
-        """One key for the requests that have one answer, and prompts that are near-duplicates but for their numbers."""
+    def messages(self) -> Keys:
+        """One key for the requests whose prompts are near-duplicates, but for their numbers."""
         rows = list(map(_without_numbers, self._rows))
         if not rows:
             return np.empty(0, np.int64)
-        clusters = near_duplicates(pa.Table.from_pylist(rows), np.ones(len(rows), bool), merges_templates=True).clusters
-        answers = (answer_of(record_of(row)) for row in self._rows)
-        return np.fromiter((key(f"{own} {answer}") for own, answer in zip(clusters, answers, strict=True)), np.int64)
+        return near_duplicates(pa.Table.from_pylist(rows), np.ones(len(rows), bool), merges_templates=True).clusters
 
 
 def _without_numbers(row: Row) -> Row:

@@ -13,8 +13,9 @@ the version has not trained on. The rate is the higher of that among those messa
 all the requests at which a change may have begun, so that a long good past does not hide one. While the bound holds,
 the wealth is a supermartingale, and by Ville's inequality it ever grows k-fold with a chance of at most 1 in k.
 
-That test is slow to be sure of a small excess. So whenever the latest requests exceed the bound, the threshold is also
-proven anew on those alone. This can only raise it, and is undone once they are within the bound again.
+That test is slow to be sure of a small excess. So the threshold is also proven anew on the latest requests alone, while
+these are a third above the bound, or while clearly fewer of them reach it than did in the proof. The latter is what new
+topics look like, and shows long before their mistakes do. This can only raise the threshold.
 """
 
 import math
@@ -41,6 +42,9 @@ _USUAL_START = 500
 """Half of the stake is on a change within this many sampled requests."""
 _RECENT_DIFFERENCES = 15
 """The latest requests are so many that the bound allows this many of them to differ."""
+_TOO_MANY_DIFFERENCES = 20
+_SHIFT = 2.3
+"""In standard errors, which chance exceeds once in a hundred."""
 
 
 class Proof(BaseModel):
@@ -192,28 +196,42 @@ class Breach(NamedTuple):
 class Watch(NamedTuple):
     """What the sample has shown since a proof."""
 
-    threshold: float | None
+    threshold: float | None = None
     """The one to answer by now. None if every request goes to the fallback."""
+    proven: float | None = None
+    """The proof's own, while that is in force."""
     breach: Breach | None = None
     requests: int = 0
     differing: int = 0
-    """At the proof's own threshold."""
 
 
-def watch(proof: Proof, times: Values, confidences: Values, differs: Mask) -> Watch:
-    """The requests are the sampled ones that the version has answered too, oldest first."""
+def watch(proof: Proof, times: Values, trials: Sample, thresholds: Values) -> Watch:
+    """The `trials` are the sampled requests that the version has answered too, oldest first.
+
+    The test holds each against the threshold that was proven before it came, since a later one was chosen by it.
+    """
     assert proof.threshold is not None
-    is_wrong, is_later = differs & (confidences >= proof.threshold), times > proof.watched_from
-    counts = int(is_later.sum()), int(is_wrong[is_later].sum())
-    if breach := _breach(proof, times[is_later], is_wrong[is_later]):
-        return Watch(None, breach, *counts)
-    recent = slice(-math.ceil(_RECENT_DIFFERENCES / proof.max_disagreement), None)
-    if is_wrong[recent].sum() <= _RECENT_DIFFERENCES:
-        return Watch(proof.threshold, None, *counts)
-    stricter = prove(
-        Sample.of_distinct(confidences[recent], differs[recent]), proof.model_copy(update={"threshold": None})
-    )
-    return Watch(stricter.threshold, None, *counts)
+    is_later = times > proof.watched_from
+    was_wrong = (trials.differs & (trials.confidences >= thresholds))[is_later]
+    found = Watch(requests=len(was_wrong), differing=int(was_wrong.sum()))
+    if breach := _breach(proof, times[is_later], was_wrong):
+        return found._replace(breach=breach)
+    recent = trials.only(np.arange(len(times))[::-1] < _RECENT_DIFFERENCES / proof.max_disagreement)
+    if not _has_shifted(proof, recent):
+        return found._replace(threshold=proof.threshold, proven=proof.threshold)
+    anew = prove(recent, proof.model_copy(update={"threshold": None})).threshold
+    return found._replace(threshold=None if anew is None else max(anew, proof.threshold), proven=proof.threshold)
+
+
+def _has_shifted(proof: Proof, recent: Sample) -> bool:
+    is_answered = recent.confidences >= proof.threshold
+    if (recent.differs & is_answered).sum() > _TOO_MANY_DIFFERENCES:
+        return True
+    if len(is_answered) + 1 < _RECENT_DIFFERENCES / proof.max_disagreement:
+        return False
+    pooled = (proof.share + is_answered.mean()) / 2
+    error = math.sqrt(pooled * (1 - pooled) * (1 / len(is_answered) + 1 / proof.requests))
+    return bool(proof.share - is_answered.mean() > _SHIFT * error)
 
 
 def _breach(proof: Proof, times: Values, is_wrong: Mask) -> Breach | None:

@@ -1,6 +1,7 @@
 """Scores a large model's answers beside a version's, on people's labels and on the same rows."""
 
 import json
+import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ from tunegate.store.home import Home
 from tunegate.store.tables import Mask
 from tunegate.store.traffic import Traffic
 
-AGAINST, FALLBACK = "against", "fallback"
+logger = logging.getLogger(__name__)
+AGAINST, THE_FALLBACK = "against", "fallback"
 
 
 class Against(BaseModel):
@@ -55,7 +57,7 @@ class Rival(NamedTuple):
     ) -> "Rival":
         """It answers once, so a row with several answers has none of its."""
         rows = [row for row in eval_set.rows if len(trained_turns(record_of(row))) == 1]
-        if against == FALLBACK:
+        if against == THE_FALLBACK:
             name, texts = _ask_fallback(pipeline, rows, version, folder)
         else:
             name, texts = against, [row["labels"][eval_set.slice_by.index(against)] for row in rows]
@@ -73,8 +75,11 @@ def _ask_fallback(
     """It is called as the application calls it, with the system prompt and the schema of a logged request."""
     if not (fallback := pipeline.endpoint.fallback):
         raise InputError(f"--against fallback: {pipeline.name} has no endpoint.fallback. Set that, or name a column.")
-    calls = version.takeover.proof.calls if version.takeover.proof else []
-    logged = Traffic.of(pipeline).sample(1, fallback.model, calls)
+    traffic, proof = Traffic.of(pipeline), version.takeover.proof
+    calls = (proof.calls if proof else []) or folder.report().calls or list(traffic.commonest_calls(1))
+    logged = list(traffic.passed_on(1, calls, only_usable=True))
+    if not (logged or folder.profile().system_prompt):
+        logger.warning("No request is logged yet, so the fallback is asked without your application's system prompt.")
     chat = logged[0].chat if logged else {"messages": []}
     system = [each for each in chat["messages"] if each["role"] == "system"]
     form = form_of(json.dumps(chat.get("options", {})))

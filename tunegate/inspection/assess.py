@@ -21,7 +21,7 @@ from tunegate.gate.checks import apply_check
 from tunegate.gate.improvement import Evidence
 from tunegate.gate.scores import ACCURACY, BASE, CANDIDATE, CHAMPION, CHOSEN_LOSS
 from tunegate.gate.statistics import measure
-from tunegate.inspection.against import FALLBACK, Against, Rival, compare_with_rival, passed_on_rows, with_rival
+from tunegate.inspection.against import THE_FALLBACK, Against, Rival, compare_with_rival, passed_on_rows, with_rival
 from tunegate.pipeline.prepare import on_its_device, prepare, todays_records
 from tunegate.registry.registry import Registry
 from tunegate.store import tables
@@ -74,7 +74,7 @@ def assess(
         folders[CHAMPION] = registry.folder(champion)
     ledgers = [folder.ledger() for folder in folders.values()]
     if source:
-        columns = [against] if against and against != FALLBACK else []
+        columns = [against] if against and against != THE_FALLBACK else []
         records = _read_with_slices(pipeline, source, folders[CANDIDATE].precedent(pipeline.method), columns)
         title = title_of([sheet.name for sheet in records.sheets])
         rows = records.table

@@ -49,14 +49,15 @@ class Savings(BaseModel):
     seconds_here: float | None
     seconds_there: float | None
     """Means."""
+    has_prices: bool
     saved: float | None
-    """In the currency of the prices."""
+    """In the currency of the prices. None without them, and if no reply has had `usage`."""
 
     @classmethod
     def of(cls, pipeline: Pipeline, champion: Version | None) -> Self:
         fallback, traffic = pipeline.endpoint.fallback, Traffic.of(pipeline)
         assert fallback
-        watch = watched(pipeline, traffic, champion.number, champion.takeover.proof) if champion else Watch(None)
+        watch = watched(pipeline, traffic, champion.number, champion.takeover.proof) if champion else Watch()
         flows = traffic.flows(time.time() - DAYS * 86400)
         here, there = ([each for each in flows if each.is_local == is_local] for is_local in (True, False))
         passed_on = sum((Counter({str(each.route): each.requests}) for each in there), Counter[str]())
@@ -74,6 +75,7 @@ class Savings(BaseModel):
             disagreement=Share.of(watch.differing, watch.requests, watch.requests),
             seconds_here=_mean_seconds(here),
             seconds_there=_mean_seconds(there),
+            has_prices=fallback.prices is not None,
             saved=_saved(here, there, fallback.prices) if fallback.prices else None,
         )
 
@@ -96,6 +98,8 @@ class Savings(BaseModel):
                 f"{self.saved:,.2f}" if self.saved >= 0.1 else f"{self.saved:.2g}",
                 "at the fallback's prices",
             )
+        elif self.has_prices and self.answered_here:
+            found["Saved"] = "not known", "no reply has had usage, which a stream needs include_usage for"
         return found
 
     def reasons(self) -> str:
@@ -118,7 +122,7 @@ def _standing(pipeline: Pipeline, champion: Version, watch: Watch) -> str:
     if watch.threshold == proof.threshold:
         return f"{name}: {proof}."
     now = "nothing" if watch.threshold is None else f"only from a confidence of {watch.threshold:.3g}"
-    return f"{name} answers {now} for now, since the latest sampled requests exceed the bound."
+    return f"{name} answers {now} for now, since the latest sampled requests are unlike those of its proof."
 
 
 def _mean_seconds(flows: Sequence[Flow]) -> float | None:
@@ -130,11 +134,11 @@ def _saved(here: Sequence[Flow], there: Sequence[Flow], prices: Prices) -> float
 
     The champion's own token counts would not do: it has another tokenizer, and may not read the system prompt.
     """
-    priced = [each for each in there if each.priced]
+    if not (priced := [each for each in there if each.priced]):
+        return None
     total = 0.0
     for flow in here:
-        if not (alike := [each for each in priced if each.call == flow.call]):
-            return None
+        alike = [each for each in priced if each.call == flow.call] or priced
         alike = [each for each in alike if each.route == "sampled"] or alike
         charged = sum(each.prompt_tokens * prices.input + each.answer_tokens * prices.output for each in alike) / 1e6
         total += flow.requests * charged / sum(each.priced for each in alike)

@@ -30,6 +30,7 @@ from tunegate.data.exclusion import Exclusion, require_narrow, words_of
 from tunegate.data.ingest import ingest
 from tunegate.data.ledger import prompt_keys
 from tunegate.errors import InputError, TunegateError, brief, may_pass
+from tunegate.personal_data import pseudonym
 from tunegate.records import RECORDS, Record, answer_of, gist, key, normalise, opening, records_of, serialize, strings
 from tunegate.registry.connection import compact_embedded
 from tunegate.registry.pointer import mirrored_precedent
@@ -42,7 +43,7 @@ from tunegate.store.files import atomic, remove, scratch
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
 from tunegate.store.tables import Keys
-from tunegate.store.traffic import Exchange, Traffic, pseudonym
+from tunegate.store.traffic import Exchange, Traffic
 from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)
@@ -95,13 +96,14 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     One person may well have sent most of a few requests, or most of all under their own `user` or address.
     """
     personal = {place for text, place in exclusion.entries if _SURELY_AN_ID.search(text)}
-    masked_users = {pseudonym(text) for text, _ in exclusion.entries}
+    masked = {pseudonym(text): place for text, place in exclusion.entries}
     found = []
     total = 0
     doubtful = Counter[str]()
     for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
         total += 1
-        if each.user in masked_users:
+        if hashes := masked.keys() & {each.user, *each.chat.get("pseudonyms", ())}:
+            exclusion.found.update(masked[own] for own in hashes)
             found.append(each)
         elif entry := exclusion.find(each.texts()):
             found.append(each)

@@ -92,7 +92,7 @@ def _record(writer: Writer, pipeline: Pipeline, plan: RunPlan, judgements: list[
             continue
         result = _gate_result(plan, judgement, run_id)
         if sampled := judgement.comparison.sampled:
-            writer.note_proof(version.number, sampled[CANDIDATE].proof)
+            writer.note_takeover(version.number, proof=sampled[CANDIDATE].proof)
         if verdict.undecided and not is_candidate:
             writer.note_gate_result(version, result)
         else:

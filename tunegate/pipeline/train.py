@@ -128,6 +128,7 @@ def train_candidate(
         split=splits.counts(),
         replay=replay.counts if replay else None,
         teacher=_teacher_rows(pipeline.data, splits),
+        calls=traffic.calls if (traffic := splits.records.traffic) and splits.records.passed_on else [],
         simple_baseline=simple_baseline,
         settings=pipeline.settings() | {"train": result.settings},
         training=result.training,

@@ -72,5 +72,8 @@ def mirrored_latest(home: Home) -> VersionFolder | None:
 
 def mirrored_precedent(pipeline: Pipeline) -> Precedent:
     """How the champion on this disk read its data."""
-    champion = mirrored_champion(Home.of(pipeline))
-    return champion.precedent(pipeline.method) if champion else NO_PRECEDENT
+    champion, pointer = mirrored_champion(Home.of(pipeline)), read_pointer(Home.of(pipeline))
+    if not (champion and pointer):
+        return NO_PRECEDENT
+    proof = pointer.takeover.proof
+    return champion.precedent(pipeline.method)._replace(changed_at=proof.since if proof else 0)

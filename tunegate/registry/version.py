@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from tunegate.answers import KINDS, AnyAnswers
 from tunegate.answers.base import FreeText
-from tunegate.config.data import TRAFFIC, Columns
+from tunegate.config.data import Columns
 from tunegate.config.methods import METHODS, Traits
 from tunegate.data.accounting import Rows
 from tunegate.data.columns.layouts import ColumnLayout, Precedent
@@ -207,6 +207,8 @@ class Report(Stored):
     split: dict[str, int]
     replay: Replay | None = None
     teacher: TeacherRows | None = None
+    calls: list[int] = Field(default_factory=list)
+    """The kinds of call whose logged answers it has learnt."""
     simple_baseline: SimpleBaseline | None = None
     settings: dict[str, Any]
     training: Training
@@ -226,10 +228,6 @@ class Report(Stored):
     def redacted(self) -> list[Kind]:
         """The kinds of personal data that were masked in its rows, and so are in its requests."""
         return list(self.settings["data"].get("redact", ()))
-
-    @property
-    def learns_from_traffic(self) -> bool:
-        return TRAFFIC.model_dump() in self.settings["data"]["source"]
 
     @property
     def base_as_trained(self) -> Base:
@@ -307,7 +305,7 @@ class VersionFolder:
         if method and METHODS[method].reads != report.traits.reads:
             return Precedent(labels=labels)
         columns = report.settings["data"].get("columns")
-        return Precedent(report.layouts, labels, columns and Columns.model_validate(columns))
+        return Precedent(report.layouts, labels, columns and Columns.model_validate(columns), report.calls)
 
     def known_scores(self) -> KnownScores | None:
         return KnownScores.read(self.path / KNOWN_SCORES) if (self.path / KNOWN_SCORES).exists() else None

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.errors import InputError, TunegateError, brief
-from tunegate.gate.takeover import Proof
 from tunegate.registry.history import GATE, MLFLOW, Action, Decision, History, this_user
 from tunegate.registry.journal import AliasMove
 from tunegate.registry.mirror import Mirror
@@ -76,11 +75,13 @@ class Writer:
     def promote(self, number: int, reason: str, who: str | None = None, *, has_fallback: bool = False) -> Decision:
         """With a fallback, this is also how a person lets free text take over, even if it is the champion already."""
         version, reason = self._store.version(number), _checked(reason)
-        if has_fallback and not version.takeover.is_approved and self._writes_free_text(version):
-            self._store.note_takeover(version, is_approved=True)
-        elif number == self.now.champion:
+        approves = has_fallback and not version.takeover.is_approved and self._writes_free_text(version)
+        if number == self.now.champion and not approves:
             raise InputError(f"Version {number} is the champion already.")
-        return self._decide("promoted", version, who or this_user(), reason)
+        decision = self._decide("promoted", version, who or this_user(), reason)
+        if approves:
+            self.note_takeover(number, is_approved=True)
+        return decision
 
     def await_approval(self, number: int, reason: str, who: str) -> Decision:
         return self._decide("passed", self.now.versions[number], who, reason)
@@ -105,8 +106,8 @@ class Writer:
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._store.note_gate_result(version, gate_result)
 
-    def note_proof(self, number: int, proof: Proof) -> None:
-        self._store.note_takeover(self._store.version(number), proof=proof)
+    def note_takeover(self, number: int, **changes: Any) -> None:
+        self._store.note_takeover(self._store.version(number), **changes)
         if number == self.now.champion:
             self._mirror.champion(repair=True)  # whose pointer the endpoint reads it from
 
@@ -189,7 +190,7 @@ class Writer:
                 logger.warning("Version %d may repeat rows that have been erased since its training.", version.number)
         champion = self.now.versions.get(self.now.champion or 0)
         if action == "promoted" and champion and champion.takeover.is_approved and self._writes_free_text(version):
-            self._store.note_takeover(self._store.version(version.number), is_approved=True)
+            self.note_takeover(version.number, is_approved=True)
         if who != GATE:  # a run has asked before it trained
             self._store.require_writable(with_challenger=False)
         if not self._journal.append(decision):

@@ -144,9 +144,10 @@ class ChatResponse:
 
     async def _log_reply(self, answer: Reply, about: Json) -> None:
         prompt_tokens, answer_tokens = answer.token_counts()
+        beside = {"set_aside": answer.set_aside, "pseudonyms": answer.masks.pseudonyms()}
         await self._log(
             version=answer.version.number,
-            chat=dict(answer.chat) | ({"set_aside": answer.set_aside} if answer.set_aside else {}),
+            chat=dict(answer.chat) | {name: value for name, value in beside.items() if value},
             answer=answer.logged(),
             confidence=answer.sureness(),
             out_of_scope=answer.out_of_scope,

@@ -45,6 +45,14 @@ def own_conversion(answers: Answers, output: Output, version: str) -> Conversion
     return lambda text: _checked(output, name, read(text))
 
 
+def conversion_by_label(answers: Answers, output: Output, version: str) -> Conversion:
+    def convert(text: str) -> Parts:
+        given = {text, *answers.members(text)}
+        return own_conversion(answers.without(lambda label: label not in given), output, version)(text)
+
+    return convert
+
+
 def checked_conversion(output: Output) -> Conversion:
     """For an answer that was decoded under the request's own schema. A call has its name, and then its arguments."""
 

@@ -17,6 +17,7 @@ from tunegate.serving.protocol import ApiError
 from tunegate.serving.relay import Relay
 
 _PASSED_BACK = ("content-type", "retry-after", "x-ratelimit", "x-request-id", "x-should-retry")
+_ERRORS = {"error", "response.failed"}
 _IDLE_SECONDS = 4  # less than a server keeps an idle connection, or a request could meet its closing
 _CONNECTING_SECONDS = 10
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -28,6 +29,11 @@ class FallbackError(ApiError):
     def __init__(self, status: int, message: str, response: Response | None = None) -> None:
         super().__init__(status, message, "fallback_failed")
         self.response = response
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether it is about this request, as from a content filter."""
+        return self.status in (400, 413, 422)
 
     @property
     def is_outage(self) -> bool:
@@ -93,7 +99,7 @@ class FallbackClient:
 
     def _event_line(self, line: bytes, relay: Relay) -> bytes:
         if not line.startswith(b"data:"):
-            return line
+            return self._without_key(line) if line.startswith(b"error") else line
         if (data := line.removeprefix(b"data:").strip()) in (b"[DONE]", b""):
             relay.is_finished |= bool(data)
             return line
@@ -103,10 +109,14 @@ class FallbackClient:
         """An error, and what the relay cannot read, goes on as it is. That answer is never learnt from."""
         try:
             part = json.loads(content)
-            relay.has_failed |= bool(part.get("error")) or part.get("type") in ("error", "response.failed")
-            content = json.dumps(relay.read(part, is_whole=is_whole)).encode()
+            relay.has_failed |= bool(part.get("error")) or bool({part.get("type"), part.get("object")} & _ERRORS)
         except _MALFORMED:
             relay.has_failed = True
+            return self._without_key(content)
+        try:
+            content = json.dumps(relay.read(part, is_whole=is_whole)).encode()
+        except _MALFORMED:
+            relay.is_unreadable, relay.is_finished = True, relay.is_finished or is_whole
         return self._without_key(content) if relay.has_failed else content
 
     def _without_key(self, error: bytes) -> bytes:

@@ -26,19 +26,20 @@ class Incoming:
     logged: Json
     """As `Exchange.chat`."""
     form: Form
-    extras: list[str]
+    extras: Json
     """The options that only the fallback knows. A version answers without them, if it is proven on such calls."""
     call: int
 
     @classmethod
     def read(cls, kind: type[Relay], given: Json, size: int, name: str) -> Self:
-        chat, options, extras = None, {}, []
+        chat, options, extras = None, {}, {}
         try:
             if size > MAX_BODY_BYTES:
                 raise ApiError(413, "Only the fallback reads so much.")
             request = kind.as_chat_request(given)
-            extras = ChatRequest.unsupported_in(request) + (["logit_bias"] if request.get("logit_bias") else [])
-            asked = parse(ChatRequest, json.dumps({key: request[key] for key in request.keys() - extras}).encode())
+            names = ChatRequest.unsupported_in(request) + (["logit_bias"] if request.get("logit_bias") else [])
+            extras = {name: request[name] for name in names}
+            asked = parse(ChatRequest, json.dumps({key: request[key] for key in request.keys() - names}).encode())
             chat = asked.chat()
             stated = asked.model_dump(include=set(_NEUTRAL), by_alias=True, exclude_none=True)
             options = {key: value for key, value in stated.items() if value != _NEUTRAL[key]}

@@ -47,7 +47,8 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
     def is_first(each: Exchange) -> bool:
         is_new = (chat := each.conversation) not in seen
         seen.add(chat)
-        return is_new and "tool_calls" not in each.answer  # a correction is text
+        is_own = each.route != "other_call" and each.problem != "unreadable"
+        return is_new and is_own and "tool_calls" not in each.answer  # a correction is text
 
     if not (rows := list(map(_row, islice(filter(is_first, traffic.least_confident()), most)))):
         raise InputError(f"The log of {pipeline.name} has no request that awaits a correction.")

@@ -3,14 +3,17 @@
 There is a class for each of OpenAI's two routes. All else in a reply stays as it is.
 """
 
+import json
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from tunegate.serving.protocol import Json
+from tunegate.serving.protocol import ApiError, Json
 from tunegate.serving.responses import ResponsesWire, as_chat_request
 from tunegate.serving.wire import ChatWire, Wire
 
 _ENDS_OUR_ID = "."
+_LOCAL_ID = re.compile("resp_[0-9a-f]{12}4[0-9a-f]{19}")
 
 
 def own_id(reply_id: str) -> str:
@@ -30,11 +33,16 @@ class Relay(ABC):
         """Its finish_reason."""
         self.tokens: tuple[Any, Any] = None, None
         """Of the prompt and of the answer."""
-        self.is_finished = self.has_failed = False
+        self.is_finished = self.has_failed = self.is_unreadable = False
 
     @staticmethod
     def as_chat_request(given: Json) -> Json:
         return given
+
+    @property
+    def may_be_continued(self) -> bool:
+        """Whether a later request may refer to this one by its id, which only the fallback could resolve."""
+        return False
 
     def request(self, model: str) -> Json:
         """What the fallback gets."""
@@ -55,7 +63,9 @@ class Relay(ABC):
         if at >= len(calls):
             calls.append({"id": id_, "type": "function", "function": {"name": "", "arguments": ""}})
         own = calls[min(at, len(calls) - 1)]["function"]
-        own |= {name: own[name] + (function.get(name) or "") for name in own}
+        for name in own:
+            added = function.get(name) or ""
+            own[name] += added if isinstance(added, str) else json.dumps(added, ensure_ascii=False)
 
 
 class ChatRelay(Relay):
@@ -82,7 +92,9 @@ class ChatRelay(Relay):
         for name in ("content", "refusal"):
             self._add(name, said.get(name))
         for at, call in enumerate(said.get("tool_calls") or ()):
-            self._add_to_call(call.get("index", at), call.get("id"), call.get("function") or {})
+            self._add_to_call(
+                at if call.get("index") is None else call["index"], call.get("id"), call.get("function") or {}
+            )
 
 
 class ResponsesRelay(Relay):
@@ -94,9 +106,16 @@ class ResponsesRelay(Relay):
     def as_chat_request(given: Json) -> Json:
         return as_chat_request(given)
 
+    @property
+    def may_be_continued(self) -> bool:
+        return self._given.get("store") is not False
+
     def request(self, model: str) -> Json:
         earlier = self._given.get("previous_response_id")
         theirs = earlier.partition(_ENDS_OUR_ID)[2] if isinstance(earlier, str) else None
+        if isinstance(earlier, str) and not theirs and _LOCAL_ID.fullmatch(earlier):
+            problem = "That response was given here, and the fallback does not know it. Send the whole conversation."
+            raise ApiError(400, problem, "previous_response_not_found", "previous_response_id")
         return super().request(model) | ({"previous_response_id": theirs} if theirs else {})
 
     def read(self, part: Json, *, is_whole: bool) -> Json:

@@ -26,7 +26,7 @@ class RequestLog:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._writer = ThreadPoolExecutor(1)
-        self._waiting = FIFOCache[str, Exchange](_WAITING_BYTES, lambda each: len(each.model_dump_json()))
+        self._waiting = FIFOCache[str, Exchange](_WAITING_BYTES, lambda each: len(each.as_json()))
         self._unwritten = FIFOCache[str, None](_REMEMBERED_IDS)
         """The ids of those that wait, and of those for which there was no more room to."""
         self._failure: str | None = None

@@ -4,7 +4,6 @@ A sampled request goes to the fallback whatever it is, while the champion answer
 """
 
 import asyncio
-import json
 import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -48,8 +47,10 @@ class RoutedResponse(ChatResponse):
         self._allowed = follower.takeover.now
 
     async def _respond(self) -> None:
-        if not (plan := await self._answer_here()):
-            return
+        if plan := await self._answer_here_or_plan():
+            await self._answer_there(plan)
+
+    async def _answer_there(self, plan: _Plan) -> None:
         self._route = plan.route
         try:
             await self._pass_on(plan)
@@ -59,13 +60,16 @@ class RoutedResponse(ChatResponse):
                 return
             if not error.response:
                 raise
+            if error.is_refusal:
+                self._incoming.relay.ending = "content_filter"
+                await self._log_passed_on(plan)
             await self._send_whole(error.response)
         finally:
             if plan.trial:
                 plan.trial.cancel()
 
-    async def _answer_here(self) -> _Plan | None:
-        """None if the champion has answered."""
+    async def _answer_here_or_plan(self) -> _Plan | None:
+        """Have the champion answer if it may, and otherwise say why it has not."""
         allowed, share = self._allowed, self._fallback.settings.sample
         if self._asks_fallback:
             return _Plan("asked")
@@ -101,7 +105,7 @@ class RoutedResponse(ChatResponse):
         options = Sampling(logprobs=asked.logprobs, top_logprobs=asked.top_logprobs)
         try:
             with champion.in_use() as version:
-                [reply] = await self._prepare(lambda: [version.answer(chat, options, asked.output())])
+                [reply] = await self._prepare(lambda: [version.answer(chat, options, asked.output(), may_not_fit=True)])
                 await reply.complete()
         except Exception as error:
             as_api_error(error)  # which logs a failure that is not the request's
@@ -120,6 +124,8 @@ class RoutedResponse(ChatResponse):
     async def _write_here(self, allowed: Allowance) -> _Plan | None:
         """Free text, which a person has let take over whole, or as a canary."""
         user, loaded = self._asked.user or self._wire.id, allowed.champion
+        if self._incoming.relay.may_be_continued:
+            return _Plan("unreadable")
         if allowed.takeover.is_approved:
             loaded, draw = await self._follower.choose(None, user)
         else:
@@ -175,13 +181,14 @@ class RoutedResponse(ChatResponse):
 
     async def _log_passed_on(self, plan: _Plan) -> None:
         incoming, relay = self._incoming, self._incoming.relay
-        message = json.loads(json.dumps(relay.message, ensure_ascii=False).encode(errors="replace"))
-        read = read_answer(message, relay.ending)
-        problem = "refused" if is_stock_refusal(read.text) else read.problem
-        is_sampled = plan.route == "sampled"
-        if relay.has_failed or relay.ending in ("error", "abort"):  # which is no evidence about the champion
-            problem, is_sampled = "cut_off", False
-        message["content"] = read.text or message["content"]
+        read = read_answer(relay.message, relay.ending)
+        message = relay.message | {"content": read.text or relay.message["content"]}
+        problem: str | None = "refused" if is_stock_refusal(read.text) else read.problem
+        is_evidence = plan.route == "sampled"
+        if relay.is_unreadable or not incoming.chat:
+            problem, is_evidence = "unreadable", False
+        elif relay.has_failed or relay.ending in ("error", "abort") or (self._has_begun and not relay.ending):
+            problem, is_evidence = "cut_off", False
         prompt_tokens, answer_tokens = (
             each if isinstance(each, int) and 0 <= each < 2**40 else None for each in relay.tokens
         )
@@ -191,13 +198,14 @@ class RoutedResponse(ChatResponse):
             fallback=self._fallback.settings.model,
             route=plan.route,
             call=incoming.call,
-            sampled_at=self._wire.at if is_sampled else None,
+            sampled_at=self._wire.at if is_evidence else None,
             chat=incoming.logged,
             answer=message,
-            problem=problem if incoming.chat else "unreadable",
+            problem=problem,
             prompt_tokens=prompt_tokens,
             answer_tokens=answer_tokens,
             tried=self._allowed.champion.version.number if plan.trial and self._allowed else None,
+            threshold=self._allowed.watch.proven if plan.trial and self._allowed else None,
             **(self._compared(reply, None if problem else message) if reply else {}),
             **(plan.draw or {}),
         )

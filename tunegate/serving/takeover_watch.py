@@ -2,27 +2,24 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
-from tunegate import notify
 from tunegate.config.schema import Pipeline
 from tunegate.errors import TunegateError, explained
 from tunegate.gate.canary import judge_canary
 from tunegate.gate.takeover import Takeover, Watch
-from tunegate.pipeline.takeover import watched
+from tunegate.pipeline.takeover import tell_of_breach, watched
 from tunegate.serving.loaded import Loaded, in_thread
 from tunegate.serving.request_log import RequestLog
-from tunegate.store.home import Home
 from tunegate.store.traffic import FALLBACK
 
-_READING_SECONDS, _LONGEST_PAUSE = 10, 10
+_READING_SECONDS, _LONGEST_PAUSE, _RETELLING_SECONDS = 10, 10, 300
 
 
 class Allowance(NamedTuple):
     champion: Loaded
     takeover: Takeover
-    watch: Watch = Watch(None)
+    watch: Watch = Watch()
     canary_share: float = 0.0
     """Of free text that no person has approved yet."""
     problem: str | None = None
@@ -38,6 +35,7 @@ class TakeoverWatch:
     def __init__(self, pipeline: Pipeline, log: RequestLog) -> None:
         self._pipeline, self._log, self._turn = pipeline, log, asyncio.Lock()
         self.now: Allowance | None = None
+        self._tells_from = 0.0
 
     async def follow(self, champion: Loaded | None, takeover: Takeover) -> None:
         """A new champion or proof applies only once the log has been read for it."""
@@ -50,8 +48,10 @@ class TakeoverWatch:
         async with self._turn:
             self.now = self.now and await self._read(self.now.champion, self.now.takeover)
         effort = time.monotonic() - started
-        if self.now and self.now.watch.breach:
-            await in_thread(self._tell, self.now)
+        if self.now and (breach := self.now.watch.breach) and time.monotonic() > self._tells_from:
+            self._tells_from = time.monotonic() + _RETELLING_SECONDS
+            if await in_thread(tell_of_breach, self._pipeline, self.now.champion.version.number, breach):
+                self._tells_from = 0
         await asyncio.sleep(min(10 * effort, _LONGEST_PAUSE))
         if self.now and self.now.problem:
             raise TunegateError(self.now.problem)
@@ -75,11 +75,3 @@ class TakeoverWatch:
         if result.verdict == "worse":
             return Allowance(champion, takeover, problem=f"Version {number} was stopped: {result.reason(FALLBACK)}.")
         return Allowance(champion, takeover, canary_share=pipeline.endpoint.canary)
-
-    def _tell(self, found: Allowance) -> None:
-        pipeline, path, number = self._pipeline, Home.of(self._pipeline).breach, found.champion.version.number
-        assert found.watch.breach
-        with suppress(OSError):  # a full disk must not end the watch
-            if not path.exists() or path.read_text() != f"{number} {found.watch.breach.since}":
-                path.write_text(f"{number} {found.watch.breach.since}")
-                notify.send(pipeline.notify, pipeline.name, "bound_broken", found.watch.breach.sentence(number))

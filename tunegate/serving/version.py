@@ -15,7 +15,7 @@ from tunegate.methods.scoring import ModelSpec
 from tunegate.personal_data import Masks
 from tunegate.records import Chat, Message, with_system_prompt
 from tunegate.registry.version import VersionFolder
-from tunegate.serving.conversion import Conversion, fills_schemas, own_conversion
+from tunegate.serving.conversion import Conversion, conversion_by_label, fills_schemas, own_conversion
 from tunegate.serving.protocol import Json, Output, Parts, Sampling
 
 UnseenPrompt = Literal["used", "set_aside"]
@@ -41,8 +41,19 @@ class ServedVersion(ABC):
         answer = self.answer({"messages": [Message(role="user", content="a")]}, Sampling(max_tokens=1, logprobs=True))
         await answer.complete()
 
-    def answer(self, chat: Chat, options: Sampling, output: Output | None = None, *, ranked: bool = False) -> "Reply":
-        """A reply that is not begun yet. With `ranked`, free text gets a `sureness` too."""
+    def answer(
+        self,
+        chat: Chat,
+        options: Sampling,
+        output: Output | None = None,
+        *,
+        ranked: bool = False,
+        may_not_fit: bool = False,
+    ) -> "Reply":
+        """A reply that is not begun yet. With `ranked`, free text gets a `sureness` too.
+
+        With `may_not_fit`, a schema that lacks one of the labels is refused only if that label is the answer.
+        """
         masks = Masks.of(self.redacted, with_system_prompt(chat["messages"], self._prompt_in_rows), self._own_prompt)
         chat = {**chat, "messages": masks.mask(chat["messages"])}
         own_prompt = system_prompt_of(chat["messages"])
@@ -51,7 +62,9 @@ class ServedVersion(ABC):
         # A correction is trained as it is logged, so it needs the system prompt that the training rows have.
         chat = {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
         if output and fills_schemas(self.answers):
-            conversion = own_conversion(self.answers, output, self.name)
+            conversion = (conversion_by_label if may_not_fit and self.answers.labels else own_conversion)(
+                self.answers, output, self.name
+            )
             reply = self._reply(
                 Chat(messages=chat["messages"]) if output.is_call else chat, options, None, ranked=ranked
             )

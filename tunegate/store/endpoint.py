@@ -74,8 +74,9 @@ class RecentScope(Posted):
 class Learnt(NamedTuple):
     """Which of the fallback's answers training reads: those of these calls, from this time on."""
 
-    calls: list[int]
-    since: float
+    calls: list[int] | None = None
+    """None stands for all."""
+    since: float = 0.0
 
 
 class _LogSettings(Posted):

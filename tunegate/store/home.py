@@ -55,8 +55,6 @@ class Home:
     endpoint = _Location("endpoint/{name}.json")
     recent_scope = _Location("endpoint/{name}.scope.json")
     log_settings = _Location("endpoint/{name}.log.json")
-    log_masked = _Location("endpoint/{name}.masked")
-    """The kinds of personal data that the whole log was last masked for."""
     breach = _Location("endpoint/{name}.breach")
     """The proof whose breach people were last told of."""
     traffic = _Location("endpoint/traffic.db")

@@ -18,9 +18,9 @@ from tunegate.config.data import Data
 from tunegate.config.endpoint import TRAFFIC_URL, Log
 from tunegate.config.schema import Pipeline
 from tunegate.errors import InputError, brief
-from tunegate.personal_data import Kind, Masks
+from tunegate.personal_data import Kind, Masks, pseudonym
 from tunegate.store.endpoint import Learnt, log_settings, remember_log_settings
-from tunegate.store.files import atomic, compact_sqlite, digest, require_sound_sqlite
+from tunegate.store.files import compact_sqlite, require_sound_sqlite
 from tunegate.store.home import Home
 from tunegate.store.tables import chunks
 
@@ -58,6 +58,8 @@ _REQUESTS = sa.Table(
     sa.Column("tried", sa.Integer),
     sa.Column("tried_answer", _JSON),
     sa.Column("differs", sa.Boolean),
+    sa.Column("threshold", sa.Double),
+    sa.Column("masked", sa.String(64)),  # the kinds of personal data that its texts are masked for
     *(
         sa.Index(f"tunegate_requests_1_{name}", "pipeline", name)
         for name in ("at", "corrected_at", "scored_at", "sampled_at")
@@ -67,6 +69,7 @@ _COLUMN = _REQUESTS.c
 _HAS_TEXT = _COLUMN.chat.is_not(None)
 _IS_USABLE = _COLUMN.fallback.is_not(None) & _COLUMN.problem.is_(None)
 _TEXTS = ("user", "chat", "answer", "tried_answer", "correction")
+_MOST_TRIALS = 50_000
 FALLBACK = 0
 """The version of a request that the fallback has answered."""
 Route = Literal[
@@ -87,7 +90,7 @@ class Exchange(BaseModel):
     """The messages and the tools as they were answered, in the form of a record.
 
     `set_aside` has the request's own system prompt, if the model did not get it. `options` has the schema or the forced
-    call that the fallback was given.
+    call that the fallback was given, and `pseudonyms` the hashes of masked e-mail addresses.
     """
     answer: dict[str, Any]
     confidence: float | None = None
@@ -117,6 +120,13 @@ class Exchange(BaseModel):
     """The version that has answered too, unknown to the client. `confidence` and `out_of_scope` are then its own."""
     tried_answer: str | None = None
     differs: bool | None = None
+    threshold: float | None = None
+    """That version's proven threshold at the time, if the proof was in force."""
+
+    def as_json(self) -> bytes:
+        """Without Infinity, which PostgreSQL would refuse, and without half a character, which any database would."""
+        values = json.loads(json.dumps(self.model_dump()), parse_constant=lambda name: None)
+        return json.dumps(values, ensure_ascii=False).encode(errors="replace")
 
     def masked(self, kinds: Collection[Kind], kept: str | None) -> Self:
         """Without personal data. Personal data in `user` gives way to a hash, by which it can still be erased."""
@@ -125,6 +135,8 @@ class Exchange(BaseModel):
         chat = self.chat | {
             name: masks.mask(self.chat[name]) for name in ("messages", "set_aside") if name in self.chat
         }
+        if pseudonyms := [*self.chat.get("pseudonyms", ()), *masks.pseudonyms()]:
+            chat["pseudonyms"] = pseudonyms
         user = self.user if masks.mask(self.user) == self.user else pseudonym(str(self.user))
         return self.model_copy(update=texts | {"chat": chat, "user": user})
 
@@ -139,10 +151,6 @@ class Exchange(BaseModel):
         return json.dumps([self.chat["messages"], self.chat.get("tools")])
 
 
-def pseudonym(user: str) -> str:
-    return "masked" + digest(re.sub(r"[\W_]", "", user.casefold()))
-
-
 class Trial(NamedTuple):
     """A sampled request that a version has answered beside the fallback."""
 
@@ -150,6 +158,7 @@ class Trial(NamedTuple):
     confidence: float | None
     out_of_scope: bool | None
     differs: bool | None
+    threshold: float
 
 
 class Flow(NamedTuple):
@@ -225,9 +234,7 @@ class Traffic:
 
         Recording an exchange again changes nothing, so a write whose outcome is unknown can be repeated.
         """
-        # Through JSON, which has no Infinity: PostgreSQL would refuse that, and with it the whole batch.
-        masked = map(self._masked, exchanges)
-        rows = {each.id: json.loads(each.model_dump_json()) | {"pipeline": self._home.name} for each in masked}
+        rows = {each.id: self._row(each) | {"pipeline": self._home.name} for each in exchanges}
         with self._transaction() as connection:
             for id_ in connection.scalars(sa.select(_COLUMN.id).where(_COLUMN.id.in_(rows))).all():
                 del rows[id_]
@@ -303,11 +310,14 @@ class Traffic:
         with self._transaction() as connection:
             return dict(connection.execute(query.order_by(count.desc(), _COLUMN.call).limit(most)).all())
 
-    def passed_on(self, most: int, *, until: float = math.inf, call: int | None = None) -> Iterator[Exchange]:
-        """The latest requests that the fallback has answered, newest first. With a `call`, only its usable answers."""
-        query = sa.select(_REQUESTS).where(_COLUMN.version == FALLBACK, _COLUMN.at <= until)
-        query = query if call is None else query.where(_COLUMN.call == call, _IS_USABLE)
-        return self._select(query.order_by(_COLUMN.at.desc(), _COLUMN.id).limit(most))
+    def passed_on(
+        self, most: int, calls: Collection[int] | None, *, until: float = math.inf, only_usable: bool = False
+    ) -> Iterator[Exchange]:
+        """The latest requests that the fallback has answered, newest first. Without `calls`, those of any call."""
+        wanted = [_COLUMN.version == FALLBACK, _COLUMN.at <= until]
+        wanted += [_COLUMN.call.in_(calls)] if calls else []
+        wanted += [_IS_USABLE] if only_usable else []
+        return self._select(sa.select(_REQUESTS).where(*wanted).order_by(_COLUMN.at.desc(), _COLUMN.id).limit(most))
 
     def sample(self, most: int, fallback: str, calls: Collection[int]) -> list[Exchange]:
         """The latest sampled requests of these calls that this model has answered, oldest first."""
@@ -316,11 +326,12 @@ class Traffic:
         return list(self._select(query))[::-1]
 
     def trials(self, version: int, calls: Collection[int], since: float) -> list[Trial]:
-        """The sampled requests of these calls that a version has answered too, oldest first."""
-        query = sa.select(*(_COLUMN[name] for name in Trial._fields)).order_by(_COLUMN.sampled_at)
-        own = self._own, _COLUMN.sampled_at >= since, _COLUMN.tried == version, _COLUMN.call.in_(calls)
+        """The latest sampled requests of these calls that a version has answered under its proof, oldest first."""
+        query = sa.select(*(_COLUMN[name] for name in Trial._fields)).where(self._own, _COLUMN.sampled_at >= since)
+        query = query.where(_COLUMN.tried == version, _COLUMN.call.in_(calls), _COLUMN.threshold.is_not(None))
         with self._transaction() as connection:
-            return [Trial(*row) for row in connection.execute(query.where(*own))]
+            rows = connection.execute(query.order_by(_COLUMN.sampled_at.desc()).limit(_MOST_TRIALS))
+            return [Trial(*row) for row in rows][::-1]
 
     def least_confident(self) -> Iterator[Exchange]:
         """The requests that have no correction, least confident first."""
@@ -341,35 +352,40 @@ class Traffic:
                 firsts.setdefault(user, (version == canary, share, score))
         return list(firsts.values())
 
-    def expire(self, seconds: float, *, keeps_scored: bool = False, learnt: Learnt | bool = False) -> None:
+    def expire(self, seconds: float, *, keeps_scored: bool = False, learnt: Learnt | None = None) -> None:
         """Delete the requests that are older than `seconds`.
 
         Corrections stay, since they are training data, as scored answers are for some methods. So do the fallback's
-        answers that are `learnt`, where True stands for all usable ones. A canary's scores and the sample's results
-        stay without their text: a test that forgot its past would start afresh again and again.
+        answers that are `learnt`, and the sample of their calls. A canary's scores and the watch's trials stay without
+        their text: a test that forgot its past would start afresh again and again.
         """
         old = [self._own, _HAS_TEXT, _COLUMN.at < time.time() - seconds, _COLUMN.corrected_at.is_(None)]
         if keeps_scored:
             old.append(_COLUMN.scored_at.is_(None))
-        if isinstance(learnt, Learnt):
-            old.append(~(_IS_USABLE & _COLUMN.call.in_(learnt.calls) & (_COLUMN.at >= learnt.since)))
-        elif learnt:
-            old.append(~_IS_USABLE)
+        if learnt:
+            is_read = [_IS_USABLE | _COLUMN.sampled_at.is_not(None), _COLUMN.at >= learnt.since]
+            old.append(~sa.and_(*is_read, sa.true() if learnt.calls is None else _COLUMN.call.in_(learnt.calls)))
         is_scored = _COLUMN.canary.is_not(None) & _COLUMN.scored_at.is_not(None)
-        is_evidence = is_scored | (_COLUMN.sampled_at.is_not(None) & _COLUMN.tried.is_not(None))
+        is_evidence = is_scored | (_COLUMN.sampled_at.is_not(None) & _COLUMN.threshold.is_not(None))
         with self._transaction() as connection:
             connection.execute(_REQUESTS.update().where(*old, is_evidence).values(dict.fromkeys(_TEXTS)))
             connection.execute(_REQUESTS.delete().where(*old))
 
     def mask_all(self) -> None:
-        """Apply `data.redact` to the requests that were logged before it was set."""
-        changed = [own for each in self.requests() if (own := self._masked(each)) != each]
-        for some in chunks(changed):
+        """Apply `data.redact` to the requests that were logged without it, as by an endpoint that has not restarted."""
+        kinds, has_changed = " ".join(sorted(self._redact)), False
+        due = sa.select(_REQUESTS.c.id).where(self._own, _HAS_TEXT, _COLUMN.masked.is_distinct_from(kinds))
+        with self._transaction() as connection:
+            ids = connection.scalars(due).all() if kinds else []
+        for some in chunks(ids, 200):
+            exchanges = list(self._select(sa.select(_REQUESTS).where(_COLUMN.id.in_(some))))
             with self._transaction() as connection:
-                for each in some:
-                    texts = json.loads(each.model_dump_json(include=set(_TEXTS)))
-                    connection.execute(_REQUESTS.update().where(_COLUMN.id == each.id).values(texts))
-        if changed and self._file:
+                for each in exchanges:
+                    before, now = json.loads(each.as_json()), self._row(each)
+                    changed = {name: now[name] for name in _TEXTS if now[name] != before[name]}
+                    connection.execute(_REQUESTS.update().where(_COLUMN.id == each.id).values(**changed, masked=kinds))
+                    has_changed |= bool(changed)
+        if has_changed and self._file:
             compact_sqlite(self._file)
 
     def requests(self) -> Iterator[Exchange]:
@@ -382,8 +398,9 @@ class Traffic:
         if ids and self._file:
             compact_sqlite(self._file)
 
-    def _masked(self, exchange: Exchange) -> Exchange:
-        return exchange.masked(self._redact, self._system_prompt) if self._redact else exchange
+    def _row(self, exchange: Exchange) -> dict[str, Any]:
+        own = exchange.masked(self._redact, self._system_prompt) if self._redact else exchange
+        return dict(json.loads(own.as_json()), masked=" ".join(sorted(self._redact)))
 
     def _transaction(self) -> AbstractContextManager[sa.Connection]:
         if self._file and not self._file.exists():
@@ -427,18 +444,14 @@ def expire_requests(pipeline: Pipeline, learnt: Learnt | None = None) -> None:
     """
     remember_log_settings(pipeline)
     if Traffic.is_kept(pipeline):
-        retention, kept = (log_settings(pipeline) or Log()).retention, learnt or pipeline.keeps_traffic
+        retention = (log_settings(pipeline) or Log()).retention
+        kept = (learnt or Learnt()) if pipeline.keeps_traffic else None
         Traffic.of(pipeline).expire(retention, keeps_scored=pipeline.keeps_scores, learnt=kept)
 
 
 def mask_logged_requests(pipeline: Pipeline) -> None:
-    """Mask the whole log, once for each change of `data.redact`."""
-    path, kinds = Home.of(pipeline).log_masked, " ".join(sorted(pipeline.data.redact))
-    if Traffic.is_kept(pipeline) and kinds != (path.read_text() if path.exists() else ""):
-        if kinds:
-            Traffic.of(pipeline).mask_all()
-        with atomic(path) as partial_file:
-            partial_file.write_text(kinds)
+    if pipeline.data.redact and Traffic.is_kept(pipeline):
+        Traffic.of(pipeline).mask_all()
 
 
 @cache

@@ -38,6 +38,10 @@ class Precedent(NamedTuple):
     """In the spelling that it serves."""
     columns: Columns | None = None
     """Its `data.columns`."""
+    calls: Sequence[int] = ()
+    """The kinds of call whose logged answers it has learnt."""
+    changed_at: float = 0.0
+    """When its bound last broke."""
 
 
 NO_PRECEDENT = Precedent()

@@ -1,6 +1,6 @@
 """The feedback that the endpoint has collected, as rows. An answer without feedback is never among them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tunegate.config.data import FeedbackSource
@@ -18,14 +18,19 @@ def reads_feedback(pipeline: Pipeline) -> bool:
     return all(said) if said else pipeline.traits.is_chat and log_settings(pipeline) is not None
 
 
-def corrections(pipeline: Pipeline) -> Sheet:
-    """For a method that reads pairs or marks, the answer that was corrected is the bad one."""
+def corrections(pipeline: Pipeline, calls: Collection[int]) -> Sheet:
+    """For a method that reads pairs or marks, the answer that was corrected is the bad one.
+
+    If the pipeline's job is some `calls`, a correction of the fallback's answer to another is left out.
+    """
 
     def rows() -> Iterator[Row]:
         from tunegate.store.traffic import Traffic  # slow to import
 
         chain = pipeline.chain() if pipeline.traits.marks else [pipeline]
         for each in (each for served in chain for each in Traffic.of(served).corrected()):
+            if each.fallback and (each.problem == "unreadable" or (calls and each.call not in calls)):
+                continue
             asked, right = each.chat["messages"], {"role": "assistant", "content": (each.correction or "").strip()}
             row = _beside(each)
             if pipeline.traits.pairs:
