@@ -16,6 +16,7 @@ from tunegate.answers.labels import Labels
 from tunegate.answers.leave_one_out import label_probabilities, membership_probabilities
 from tunegate.methods.classify.embeddings import CachedEncoder
 from tunegate.methods.classify.fitting import TrainingSet, fit_classifier, without_encoder
+from tunegate.methods.classify.lexical_scopes import Vocabulary
 from tunegate.methods.classify.tunegate_classifier import Encoder, count_ngrams
 from tunegate.models.base import Base
 from tunegate.records import key, serialize
@@ -146,3 +147,12 @@ def test_confidence_falls_with_familiarity_even_if_every_held_out_row_is_right()
         False,
         True,
     )
+
+
+def test_json_prompts_are_out_of_scope_by_their_unknown_words_but_a_bare_name_is_not():
+    prompts = [row["prompt"] for row in tiny.pairs(400)]
+    vocabulary = Vocabulary.fit([*prompts[:300], *map(str, range(60)), "Ann Onym"])
+    limit = ScopeLimit.fit(vocabulary.lexical_familiarity(prompts[300:]), vocabulary.usual)
+    found = vocabulary.lexical_familiarity(["Zed", "What rate do you charge when I pay abroad with my new card?"])
+    assert (found < limit.threshold).tolist() == [False, True]
+    assert vocabulary.lexical_familiarity(["Ann Onym"]) == vocabulary.lexical_familiarity(["Any Body"])

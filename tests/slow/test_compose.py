@@ -6,15 +6,21 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import tiny
 from endpoints import Served
+from large_model import conversation
 from projects import wait_for
 from servers import PATH, Prefect, free_port, started, unattended
 
+from tunegate.data.ingest import ingest
+from tunegate.inspection.savings import Savings
 from tunegate.registry.connection import connect
+from tunegate.store.traffic import Exchange, Traffic
 
 pytestmark = pytest.mark.slow
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -103,6 +109,28 @@ def wait_until_healthy(process, check):
     wait_for(is_healthy, pause=1)
 
 
+def use_the_log_of_a_fallback(project):
+    """Every query that a fallback adds, on a table that lacks some of its columns."""
+    settings = {"endpoint__fallback": {"url": "http://127.0.0.1:9/v1", "model": "big"}, "data__redact": True}
+    with Traffic.of(project.pipeline())._transaction() as connection:
+        connection.exec_driver_sql("ALTER TABLE tunegate_requests_1 DROP COLUMN sampled_at, DROP COLUMN masked")
+    pipeline = project.pipeline(data__source={"traffic": True}, **settings)
+    traffic = Traffic.of(pipeline)
+    for at, row in enumerate(tiny.pairs(40)):
+        said = {
+            "chat": {"messages": conversation(row["prompt"])},
+            "answer": {"role": "assistant", "content": row["completion"]},
+        }
+        sampled = {"sampled_at": time.time(), "tried": 1, "differs": False, "threshold": 0.5} if at < 10 else {}
+        own = {"version": 0, "fallback": "big", "call": 2**62, "route": "unsure", "seconds": 1, "prompt_tokens": 9}
+        traffic.record(Exchange(id=f"a{at}", at=time.time(), **said, **sampled, **own))
+    traffic.mask_all()
+    records = ingest(pipeline)
+    traffic.expire(0, learnt=records.traffic.learnt)
+    assert (records.account.rows.dropped["sampled"], len(traffic.trials(1, [2**62], 0))) == (10, 10)
+    assert Savings.of(pipeline, None).passed_on == {"unsure": 40}
+
+
 def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
     project, tmp_path_factory, monkeypatch, quick_workers_elsewhere
 ):
@@ -142,6 +170,7 @@ def test_two_workers_with_no_shared_disk_never_promote_over_each_other(
                 for name in ("TUNEGATE_TRAFFIC_URL", "TUNEGATE_TRAFFIC_PASSWORD"):
                     elsewhere.setenv(name, env[name])
                 assert project.ingest(["data", {"feedback": True}]).account.rows.kept == 161
+                use_the_log_of_a_fallback(project)
             assert prefect.end_of(prefect.start("rollback", reason="Bad"))["name"] == "Completed"
             served.wait_for_version(first["version"])
             assert prefect.end_of(prefect.start("sweep"))["name"] == "Completed"

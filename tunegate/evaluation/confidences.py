@@ -3,23 +3,21 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tunegate.answers.base import Answers, Evidenced
 from tunegate.gate.metrics import Answer
 from tunegate.gate.takeover import PASSED_ON
 from tunegate.records import Chat
-from tunegate.registry.version import NGRAM_SCOPE
 
 
 def evidenced(folder: Path, answered: Sequence[tuple[Chat, Answer]]) -> list[Evidenced]:
     """A classifier says how familiar a message is. For a language model, the n-grams in its folder do."""
-    familiarities: Any = [answer.get("familiarity", 0.0) for _, answer in answered]
-    if answered and (folder / NGRAM_SCOPE).exists():
-        from tunegate.methods.classify.tunegate_classifier import Scope, text_of  # slow to import
+    from tunegate.methods.classify.lexical_scopes import lexical_scope  # slow to import
+    from tunegate.methods.classify.tunegate_classifier import text_of
 
-        texts = [text_of(chat["messages"][:-1]) for chat, _ in answered]
-        familiarities = Scope.read(folder / NGRAM_SCOPE).lexical_familiarity(texts).tolist()
+    familiarities = [answer.get("familiarity", 0.0) for _, answer in answered]
+    if answered and (scope := lexical_scope(folder)):
+        familiarities = scope.lexical_familiarity([text_of(chat["messages"][:-1]) for chat, _ in answered]).tolist()
     return [
         Evidenced(
             own["text"], own["expected"], own.get("log_probability", -math.inf), familiarity, own.get("fields", {})

@@ -17,8 +17,8 @@ from tunegate.gate.improvement import SimpleBaseline
 from tunegate.gate.metrics import Answer
 from tunegate.methods.scoring import ModelSpec, ScoreJob, ScoreKind, ScoreRequest
 from tunegate.pipeline.baseline import simple_baseline
-from tunegate.records import RECORDS, Chat, Message, Row, sample_of, serialize
-from tunegate.registry.version import KNOWN_SCORES, NGRAM_SCOPE, KnownScores
+from tunegate.records import RECORDS, Chat, Message, Row, messages_of, record_of, sample_of, serialize
+from tunegate.registry.version import KNOWN_SCORES, KnownScores
 from tunegate.store import tables
 from tunegate.store.files import atomic, scratch
 from tunegate.store.home import Home
@@ -76,19 +76,23 @@ def _calibrated(
 ) -> tuple[AnyAnswers, SimpleBaseline | None]:
     """A classifier has its scope already. A language model gets one here, from the n-grams of its training rows."""
     from tunegate.methods.classify.fitting import TrainingSet, fit_scope, without_encoder  # slow to import
+    from tunegate.methods.classify.lexical_scopes import Vocabulary, scope_file
     from tunegate.methods.classify.tunegate_classifier import SCOPE, Scope, text_of
 
     assert candidate.weights
     answers, trained = candidate.answers, list[Row]()
+    scope: Scope | Vocabulary
     if pipeline.traits.is_classifier:
         scope = Scope.read(candidate.weights / SCOPE)
     else:
         table = tables.read(splits.records.table)
         ids = tables.keys(table, "id")
         trained = list(tables.rows(table, sample_of(ids, np.isin(ids, splits.inventory().learnt), _MOST_TRAINING_ROWS)))
-        rows = TrainingSet.of(trained, answers, without_encoder) if answers.labels else TrainingSet.by_topic(trained)
-        scope = fit_scope(rows)
-        with atomic(candidate.weights / NGRAM_SCOPE) as partial:
+        if answers.labels:
+            scope = fit_scope(TrainingSet.of(trained, answers, without_encoder))
+        else:
+            scope = Vocabulary.fit([text_of(messages_of(record_of(row))[:-1]) for row in trained])
+        with atomic(scope_file(candidate.weights, scope)) as partial:
             scope.write(partial)
     given = evidenced(candidate.weights, chosen)
     limit = ScopeLimit.fit(np.array([each.familiarity for each in given], float), scope.usual.astype(float))

@@ -28,7 +28,6 @@ from tunegate.training.job import CURVES, Curves, Training
 from tunegate.wording import counted, flattened
 
 REPORT, LEDGER, SEARCH = "training_report.json", "row_hashes.arrow", "search.json"
-NGRAM_SCOPE = "scope.ngrams"  # safetensors, under a name that no server takes for a shard of the weights
 HELD_OUT, ATTACHMENTS, KNOWN_SCORES = "held_out.arrow", "held_out_attachments.arrow", "known_scores.json"
 
 

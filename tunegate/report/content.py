@@ -157,11 +157,13 @@ class ReportContent:
         if not (scope := self.calibration and self.calibration.scope):
             return None
         features = "its embedding and its n-grams" if self.report.traits.is_classifier else "its n-grams"
+        measure = f"is the cosine of {features} to the nearest label's centroid, less most of its mean over all labels"
+        if self.answers.value_metric:
+            measure = "falls with the share of its words, and pairs of words, that the training rows lack"
         others = scope.rows - scope.held_out
-        pooled = f", and {counted(others, 'training row')}, each left out of the centroids" if others else ""
+        pooled = f", and {counted(others, 'training row')}, each measured without itself" if others else ""
         return (
-            f"A message's familiarity is the cosine of {features} to the nearest label's centroid, less most of "
-            f"its mean over all labels. Below {scope.threshold:.2f} it is out of scope, and the median is "
+            f"A message's familiarity {measure}. Below {scope.threshold:.2f} it is out of scope, and the median is "
             f"{scope.median:.2f}. That threshold is set so that about {FALSE_ALARMS:.0%} of messages like the data "
             "fall below it, from "
             f"{counted(scope.held_out, 'held-out row')}{pooled}. It flags {scope.flagged:,} of the held-out rows. "

@@ -14,10 +14,11 @@ from tunegate.engine.grammar import Grammar
 from tunegate.errors import InputError
 from tunegate.methods.chat.constraints import Constraints
 from tunegate.methods.chat.examples import AnswerRenderer
-from tunegate.methods.classify.tunegate_classifier import Scope, text_of
+from tunegate.methods.classify.lexical_scopes import lexical_scope
+from tunegate.methods.classify.tunegate_classifier import text_of
 from tunegate.methods.scoring import ModelSpec
 from tunegate.records import Chat, Message, shared_length, strings
-from tunegate.registry.version import NGRAM_SCOPE, VersionFolder
+from tunegate.registry.version import VersionFolder
 from tunegate.serving.conversion import checked_conversion
 from tunegate.serving.engines import load_engine
 from tunegate.serving.parsing import AnswerParser, ResponseFormat
@@ -30,8 +31,7 @@ _CHARACTERS_A_TOKEN = 6  # more than in usual text
 class ServedLanguageModel(ServedVersion):
     def __init__(self, pipeline: Pipeline, number: int, folder: VersionFolder, spec: ModelSpec) -> None:
         super().__init__(pipeline, number, folder, spec)
-        calibration = self.answers.calibration
-        self._scope = Scope.read(folder.path / NGRAM_SCOPE) if calibration and calibration.scope else None
+        self._scope = lexical_scope(folder.path)
         self._opening = lru_cache(maxsize=64)(self._find_opening)
         renderer = AnswerRenderer(spec.rendering)
         self.chat = renderer.chat

@@ -8,7 +8,6 @@ A sum of linear models is linear, so one model is stored.
 Each label's name is one more training row. With four rows for each label of Banking77, that is worth two points.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -33,14 +32,14 @@ from tunegate.methods.classify.tunegate_classifier import (
     label_hashes,
     text_of,
 )
-from tunegate.records import Row, answer_of, messages_of, record_of
+from tunegate.records import Row, answer_of, record_of
 from tunegate.store.tables import Keys, Mask, Values
 
 Embed = Callable[[Sequence[str]], Floats]
 _FOLDS, _ENOUGH_OUT_OF_FOLD = 5, 1500
 _FEWEST_ROWS_WITH_AN_NGRAM = 2  # a rarer one may be a person's name
 _MOST_NGRAMS, _MOST_NGRAM_WEIGHTS = 2**16, 2**23
-_MOST_CELLS, _MOST_TOPICS = 2 * 10**8, 32
+_MOST_CELLS = 2 * 10**8
 _ITERATIONS, _BIAS_SCALE = 200, 0.2
 _PRIOR_SPREAD = 0.5
 _STEADY_SPREAD = 0.7
@@ -116,22 +115,6 @@ class TrainingSet:
             target[own] = True
         all_folds = np.array(folds + [-1] * len(labels))
         return cls(labels, answers.are_sets, texts, targets, all_folds, count_ngrams(texts), embed(texts))
-
-    @classmethod
-    def by_topic(cls, rows: Sequence[Row]) -> Self:
-        """For answers that have no labels, clusters of the prompts' n-grams stand in for them."""
-        from sklearn.cluster import KMeans  # slow to import
-        from sklearn.feature_extraction.text import TfidfTransformer
-
-        rows = sorted(rows, key=lambda row: row["id"])
-        texts = [text_of(messages_of(record_of(row))[:-1]) for row in rows]
-        counts, topics = count_ngrams(texts), min(_MOST_TOPICS, math.isqrt(len(rows)))
-        features = TfidfTransformer(sublinear_tf=True).fit_transform(counts[:, np.unique(counts.indices)])
-        targets = KMeans(topics, n_init=1, max_iter=20, random_state=0).fit_predict(features)[:, None] == np.arange(
-            topics
-        )
-        folds = np.array([row["group"] % _FOLDS for row in rows])
-        return cls(list(map(str, range(topics))), False, texts, targets, folds, counts, without_encoder(texts))
 
     def only(self, rows: Mask) -> Self:
         own = {name: getattr(self, name)[rows] for name in ("targets", "folds", "counts", "embeddings")}

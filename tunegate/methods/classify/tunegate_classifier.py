@@ -155,7 +155,7 @@ def _passes(windows: list[list[int]]) -> Iterator[list[list[int]]]:
 
 
 @dataclass(frozen=True)
-class _Tensors:
+class Tensors:
     """Arrays that are stored as one safetensors file."""
 
     @classmethod
@@ -167,7 +167,7 @@ class _Tensors:
 
 
 @dataclass(frozen=True)
-class Scope(_Tensors):
+class Scope(Tensors):
     """What the training rows are like: the n-grams that they use, and each label's centroid.
 
     Without an encoder, embeddings have a width of 0.
@@ -210,7 +210,7 @@ class Scope(_Tensors):
 
 
 @dataclass(frozen=True)
-class Head(_Tensors):
+class Head(Tensors):
     """A linear model, with a column for each label."""
 
     labels: NDArray[np.int64]
