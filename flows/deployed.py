@@ -1,6 +1,6 @@
 """The flows that schedules and Prefect's UI start. Their parameters are the form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, cast
 from uuid import UUID
@@ -28,13 +28,14 @@ from tunegate.flows.recovery import (
     mark_abandoned,
 )
 from tunegate.outcome import Outcome
+from tunegate.pipeline.by_hand import Wish, announce, carry_out
 from tunegate.pipeline.search import help_with_search
-from tunegate.registry.history import Decision
 from tunegate.registry.registry import Registry
-from tunegate.registry.writer import Writer
+from tunegate.store import progress
+from tunegate.store.home import Home
 from tunegate.tasks.artifacts import flow_run_url
 from tunegate.tasks.finish import publish
-from tunegate.wording import counted, escaped, printable, unquoted
+from tunegate.wording import counted, printable, unquoted
 from tunegate.worker.processes import end_with_runner
 
 Blank = SkipJsonSchema[None]  # a plain None would have the form offer a choice of types
@@ -56,6 +57,8 @@ def _crashed(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None
 
 def _cancelled(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
     if "shutting down" not in (state.message or ""):  # by a person's wish
+        with suppress(InputError):
+            progress.note_cancelled(Home.at(deployed_config.state_folder(), _pipeline_of(flow_run)))
         return
     if is_scheduled(flow_run):
         make_up(flow_run)
@@ -77,6 +80,7 @@ def finetune(
     learning_rate: Annotated[float | Blank, Field(description="The peak rate, as in 0.0005.")] = None,
     rank: Annotated[int | Blank, Field(description="The LoRA rank, which sets the adapter's size.")] = None,
     force: Annotated[bool, Field(description="Train even if nothing has changed.")] = False,
+    reason: Annotated[str | Blank, Field(description="Why it is run. The history keeps it.", max_length=1000)] = None,
 ) -> State[Any]:
     """Train a candidate, judge it, and promote it if it is better. An empty field is as in pipelines.yaml."""
     form = {
@@ -93,7 +97,7 @@ def finetune(
         return collapsed
     with _deployed_pipeline({key: value for key, value in form.items() if value not in (None, "")}) as pipeline:
         _say(pipeline.name, f"The run {runtime.flow_run.get_name()} has started. {flow_run_url() or ''}".strip())
-        ended = finetune_flow.finetune.fn(pipeline, force)
+        ended = finetune_flow.finetune.fn(pipeline.model_copy(update={"occasion": reason}), force)
     _say(pipeline.name, cast(Outcome, ended.data).sentence())
     return ended
 
@@ -104,13 +108,13 @@ def promote(
     reason: Reason,
 ) -> State[Any]:
     """Make a version the champion: approve a challenger, or overrule the gate."""
-    return _decide(lambda writer, who: writer.promote(version, reason, who))
+    return _decide("promote", version, reason)
 
 
 @_watched_flow
 def rollback(reason: Reason) -> State[Any]:
     """Restore the champion before this one. A second rollback goes further back."""
-    return _decide(lambda writer, who: writer.roll_back(reason, who))
+    return _decide("rollback", None, reason)
 
 
 @flow(persist_result=False)
@@ -134,18 +138,18 @@ def search() -> State[Any]:
     return Completed(message=f"Trained {counted(count, 'candidate')}." if count else idle)
 
 
-def _decide(decide: Callable[[Writer, str], Decision]) -> State[Any]:
+def _decide(wish: Wish, version: int | None, reason: str) -> State[Any]:
     who = f"Prefect run {runtime.flow_run.get_id()}"
     with _deployed_pipeline() as pipeline, monitored(pipeline):
         with Registry.of(pipeline).writing() as writer:
             # A Retry must not roll back a second time.
             earlier = [decision for decision in writer.now.history.decisions if decision.who == who]
-            decision = earlier[0] if earlier else decide(writer, who)
-        notify.send(pipeline.notify, pipeline.name, decision.news, decision.sentence(), flow_run_url())
+            decision = earlier[0] if earlier else carry_out(pipeline, writer, wish, version, reason, who)
+        announce(pipeline, decision, flow_run_url())
         _say(pipeline.name, decision.sentence())
         if pipeline.publish:
             publish(pipeline)
-    return Completed(message=escaped(decision.sentence()))
+    return Completed(message=printable(decision.sentence()))
 
 
 @contextmanager
@@ -161,6 +165,10 @@ def _deployed_pipeline(overrides: dict[str, Any] | None = None) -> Iterator[Pipe
             )
         except Exception as error:
             notify.send(deployed_config.notify_settings(name), name, "failed", explained(error), flow_run_url())
+            with suppress(InputError):
+                home = Home.at(deployed_config.state_folder(), name)
+                if overrides is not None and not progress.current(home).is_active:
+                    progress.post(home, "failed", error=printable(explained(error))[:1000], url=flow_run_url())
             raise
         yield pipeline
     except Exception as error:

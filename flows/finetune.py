@@ -28,7 +28,7 @@ from tunegate.tasks.prepare import fingerprint, ingest, recall, render, screen, 
 from tunegate.tasks.step import if_possible
 from tunegate.tasks.track import describe_data, tracked
 from tunegate.tasks.train import train
-from tunegate.wording import escaped, printable, unquoted
+from tunegate.wording import printable, unquoted
 from tunegate.worker.parent import sharing_a_worker
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _ended(pipeline: Pipeline, records: Records, outcome: Outcome) -> State[Any]
     tidy(pipeline, records.traffic)
     progress.post(Home.of(pipeline), outcome.outcome, url=flow_run_url())
     name = "Completed" if outcome.outcome == "promoted" else outcome.outcome.capitalize()
-    return Completed(name=name, message=escaped(unquoted(outcome.sentence())), data=outcome)
+    return Completed(name=name, message=printable(unquoted(outcome.sentence())), data=outcome)
 
 
 class _WithoutQuotes(logging.Formatter):
@@ -125,7 +125,7 @@ def sole_run(pipeline: Pipeline) -> Iterator[None]:
     home = Home.of(pipeline)
     asks_servers = pipeline.data.teacher or pipeline.gate.judge
     with home.sole_run(wait=True), Replies(home.replies).during_run() if asks_servers else nullcontext():
-        progress.post(home, "preparing")
+        progress.post(home, "preparing", url=flow_run_url())
         home.log.unlink(missing_ok=True)
         try:
             mark_abandoned(pipeline)
@@ -136,6 +136,8 @@ def sole_run(pipeline: Pipeline) -> Iterator[None]:
             if failure is error:
                 raise
             raise failure from error
-        except BaseException:
+        except BaseException as error:
             progress.post(home, "interrupted", url=flow_run_url())
+            if isinstance(error, KeyboardInterrupt):
+                progress.note_cancelled(home)
             raise

@@ -29,6 +29,7 @@ def up(
     mlflow_port: int,
     endpoint_port: int | None,
     overview_port: int | None,
+    host: str,
     on_ready: Callable[[Addresses], None],
     say: Say,
 ) -> NoReturn:
@@ -40,11 +41,11 @@ def up(
         for_prefect = stack.enter_context(listen(prefect_port, "--prefect-port"))
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
         addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow))
-        for_overview = stack.enter_context(_overview_listener(overview_port))
+        for_overview = stack.enter_context(_overview_listener(overview_port, host))
         addresses.overview = url_of(for_overview)
         endpoints = []
         if endpoint_port is not None:
-            for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port"))
+            for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port", host))
             addresses.endpoint = f"{url_of(for_endpoint)}/v1"
             endpoints.append(stack.enter_context(endpoint_server(home, config, for_endpoint, say)))
         addresses.post(home)  # for the links of the overview, which reads the registry while the servers start
@@ -85,12 +86,12 @@ def _keep_going(running: list[Service], say: Say) -> NoReturn:
                 say(str(error))
 
 
-def _overview_listener(port: int | None) -> socket.socket:
+def _overview_listener(port: int | None, host: str) -> socket.socket:
     """Unless a port was asked for, any will do if the usual one is taken."""
     if port is None:
         with suppress(InputError):
-            return listen(OVERVIEW_PORT)
-    return listen(port or 0, "--overview-port")
+            return listen(OVERVIEW_PORT, host=host)
+    return listen(port or 0, "--overview-port", host)
 
 
 def _require_own_server(variable: str, port: int) -> None:
@@ -137,7 +138,7 @@ def mlflow_server(home: Home, listener: socket.socket) -> Service:
 
 def overview_server(home: Home, config: Path, listener: socket.socket) -> Service:
     env = _project_env(home, config) | {"MLFLOW_TRACKING_URI": ""}
-    return Service("The overview", "tunegate.report.overview.server", home.service_log("overview"), env, listener)
+    return Service("The overview", "tunegate.pages.server", home.service_log("overview"), env, listener)
 
 
 def endpoint_server(home: Home, config: Path, listener: socket.socket, say: Say) -> Service:

@@ -13,12 +13,15 @@ from tunegate.pipeline.cleanup import clean_up
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.promote import decisive
 from tunegate.pipeline.revisit import Judgement
+from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
+from tunegate.report.changed_answers import CHANGED_ANSWERS, ChangedAnswers
 from tunegate.report.content import ReportContent
 from tunegate.report.html import as_html
 from tunegate.report.markdown import as_markdown
 from tunegate.store.files import atomic, remove
 from tunegate.store.home import Home
+from tunegate.store.process import Addresses
 from tunegate.store.traffic import expire_requests
 from tunegate.tasks.artifacts import flow_run_url, publish_link, publish_markdown, tell
 from tunegate.tasks.step import step
@@ -47,8 +50,13 @@ def report(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outco
         run.log_text("verdict.json", decisive(judgements).verdict.model_dump_json(indent=2))
         content = ReportContent.of(pipeline, plan, judgements, outcome)
         with atomic(home.report) as partial:
-            partial.write_text(page := as_html(content), encoding="utf-8")
+            partial.write_text(page := as_html(content, _links(home, run, outcome.version)), encoding="utf-8")
         run.log_text("report.html", page)
+        run.log_text(CHANGED_ANSWERS, ChangedAnswers.of(decisive(judgements).comparison).model_dump_json())
+        if (source := decisive(judgements).version.run_id) != run.id:  # which MLflow shows as the version's own
+            Run(home, source).replace_report(page)
+        with Registry.of(pipeline).writing() as writer:
+            writer.note_report(outcome.version, run.id)
     finally:
         run.finish()
     pages = run.pages()
@@ -58,6 +66,11 @@ def report(pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outco
     if report_url and version_url:
         publish_link(pipeline, "report", report_url, "The report")
         publish_link(pipeline, "version", version_url, f"Version {outcome.version} in MLflow")
+
+
+def _links(home: Home, run: Run, version: int) -> dict[str, str | None]:
+    overview = Addresses.of(home).overview
+    return {"Overview": overview, "Version in MLflow": run.pages().version(version), "Run in Prefect": flow_run_url()}
 
 
 @step

@@ -7,7 +7,8 @@ from tunegate import InputError
 from tunegate.evaluation.plan import EvalPlan
 from tunegate.records import records_of
 from tunegate.store import tables
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.exchanges import Exchange
+from tunegate.store.traffic import Traffic
 
 ROWS = tiny.thumbs(15)
 

@@ -21,7 +21,8 @@ from tunegate.evaluation.sample import SampledRequests
 from tunegate.pipeline.erase import _erased_requests
 from tunegate.records import records_of
 from tunegate.store import tables
-from tunegate.store.traffic import FALLBACK, Exchange, Traffic, expire_requests, mask_logged_requests
+from tunegate.store.exchanges import FALLBACK, Exchange
+from tunegate.store.traffic import Traffic, expire_requests, mask_logged_requests
 
 TRAFFIC = {"traffic": True}
 ROWS = tiny.pairs(90)

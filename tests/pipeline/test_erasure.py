@@ -26,7 +26,8 @@ from tunegate.registry.registry import Registry
 from tunegate.registry.store import Store
 from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.exchanges import Exchange
+from tunegate.store.traffic import Traffic
 
 EXCLUDING = "{source: data, system_prompt: Name the topic., exclude: erased.txt}"
 

@@ -29,7 +29,8 @@ from tunegate.records import records_of
 from tunegate.serving import request_log
 from tunegate.store import tables
 from tunegate.store.endpoint import remember_log_settings
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.exchanges import Exchange
+from tunegate.store.traffic import Traffic
 
 WITH_FEEDBACK = "{source: [data, {feedback: true}], system_prompt: Name the topic.}"
 

@@ -20,18 +20,19 @@ from versions import add_versions, roll_back
 import tunegate
 from tunegate.config.loading import Config
 from tunegate.config.unattended import Schedule
+from tunegate.pages.server import CurrentPage, app
 from tunegate.registry.connection import connect
 from tunegate.registry.run import Owner, Run
 from tunegate.registry.store import Store
 from tunegate.registry.tags import FLOW_RUN_URL
 from tunegate.report.overview.page import as_html
 from tunegate.report.overview.quality import Quality
-from tunegate.report.overview.server import CurrentPage, app
 from tunegate.report.overview.standing import Reader
 from tunegate.store import progress
 from tunegate.store.endpoint import EndpointStatus
+from tunegate.store.exchanges import Exchange
 from tunegate.store.process import Addresses, Process
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Traffic
 
 
 def text_of(project, days_later=0, reader=None):
@@ -156,7 +157,7 @@ def test_a_visit_gets_a_fresh_page_or_if_that_is_slow_the_previous_one():
     numbers, is_quick = itertools.count(1), threading.Event()
     is_quick.set()
     page = CurrentPage(lambda: is_quick.wait() and next(numbers))
-    with patch("tunegate.report.overview.server._PATIENCE_SECONDS", 60):
+    with patch("tunegate.pages.server._PATIENCE_SECONDS", 60):
         first = page.get()
         assert page.get() == first + 1
     is_quick.clear()
@@ -176,7 +177,7 @@ def test_a_visit_during_the_first_rendering_gets_that_page():
 
     page = CurrentPage(render)
     has_begun.wait()
-    with patch("tunegate.report.overview.server.wait", lambda *_: may_end.set()):
+    with patch("tunegate.pages.server.wait", lambda *_: may_end.set()):
         assert page.get() == 1
 
 

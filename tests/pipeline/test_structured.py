@@ -114,7 +114,7 @@ def test_a_reply_has_confidences_which_the_metrics_count_by_field(served):
 
 def test_predict_writes_the_confidence(extracting):
     frame = tunegate.predict(NAME, pd.DataFrame({"prompt": [MESSAGE[0]["content"]]}), config=extracting[0].config)
-    assert list(frame.columns) == ["prompt", "answer", "confidence"]
+    assert list(frame.columns) == ["prompt", "answer", "confidence", "out_of_scope"]
     assert Booking.model_validate_json(frame.answer[0]) == RIGHT
 
 

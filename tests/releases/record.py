@@ -22,8 +22,9 @@ from stand_ins import ChatModel
 import tunegate
 from tunegate.config.loading import Config
 from tunegate.flows.launch import embedded_server
+from tunegate.store.exchanges import Exchange
 from tunegate.store.home import Home
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Traffic
 
 PIPELINES = """\
 defaults:

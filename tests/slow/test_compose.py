@@ -20,7 +20,8 @@ from servers import PATH, Prefect, free_port, started, unattended
 from tunegate.data.ingest import ingest
 from tunegate.inspection.savings import Savings
 from tunegate.registry.connection import connect
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.exchanges import Exchange
+from tunegate.store.traffic import Traffic
 
 pytestmark = pytest.mark.slow
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -112,7 +113,7 @@ def wait_until_healthy(process, check):
 def use_the_log_of_a_fallback(project):
     """Every query that a fallback adds, on a table that lacks some of its columns."""
     settings = {"endpoint__fallback": {"url": "http://127.0.0.1:9/v1", "model": "big"}, "data__redact": True}
-    with Traffic.of(project.pipeline())._transaction() as connection:
+    with Traffic.of(project.pipeline()).transaction() as connection:
         connection.exec_driver_sql("ALTER TABLE tunegate_requests_1 DROP COLUMN sampled_at, DROP COLUMN masked")
     pipeline = project.pipeline(data__source={"traffic": True}, **settings)
     traffic = Traffic.of(pipeline)
@@ -128,7 +129,7 @@ def use_the_log_of_a_fallback(project):
     records = ingest(pipeline)
     traffic.expire(0, learnt=records.traffic.learnt)
     assert (records.account.rows.dropped["sampled"], len(traffic.trials(1, [2**62], 0))) == (10, 10)
-    assert Savings.of(pipeline, None).passed_on == {"unsure": 40}
+    assert Savings.of(pipeline, None, traffic.flows(0)).passed_on == {"unsure": 40}
 
 
 def test_two_workers_with_no_shared_disk_never_promote_over_each_other(

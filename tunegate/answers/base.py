@@ -29,6 +29,16 @@ class Correction(NamedTuple):
     new_keys: tuple[str, ...] = ()
 
 
+class Input(NamedTuple):
+    """One field of a form."""
+
+    name: str
+    title: str
+    value: str | list[str]
+    kind: Literal["line", "long", "several"] = "line"
+    options: Sequence[str] = ()
+
+
 class Breakdown(NamedTuple):
     """A table in the report."""
 
@@ -230,6 +240,16 @@ class Answers(Stored):
         if is_broken_json(text):
             raise InputError("This opens like JSON, and is not valid as that.")
         return Correction(text)
+
+    def inputs(self, answer: str) -> list[Input]:
+        """The form in which a person corrects this answer."""
+        return [Input("answer", "The right answer", answer, "long")]
+
+    def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
+        """What a filled-in form gives to `correction`. Raises an InputError if it is unfit."""
+        if not (text := "".join(form.get("answer", ())).replace("\r\n", "\n").strip()):
+            raise InputError("The answer is empty.")
+        return text
 
     # Reporting
 

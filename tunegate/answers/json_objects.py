@@ -11,9 +11,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from tunegate.answers.base import Answers, Breakdown, Correction, Evidenced, FieldEvidence, FieldSummary
+from tunegate.answers.base import Answers, Breakdown, Correction, Evidenced, FieldEvidence, FieldSummary, Input
 from tunegate.answers.calibration import TEMPERED_PROBABILITY, Calibration, ScopeLimit
 from tunegate.answers.inferred_schemas import as_written, inferred, with_copies_marked
+from tunegate.answers.json_forms import inputs_of, value_of
 from tunegate.answers.json_strays import Strays
 from tunegate.answers.json_style import Style
 from tunegate.answers.renaming import Renaming
@@ -219,6 +220,14 @@ class JsonObjects(Answers):
         if fault := fault_finder(schema)(value):
             raise InputError(f"This does not fit the answers' schema: {fault}.")
         return Correction(self.style.written(text, self.json_schema), new_keys=tuple(map(dotted, new)))
+
+    def inputs(self, answer: str) -> list[Input]:
+        value = json_object(answer)
+        is_covered = not (self.takes_text or self._unknown(value, self.json_schema))
+        return (list(inputs_of(self.json_schema, value)) if is_covered else []) or super().inputs(answer)
+
+    def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
+        return super().entered(form) if "answer" in form else value_of(self.json_schema, form)
 
     def _unknown(self, value: Any, schema: Schema, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
         """The paths of the value's keys that the schema lacks."""

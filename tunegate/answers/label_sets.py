@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from tunegate.answers.base import Answers, Breakdown, Correction
+from tunegate.answers.base import Answers, Breakdown, Correction, Input
 from tunegate.answers.labels import scores_by_label, usual_spellings
 from tunegate.answers.renaming import LONGEST_LABEL, Renaming
 from tunegate.answers.spelling import as_set, as_text, label_key, listed_labels
@@ -134,6 +134,16 @@ class LabelSets(Answers):
         known = {label_key(label): label for label in self.answers}
         labels = [known.get(label_key(label), label) for label in typed]
         return Correction(as_set(labels), labels != typed, is_new_label=not set(labels) <= set(self.answers))
+
+    def inputs(self, answer: str) -> list[Input]:
+        given = list(self.members(answer))
+        return [
+            Input("label", "Labels", given, "several", sorted({*self.answers, *given})),
+            Input("label", "A new label", ""),
+        ]
+
+    def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
+        return [label.strip() for label in form.get("label", ()) if label.strip()]
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
         given = next(iter(answers.values()))

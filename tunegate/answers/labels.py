@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from tunegate.answers.base import Answers, Breakdown, Correction
+from tunegate.answers.base import Answers, Breakdown, Correction, Input
 from tunegate.answers.renaming import LONGEST_LABEL, Renaming
 from tunegate.answers.screening import AnsweredRows, TextRows, diagnose_labels
 from tunegate.answers.spelling import canonical, is_broken_json, json_object, label_key
@@ -116,6 +116,9 @@ class Labels(Answers):
         if isinstance(given, dict) and not any(map(json_object, self.answers)):
             raise InputError("The answers are labels, and this is an object. Give the label as text.")
         return Correction(text, is_new_label=True)
+
+    def inputs(self, answer: str) -> list[Input]:
+        return [Input("answer", "Another label", "", options=self.answers)]
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
         given = next(iter(answers.values()))

@@ -48,7 +48,13 @@ def audit(
             found = audit.audit(pipeline)
         if target:
             rows = (each.model_dump() | {"score": round(each.score, 3)} for each in found.suspects)
-            write_spreadsheet(target, [list(audit.Suspect.model_fields), *(list(row.values()) for row in rows)])
+            write_spreadsheet(
+                target,
+                [
+                    [name for name in audit.Suspect.model_fields if name != "chat"],
+                    *(list(row.values()) for row in rows),
+                ],
+            )
     if as_json:
         print_json(found.model_dump(mode="json"))
         return

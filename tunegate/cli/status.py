@@ -140,10 +140,10 @@ def _endpoint(endpoint: EndpointStatus | None) -> Part:
 def _takeover(pipeline: Pipeline, champion: "Version | None") -> Part:
     if not pipeline.endpoint.fallback:
         return {}, []
-    from tunegate.inspection.savings import Savings
+    from tunegate.inspection.savings import Savings, recent_flows
 
     try:
-        found = Savings.of(pipeline, champion)
+        found = Savings.of(pipeline, champion, recent_flows(pipeline))
     except Exception as error:  # the rest of the status may say why
         return {"takeover": None}, [f"Fallback: the log cannot be read. {explained(error)}"]
     lines = [found.standing, *(f"{title}: {figure} ({basis})" for title, (figure, basis) in found.figures().items())]
@@ -165,7 +165,7 @@ def _runs(pipeline: Pipeline) -> Part:
     if (now := last.progress if last else progress.Progress()).is_active:
         lines.append(f"Running: {now}")
     elif last:
-        ending = "unknown" if now.status == "idle" else now.status
+        ending = "cancelled" if last.was_cancelled else "unknown" if now.status == "idle" else now.status
         lines.append(f"Last run: {ending}, {last.at.astimezone():%Y-%m-%d %H:%M}")
         lines += [f"  {line}" for line in (last.error or "").splitlines()]
     if pipeline.schedule:

@@ -49,12 +49,15 @@ def up(
         int | None,
         typer.Option(min=0, max=65535, metavar="P", help=f"Default: {OVERVIEW_PORT}, or any if that is taken."),
     ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="H", help=f"For the pages and the endpoint. Any other than loopback needs {API_KEY}.")
+    ] = LOOPBACK,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Start the overview, both UIs, the scheduler and the endpoint on this machine, until Ctrl-C."""
 
     def on_ready(addresses: Addresses) -> None:
-        print_line(f"Overview {addresses.overview}            see how the models are doing")
+        print_line(f"Overview {addresses.overview}            see how the models are doing, review and decide")
         print_line(f"Prefect  {addresses.prefect}            start and follow runs")
         print_line(f"MLflow   {addresses.mlflow}/#/models   browse the models")
         if addresses.endpoint:
@@ -65,13 +68,14 @@ def up(
         from tunegate.flows import services
 
         file = Config(config)
+        require_guarded(host)
         if endpoint_port is None and any("endpoint" in file.written(name) for name in file.names):
             endpoint_port = ENDPOINT_PORT
         if endpoint_port is not None:
             served_names(file, [])  # refuses a file that has nothing to serve
         err.print("Starting Prefect and MLflow.", style="dim")
         ports = prefect_port, mlflow_port, endpoint_port, overview_port
-        services.up(config.expanduser(), *ports, on_ready, lambda line: print_line(_timed(line)))
+        services.up(config.expanduser(), *ports, host, on_ready, lambda line: print_line(_timed(line)))
 
 
 def endpoint(

@@ -1,7 +1,6 @@
 """The commands that show and manage versions: history, promote, close, rollback and gc."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,15 +8,15 @@ import typer
 from rich.filesize import decimal
 from rich.text import Text
 
-from tunegate import notify
 from tunegate.cli.terminal import DEFAULT_CONFIG, AsJson, ConfigFile, Name, NameOrAll, out, print_json, working
 from tunegate.config.loading import Config
 from tunegate.config.schema import Pipeline
 from tunegate.wording import capitalised, printable, versions_listed
 
 if TYPE_CHECKING:
+    from tunegate.pipeline.by_hand import Wish
     from tunegate.registry.history import Decision
-    from tunegate.registry.writer import Writer
+    from tunegate.registry.snapshot import Snapshot
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
 _COLOURS = {"promoted": "green", "rejected": "red", "passed": "yellow", "restored": "cyan", "withdrawn": "cyan"}
@@ -45,6 +44,8 @@ def history(name: Name, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
         out.print(Text.assemble((when, "dim"), _headline(decision), f" ({printable(decision.who)})"))
         reason = capitalised(decision.reason) if decision.who == GATE else decision.reason
         out.print(f"  {printable(' '.join(reason.split()))}")
+        if decision.occasion:
+            out.print(f"  {printable(' '.join(decision.occasion.split()))}")
     out.print(f"\n{now.standing()}" if decisions else now.standing())
 
 
@@ -56,14 +57,10 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Make a version the champion: approve a challenger, overrule the gate, or let free text take over."""
-    with _opened(name, config, as_json) as (pipeline, writer):
-        before = writer.now
-        decision = writer.promote(version, reason, has_fallback=bool(pipeline.endpoint.fallback))
+    pipeline, decision, now = _decided(name, config, "promote", version, reason, as_json)
     _follow_up(pipeline, decision, as_json)
-    found = before.versions[version].gate_result if version in before.versions else None
-    last = next((each for each in reversed(before.history.decisions) if each.version == version), None)
-    if found and last and last.action == "rejected" and not as_json:
-        out.print(f"  This overrules the gate, which found: {printable(found.reasons[0])}.")
+    if decision.overrules and (found := now.versions[version].gate_result) and not as_json:
+        out.print(f"  The gate had found: {printable(found.reasons[0])}.")
 
 
 def close(
@@ -74,36 +71,36 @@ def close(
     as_json: AsJson = False,
 ) -> None:
     """Decline a version that is undecided or awaits approval, so that nothing promotes it."""
-    with _opened(name, config, as_json) as (pipeline, writer):
-        decision = writer.close(version, reason)
-    notify.send(pipeline.notify, name, decision.news, decision.sentence())
+    _, decision, now = _decided(name, config, "close", version, reason, as_json)
     if as_json:
-        print_json({"champion": writer.now.champion} | _as_json(decision) | {"undecided": writer.now.undecided})
+        print_json({"champion": now.champion} | _as_json(decision) | {"undecided": now.undecided})
     else:
-        out.print(_headline(decision) + ".", writer.now.standing())
+        out.print(_headline(decision) + ".", now.standing())
 
 
 def rollback(name: Name, reason: Reason, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Restore the champion before this one. A second rollback goes further back."""
-    with _opened(name, config, as_json) as (pipeline, writer):
-        decision = writer.roll_back(reason)
+    pipeline, decision, _ = _decided(name, config, "rollback", None, reason, as_json)
     _follow_up(pipeline, decision, as_json)
     if decision.previous and not as_json:
         out.print(f"  Runs are skipped while the data and settings are those of version {decision.previous}.")
 
 
-@contextmanager
-def _opened(name: str, config: Path, as_json: bool) -> Iterator[tuple[Pipeline, "Writer"]]:
+def _decided(
+    name: str, config: Path, wish: "Wish", version: int | None, reason: str, as_json: bool
+) -> tuple[Pipeline, "Decision", "Snapshot"]:
     with working(as_json):
         pipeline = Config(config).for_use(name)
+        from tunegate.pipeline.by_hand import announce, carry_out
         from tunegate.registry.registry import Registry
 
         with Registry.of(pipeline).writing() as writer:
-            yield pipeline, writer
+            decision = carry_out(pipeline, writer, wish, version, reason)
+    announce(pipeline, decision)
+    return pipeline, decision, writer.now
 
 
 def _follow_up(pipeline: Pipeline, decision: "Decision", as_json: bool) -> None:
-    notify.send(pipeline.notify, pipeline.name, decision.news, decision.sentence())
     if not as_json:
         out.print(_headline(decision) + ".")
     with working(as_json):

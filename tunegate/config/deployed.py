@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tunegate.config.loading import Config
+from tunegate.config.loading import Config, home_of
 from tunegate.config.schema import Pipeline
 from tunegate.config.unattended import Notify
 from tunegate.config.values import switch
@@ -54,7 +54,12 @@ def pipeline(name: str, overrides: Mapping[str, Any]) -> Pipeline:
     config = unpacked()
     if "model.id" in overrides and overrides["model.id"] != config.pipeline(name).model.id:
         overrides = {**overrides, "model.revision": None, "model.trust_remote_code": False}
-    return config.pipeline(name, overrides)
+    return config.pipeline(name, overrides, given_by="The run's form")
+
+
+def state_folder() -> Path:
+    """Where a deployed run keeps its state, also if its file has a mistake."""
+    return home_of(Path(os.environ[FILE]) if os.environ.get(FILE) else unpacked().path)
 
 
 def notify_settings(name: str) -> Notify | None:

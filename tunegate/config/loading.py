@@ -55,7 +55,8 @@ class Config:
     def names(self) -> list[str]:
         return list(self._pipelines)
 
-    def pipeline(self, name: str, overrides: Mapping[str, Any] | None = None) -> Pipeline:
+    def pipeline(self, name: str, overrides: Mapping[str, Any] | None = None, given_by: str = "--set") -> Pipeline:
+        """`given_by` names the source of the overrides, in a message about one of them."""
         own: Key = ("pipelines", name)
         if name not in self._pipelines:
             hint = did_you_mean(name, self.names) or f" It has: {', '.join(self.names)}."
@@ -71,7 +72,7 @@ class Config:
 
         def where(key: Key) -> str:
             if any(key[: len(other)] == other[: len(key)] for other in overridden):
-                return "--set"
+                return given_by
             written = (root + key[:end] for end in range(len(key), 0, -1) for root in (own, ("defaults",)))
             return self._line(next((found for found in written if found in self._document.lines), own))
 

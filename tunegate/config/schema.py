@@ -91,6 +91,7 @@ class Pipeline(Settings):
     upstream: "Pipeline | None" = Field(None, description="The pipeline that `start_from` names.")
     keeps_scores: bool = Field(False, description="Whether its scored requests are training data, and never expire.")
     keeps_traffic: bool = Field(False, description="The same for its fallback's answers.")
+    occasion: str | None = Field(None, description="Who has started this run, and why, for the history.")
 
     def chain(self) -> list["Pipeline"]:
         """The upstream pipelines and then this pipeline, in the order that they run."""

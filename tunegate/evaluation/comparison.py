@@ -12,6 +12,7 @@ from tunegate.config.schema import Pipeline
 from tunegate.data.ingest import Records
 from tunegate.data.ledger import Ledger
 from tunegate.errors import explained
+from tunegate.evaluation.corrections import CorrectionScores, score_corrections
 from tunegate.evaluation.eval_set import FEWEST_ROWS_LEFT, EvalSet
 from tunegate.evaluation.evaluator import Evaluator, StoredScores
 from tunegate.evaluation.highlights import Highlights, pick_forgotten, pick_highlights
@@ -45,6 +46,7 @@ class Comparison(BaseModel):
     check_sets: dict[int, StoredScores]
     highlights: Highlights | None = None
     forgotten: Highlights | None = None
+    corrections: CorrectionScores | None = None
     base_name: str
     rolled_back_parent: str | None
     """The version whose weights the candidate continues, if that has been rolled back."""
@@ -137,6 +139,7 @@ def compare_models(
         baseline = CHAMPION if champion else BASE
         try:
             found.highlights = pick_highlights(evaluator, training_method, found.today, policy.metric, baseline)
+            found.corrections = score_corrections(evaluator, eval_plan.records, list(folders))
             if found.retained:
                 found.forgotten = pick_forgotten(evaluator, training_method, found.retained, policy.retention or 0)
         except Exception as error:  # the verdict does not depend on them

@@ -224,6 +224,7 @@ def watch(proof: Proof, times: Values, trials: Sample, thresholds: Values) -> Wa
 
 
 def _has_shifted(proof: Proof, recent: Sample) -> bool:
+    assert proof.threshold is not None
     is_answered = recent.confidences >= proof.threshold
     if (recent.differs & is_answered).sum() > _TOO_MANY_DIFFERENCES:
         return True

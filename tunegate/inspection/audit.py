@@ -1,9 +1,10 @@
 """Finds the rows whose answers are probably wrong, with models that have not been trained on them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tunegate.answers.leave_one_out import Embeddings, label_probabilities, membership_probabilities
 from tunegate.answers.spelling import as_set, as_words
@@ -16,16 +17,18 @@ from tunegate.methods import method
 from tunegate.methods.scoring import ModelSpec
 from tunegate.pipeline.baseline import embeddings_of
 from tunegate.pipeline.prepare import with_its_model
-from tunegate.records import Row, answer_of, gist, has_expected_answer, prompt_of, record_of
+from tunegate.records import Row, answer_of, gist, has_expected_answer, messages_of, prompt_of, record_of
 from tunegate.registry.pointer import mirrored_precedent
 from tunegate.store import tables
+from tunegate.store.files import Stored
+from tunegate.store.home import Home
 from tunegate.wording import counted
 
 _WRONG_SHARE = 0.05
 """The prior: the share of labels that are taken to be wrong before any row is looked at."""
 _LOWEST_SCORE = 0.05
 _MOST_ROWS, _MOST_CELLS = 200_000, 5 * 10**7
-_FEWEST_LISTED, _LISTED_SHARE = 50, 0.1
+_FEWEST_LISTED, _LISTED_SHARE, _MOST_QUEUED = 50, 0.1, 1000
 _ALL_ALIKE = "All the rows have the same answer, so there is none to compare it with."
 
 
@@ -38,6 +41,14 @@ class Suspect(BaseModel):
     """None for free text."""
     score: float
     """The chance that the label is wrong. For free text, the base model's loss a token."""
+    chat: dict[str, Any] = Field({}, exclude=True)
+    """The row's conversation, less its answer."""
+
+
+class Suspects(Stored):
+    """The last audit's likeliest suspects, for the review's queue. It is in the cache, which erasing empties."""
+
+    rows: list[tuple[Suspect, dict[str, Any]]]
 
 
 class Audit(BaseModel):
@@ -62,6 +73,8 @@ def audit(pipeline: Pipeline) -> Audit:
     else:
         found = _by_loss(pipeline, rows, notes)
     suspects = sorted(found, key=lambda suspect: -suspect.score)
+    listed = [(each, each.chat) for each in suspects[:_MOST_QUEUED]]
+    Suspects(rows=listed).write(Home.of(pipeline).suspects)
     return Audit(suspects=suspects, rows=len(rows), has_labels=has_labels, notes=notes)
 
 
@@ -125,8 +138,10 @@ def _by_loss(pipeline: Pipeline, rows: list[Row], notes: list[str]) -> Iterator[
 
 
 def _suspect(row: Row, suggested: str | None, score: float) -> Suspect:
-    prompt, answer = gist(record_of(row))
-    return Suspect(file=row["source"], line=row["line"], prompt=prompt, answer=answer, suggested=suggested, score=score)
+    prompt, answer = gist(record := record_of(row))
+    chat = {name: record[name] for name in ("tools",) if name in record} | {"messages": messages_of(record)[:-1]}
+    about = {"file": row["source"], "line": row["line"], "prompt": prompt, "answer": answer}
+    return Suspect(**about, suggested=suggested, score=score, chat=chat)
 
 
 def _too_many(records: Records, most: int) -> InputError:

@@ -54,11 +54,10 @@ class Savings(BaseModel):
     """In the currency of the prices. None without them, and if no reply has had `usage`."""
 
     @classmethod
-    def of(cls, pipeline: Pipeline, champion: Version | None) -> Self:
+    def of(cls, pipeline: Pipeline, champion: Version | None, flows: list[Flow]) -> Self:
         fallback, traffic = pipeline.endpoint.fallback, Traffic.of(pipeline)
         assert fallback
         watch = watched(pipeline, traffic, champion.number, champion.takeover.proof) if champion else Watch()
-        flows = traffic.flows(time.time() - DAYS * 86400)
         here, there = ([each for each in flows if each.is_local == is_local] for is_local in (True, False))
         passed_on = sum((Counter({str(each.route): each.requests}) for each in there), Counter[str]())
         return cls(
@@ -70,7 +69,7 @@ class Savings(BaseModel):
             requests=sum(each.requests for each in flows),
             answered_here=sum(each.requests for each in here),
             passed_on=dict(passed_on.most_common()),
-            during_outages=sum(each.requests for each in here if each.route),
+            during_outages=sum(each.requests for each in here if each.route == "outage"),
             sampled=watch.requests,
             disagreement=Share.of(watch.differing, watch.requests, watch.requests),
             seconds_here=_mean_seconds(here),
@@ -104,6 +103,10 @@ class Savings(BaseModel):
 
     def reasons(self) -> str:
         return ", ".join(f"{count:,} {_REASONS.get(route, route)}" for route, count in self.passed_on.items())
+
+
+def recent_flows(pipeline: Pipeline) -> list[Flow]:
+    return Traffic.of(pipeline).flows(time.time() - DAYS * 86400)
 
 
 def _standing(pipeline: Pipeline, champion: Version, watch: Watch) -> str:

@@ -39,11 +39,12 @@ from tunegate.registry.run import Run
 from tunegate.registry.version import ATTACHMENTS, HELD_OUT, Version, VersionFolder
 from tunegate.store import tables
 from tunegate.store.attachments import Attachments
+from tunegate.store.exchanges import Exchange
 from tunegate.store.files import atomic, remove, scratch
 from tunegate.store.home import Home
 from tunegate.store.replies import Replies
 from tunegate.store.tables import Keys
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Traffic
 from tunegate.wording import counted, excerpt, versions_listed
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from tunegate import notify
 from tunegate.config.gate import Gate
 from tunegate.config.schema import Pipeline
 from tunegate.gate.canary import CanaryResult
@@ -13,6 +12,7 @@ from tunegate.gate.statistics import compare
 from tunegate.gate.takeover import as_scores
 from tunegate.gate.verdict import Verdict
 from tunegate.outcome import Outcome, TrainingSummary
+from tunegate.pipeline.by_hand import announce
 from tunegate.pipeline.fingerprint import RunPlan
 from tunegate.pipeline.revisit import Judgement
 from tunegate.registry.history import CANARY, GATE, Action, Decision
@@ -96,7 +96,13 @@ def _record(writer: Writer, pipeline: Pipeline, plan: RunPlan, judgements: list[
         if verdict.undecided and not is_candidate:
             writer.note_gate_result(version, result)
         else:
-            writer.apply_verdict(version, result, action_for(pipeline.gate, verdict), undecided=verdict.undecided)
+            writer.apply_verdict(
+                version,
+                result,
+                action_for(pipeline.gate, verdict),
+                undecided=verdict.undecided,
+                occasion=pipeline.occasion,
+            )
     for number in writer.now.history.beyond(pipeline.gate.wait):
         if number in writer.now.undecided:
             writer.close(number, f"it is still unproven, and gate.wait keeps only {pipeline.gate.wait}", GATE)
@@ -156,5 +162,5 @@ def settle_canary(pipeline: Pipeline, champion: int, canary: int, result: Canary
             decision = writer.await_approval(canary, reason, CANARY)
         else:
             decision = writer.promote(canary, reason, CANARY)
-    notify.send(pipeline.notify, pipeline.name, decision.news, decision.sentence())
+    announce(pipeline, decision)
     return decision

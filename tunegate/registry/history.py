@@ -42,6 +42,10 @@ class Decision(Stored):
     mlflow_run_id: str | None = None
     undecided: bool = False
     """Marks a rejection that later rows may overturn."""
+    occasion: str | None = Field(None, exclude_if=lambda occasion: occasion is None)
+    """Who has started the run, and why, if a person has said so."""
+    overrules: bool = Field(False, exclude=True)
+    """Whether a person has promoted a version that the gate had not passed. `History` fills it in."""
 
     @property
     def sets_champion(self) -> bool:
@@ -71,6 +75,8 @@ class Decision(Stored):
     def headline(self) -> str:
         if self.undecided:
             return f"Left version {self.version} undecided"
+        if self.overrules:
+            return f"Overruled the gate, and promoted version {self.version}"
         words = {
             "rejected": "Rejected" if self.who == GATE else "Closed",
             "restored": f"Rolled back from version {self.previous} to" if self.previous else "Restored",
@@ -82,7 +88,7 @@ class Decision(Stored):
 
 class History:
     def __init__(self, decisions: Iterable[Decision]) -> None:
-        self.decisions = sorted(decisions, key=lambda decision: decision.sequence)
+        self.decisions: list[Decision] = []
         self.champions: list[int] = []
         """The versions that rollbacks would restore, oldest first, and then the champion if there is one."""
         self.champion: int | None = None
@@ -90,7 +96,13 @@ class History:
         """Champions that a person has gone back from, and not returned to."""
         self.statuses: dict[int, Status] = {}
         """Of each version that there is a decision about."""
-        for decision in self.decisions:
+        has_passed = set[int]()
+        for decision in sorted(decisions, key=lambda decision: decision.sequence):
+            if decision.action in ("promoted", "passed"):
+                overrules = decision.who not in (GATE, CANARY) and decision.version not in has_passed
+                decision = decision.model_copy(update={"overrules": True}) if overrules else decision
+                has_passed.add(decision.version)
+            self.decisions.append(decision)
             rolled_back = self.rolled_back
             self._follow_champions(decision)
             self._follow_statuses(decision, self.rolled_back - rolled_back)
@@ -103,6 +115,10 @@ class History:
     @property
     def next_sequence(self) -> int:
         return self.decisions[-1].sequence + 1 if self.decisions else 1
+
+    @property
+    def overruled(self) -> set[int]:
+        return {decision.version for decision in self.decisions if decision.overrules}
 
     def rollback_of(self, fingerprint: str) -> Decision | None:
         """The last decision about a rolled-back version that has this fingerprint."""

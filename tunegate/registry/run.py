@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _SEND_EVERY_SECONDS = 2
 WITHDRAWN = "This was withdrawn, since it may have quoted a row that has been erased."
 _FLOW_RUN, _OWNER = "prefect_flow_run_id", "tunegate.owner"
+_OWN_REPORT = "report-when-trained.html"
 Log = Callable[[int, Mapping[str, float]], None]
 
 
@@ -184,6 +185,13 @@ class Run:
 
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)
+
+    def replace_report(self, page: str) -> None:
+        """Show a later run's report on this run's version. This run's own stays, under another name."""
+        names = {file.path for file in self._client.list_artifacts(self.id)}
+        if "report.html" in names and _OWN_REPORT not in names:
+            self.log_text(_OWN_REPORT, self.read_text("report.html"))
+        self.log_text("report.html", page)
 
     def read_text(self, name: str) -> str:
         with scratch(self._home.tables) as folder:

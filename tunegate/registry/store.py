@@ -98,7 +98,7 @@ class Store:
         source = f"{run.info.artifact_uri}/{_MODEL}"
         flow_run_url = run.data.tags.get(tags.FLOW_RUN_URL)
         version_tags = tags.version_tags(report, digest_files(folder.path), flow_run_url)
-        description = tags.description(report, self.pages().report(run_id), flow_run_url)
+        description = tags.description(report, flow_run_url)
         return tags.parse_version(
             self._client.create_model_version(self._name, source, run_id, version_tags, description=description)
         )
@@ -111,6 +111,13 @@ class Store:
 
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._tag(version, tags.gate_result_tags(gate_result))
+
+    def note_report(self, version: Version, run_id: str) -> None:
+        """Lead the version's links to this run, which has the report on it."""
+        url = self._client.get_run(run_id).data.tags.get(tags.FLOW_RUN_URL)
+        self._tag(version, {tags.REPORT_RUN: run_id} | ({tags.FLOW_RUN_URL: url} if url else {}))
+        description = tags.with_links(version.description, self.pages().report(run_id), url)
+        self._client.update_model_version(self._name, str(version.number), description)
 
     def note_takeover(self, version: Version, **changes: Any) -> None:
         self._tag(version, tags.takeover_tags(version.takeover.model_copy(update=changes)))

@@ -18,7 +18,9 @@ ABOUT_THE_MODEL = (
     "and one with the alias `challenger` has passed the gate and awaits approval."
 )
 _FACTS, _GATE_RESULT, _ERASURE = "tunegate.facts", "tunegate.decision", "tunegate.erasure"
-_TAKEOVER = "tunegate.takeover"
+_TAKEOVER, REPORT_RUN = "tunegate.takeover", "tunegate.report"
+_NO_LINK = "The source run has the report, as report.html."
+_LINKS = re.compile(rf"\[The (report|run in Prefect)\]\(|{re.escape(_NO_LINK)}")
 _DESCRIPTION_CHARACTERS = 5000  # the width of MLflow's column
 
 
@@ -72,10 +74,7 @@ def metric_key(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name.rpartition("/")[2].replace(".py:", "."))
 
 
-def description(report: Report, report_url: str | None, flow_run_url: str | None) -> str:
-    links = [f"[The report]({report_url})" if report_url else "The source run has the report, as report.html."]
-    if flow_run_url:
-        links.append(f"[The run in Prefect]({flow_run_url})")
+def description(report: Report, flow_run_url: str | None) -> str:
     training, base = report.training, escaped(report.base.id)
     start = escaped(report.start or "") or base
     if not report.is_full_model and (report.continues or report.origin != report.foundation):
@@ -86,8 +85,22 @@ def description(report: Report, report_url: str | None, flow_run_url: str | None
         "Not judged yet.\n\n"
         f"Trained from {start} on {report.trained_on}, with {report.split['validation']:,} held "
         f"out. That took {counted(training.steps, 'step')} in {duration(training.seconds)}{kept}. "
-        f"{teacher}\n\n{' · '.join(links)}"
-    )
+        f"{teacher}\n\n{_links(None, flow_run_url)}"
+    ).strip()
+
+
+def with_links(old: str, report_url: str | None, flow_run_url: str | None) -> str:
+    """The description with the links of the run that has judged the version last."""
+    paragraphs = old.split("\n\n")
+    at = next((at for at, each in enumerate(paragraphs) if _LINKS.match(each)), None)
+    new = _links(report_url, flow_run_url) if report_url else f"{_NO_LINK} {_links(None, flow_run_url)}".strip()
+    changed = [*paragraphs, new] if at is None else [*paragraphs[:at], new, *paragraphs[at + 1 :]]
+    return text if len(text := "\n\n".join(changed)) <= _DESCRIPTION_CHARACTERS else old
+
+
+def _links(report_url: str | None, flow_run_url: str | None) -> str:
+    urls = {"The report": report_url, "The run in Prefect": flow_run_url}
+    return " · ".join(f"[{text}]({url})" for text, url in urls.items() if url)
 
 
 def with_headline(old: str, headline: str) -> str:
@@ -118,6 +131,7 @@ def parse_version(found: ModelVersion) -> Version:
         gate_result=GateResult.parse(own[_GATE_RESULT], name) if _GATE_RESULT in own else None,
         origin=own.get("origin"),
         created=datetime.fromtimestamp(found.creation_timestamp / 1000, UTC),
+        report_run=own.get(REPORT_RUN),
         flow_run_url=own.get(FLOW_RUN_URL),
         erasure=Erasure.parse(own[_ERASURE], name) if _ERASURE in own else Erasure(),
         takeover=Takeover.parse(own[_TAKEOVER], name) if _TAKEOVER in own else Takeover(),

@@ -93,6 +93,8 @@ class Version(BaseModel):
     takeover: Takeover = Takeover()
     created: datetime | None = None
     flow_run_url: str | None = None
+    report_run: str | None = None
+    """The MLflow run with its latest report. Release 0.2.0 did not note that."""
 
     @property
     def digests(self) -> list[str]:

@@ -45,7 +45,13 @@ class Writer:
         self._separate_rows()
 
     def apply_verdict(
-        self, candidate: Version, gate_result: GateResult, action: Action, *, undecided: bool = False
+        self,
+        candidate: Version,
+        gate_result: GateResult,
+        action: Action,
+        *,
+        undecided: bool = False,
+        occasion: str | None = None,
     ) -> None:
         """Act on the gate's verdict."""
         self._store.note_gate_result(candidate, gate_result)
@@ -57,6 +63,7 @@ class Writer:
             metrics=gate_result.metrics,
             mlflow_run_id=gate_result.run_id,
             undecided=undecided,
+            occasion=occasion,
         )
 
     def close(self, number: int, reason: str, who: str | None = None) -> Decision:
@@ -64,7 +71,7 @@ class Writer:
         if number not in (*self.now.undecided, self.now.challenger):
             others = f"only {versions_listed(self.now.undecided)}" if self.now.undecided else "nor is any other"
             raise InputError(f"Version {number} of {self._name} is not undecided, {others}.")
-        return self._decide("rejected", self.now.versions[number], who or this_user(), _checked(reason))
+        return self._decide("rejected", self.now.versions[number], who or this_user(), checked_reason(reason))
 
     def close_erased(self) -> None:
         """Reject the versions that may yet be promoted, and were trained on rows that have been erased since."""
@@ -74,7 +81,7 @@ class Writer:
 
     def promote(self, number: int, reason: str, who: str | None = None, *, has_fallback: bool = False) -> Decision:
         """With a fallback, this is also how a person lets free text take over, even if it is the champion already."""
-        version, reason = self._store.version(number), _checked(reason)
+        version, reason = self._store.version(number), checked_reason(reason)
         approves = has_fallback and not version.takeover.is_approved and self._writes_free_text(version)
         if number == self.now.champion and not approves:
             raise InputError(f"Version {number} is the champion already.")
@@ -96,7 +103,7 @@ class Writer:
             if set(self.now.history.champions) - {self.now.champion}:
                 state = "no longer has the files of any earlier champion"
             raise InputError(f"There is nothing to roll back to: {self._name} {state}.")
-        return self._decide("restored", self.now.versions[targets[0]], who or this_user(), _checked(reason))
+        return self._decide("restored", self.now.versions[targets[0]], who or this_user(), checked_reason(reason))
 
     def register(self, folder: VersionFolder, run_id: str) -> Version:
         version = self._store.register(folder, run_id)
@@ -105,6 +112,9 @@ class Writer:
 
     def note_gate_result(self, version: Version, gate_result: GateResult) -> None:
         self._store.note_gate_result(version, gate_result)
+
+    def note_report(self, number: int, run_id: str) -> None:
+        self._store.note_report(self._store.version(number), run_id)
 
     def note_takeover(self, number: int, **changes: Any) -> None:
         self._store.note_takeover(self._store.version(number), **changes)
@@ -198,7 +208,7 @@ class Writer:
         self._read()
         self._catch_up()
         self._mirror.champion(repair=True)
-        return decision
+        return next(each for each in self.now.history.decisions if each.sequence == decision.sequence)
 
     def _carry_out(self, decision: Decision) -> None:
         store, sentence = self._store, escaped(decision.sentence())
@@ -246,7 +256,7 @@ class Writer:
             self._journal.end_move(move)
 
 
-def _checked(reason: str) -> str:
+def checked_reason(reason: str) -> str:
     if not reason.strip() or len(reason) > _REASON_CHARACTERS:
         raise InputError(f"The reason takes a few words for the history, at most {_REASON_CHARACTERS} characters.")
     return reason.strip().encode(errors="backslashreplace").decode()

@@ -10,6 +10,7 @@ from tunegate.answers.calibration import FALSE_ALARMS, Calibration, Coverage
 from tunegate.config.methods import METHODS
 from tunegate.config.metrics import JUDGE
 from tunegate.config.schema import Pipeline
+from tunegate.evaluation.corrections import CorrectionScores
 from tunegate.evaluation.highlights import Case, Highlights
 from tunegate.gate.findings import PERCENTAGES, Finding, shown, spoken
 from tunegate.gate.judge import JudgeSummary
@@ -73,6 +74,7 @@ class ReportContent:
     proofs: dict[str, Proof]
     """By the model, if there is a fallback."""
     against_fallback: JudgeSummary | None
+    corrections: CorrectionScores | None
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: RunPlan, judgements: list[Judgement], outcome: Outcome) -> Self:
@@ -105,6 +107,7 @@ class ReportContent:
             judge=comparison.today.judge,
             search=candidate.search(),
             proofs={model: own.proof for model, own in comparison.sampled.items()},
+            corrections=comparison.corrections,
             against_fallback=comparison.against_fallback,
             others=[
                 OtherVersion(each.version.number, each.version.number in outcome.undecided, each.verdict.reasons[0])
@@ -204,6 +207,17 @@ class ReportContent:
             f"tokens, and their distance from the reference from {distance} nats a token."
         )
 
+    def about_corrections(self) -> str | None:
+        if not (found := self.corrections):
+            return None
+        of_all = counted(found.corrections, "past correction")
+        tried = of_all if found.tried == found.corrections else f"{found.tried:,} that were tried of the {of_all}"
+        before = f", and {self.baseline.lower()} gets {found.right[CHAMPION]:,}" if CHAMPION in found.right else ""
+        return (
+            f"{self.names[CANDIDATE]} gets {found.right[CANDIDATE]:,} of {tried} right{before}. "
+            "Corrections are trained on, so they are no evidence at the gate."
+        )
+
     def takeover(self) -> list[list[str]]:
         """A table, with its header, of what each version's threshold takes over."""
         rows = [
@@ -274,6 +288,11 @@ class ReportContent:
             meaning += (
                 f" The improvement's are taken at {(1 - looks.level) * 100:.4g}%, since all looks at a version "
                 f"share one error rate, and this is look {len(looks.taken)}."
+            )
+        if any("capped at" in finding.name for finding in self.verdict.findings):
+            meaning += (
+                f" The test counts no row's loss as more than {self.answers.loss_cap:g}, or a few mislabelled rows "
+                "would hide a gain on all the others. The scores are the plain losses, and so may be higher."
             )
         return meaning
 

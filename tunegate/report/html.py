@@ -1,7 +1,7 @@
 """The report as one page with SVG charts, which loads nothing and runs no script."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Self
@@ -21,8 +21,9 @@ _SMALLEST_LOSS = 1e-4
 Points = list[tuple[float, float]]
 
 
-def as_html(content: ReportContent) -> str:
-    return printable(templates().get_template("page.html").render(content=content, charts=_charts(content)))
+def as_html(content: ReportContent, links: Mapping[str, str | None]) -> str:
+    page = templates().get_template("page.html").render(content=content, charts=_charts(content), links=links)
+    return printable(page)
 
 
 @cache

@@ -28,6 +28,7 @@ def _blocks(content: ReportContent) -> Iterator[str]:
         [capitalised(content.rows_title), *content.names.values()],
         ([name, *cells] for name, cells in content.scores().items()),
     )
+    yield from filter(None, [content.about_corrections()])
     if content.others:
         others = ([f"Version {each.number}", each.status, capitalised(each.reason)] for each in content.others)
         yield table(["Also judged", "Status", "Finding"], others)

@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 def require_guarded(host: str) -> None:
     if not (api_key() or is_loopback(host)):
-        raise InputError(f'On "{host}", others could reach the endpoint.\nSet {API_KEY}, or listen on 127.0.0.1.')
+        raise InputError(f'On "{host}", others could reach it.\nSet {API_KEY}, or listen on 127.0.0.1.')
 
 
 def served_names(config: Config, asked: list[str]) -> list[str]:

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
@@ -15,8 +15,8 @@ from tunegate.serving.loaded import Loaded
 from tunegate.serving.metrics import Metrics
 from tunegate.serving.protocol import ApiError, Json, as_api_error
 from tunegate.serving.version import Reply, ServedVersion
-from tunegate.serving.wire import Wire
-from tunegate.store.traffic import Exchange, Route
+from tunegate.serving.wire import Sent, Wire
+from tunegate.store.exchanges import FALLBACK, Exchange, Route
 
 _SENDING_SECONDS = 20
 _HUNG_UP = 499  # as nginx counts it
@@ -25,7 +25,13 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Prepare = Callable[[Callable[[], list[Reply]]], Awaitable[list[Reply]]]
+T = TypeVar("T")
+
+
+class Prepare(Protocol):
+    """Runs work on the request's text, under the limits of `Intake.prepare`."""
+
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
 
 
 class _NotReadError(Exception):
@@ -82,7 +88,29 @@ class ChatResponse:
             self._metrics.count(follower.pipeline.name, self._status, seconds, self._answer, self._route)
 
     async def _respond(self) -> None:
-        await self._generate(*await self._follower.choose(self._number, self._asked.user or self._wire.id))
+        loaded, draw = await self._follower.choose(self._number, self._asked.user or self._wire.id)
+        if self._number is not None or not await self._has_sent_correction(self._follower.champion, {}):
+            await self._generate(loaded, draw)
+
+    async def _has_sent_correction(self, champion: Loaded | None, about: Json) -> bool:
+        """Send a person's correction of this conversation, if there is one."""
+        corrections, asked, version = self._follower.corrections, self._asked, champion.version if champion else None
+        if not await corrections.are_there_any():
+            return False
+        model = version.name if version else f"{self._follower.pipeline.name}@fallback"
+        if not (found := await self._prepare(lambda: corrections.find(asked.chat(), asked.output(), version, model))):
+            return False
+        self._route, answer = "corrected", {"role": "assistant", "content": found.text}
+        number = version.number if version else FALLBACK
+        await self._log(version=number, route="corrected", chat=dict(found.chat), answer=answer, **about)
+        await self._send_finished([found] * asked.n)
+        return True
+
+    async def _send_finished(self, replies: Sequence[Sent]) -> None:
+        """Send replies of which nothing has been streamed yet."""
+        for index, reply in enumerate(replies if self._asked.stream else ()):
+            await self._send_events(self._wire.step(index, reply, reply.sent))
+        await self._finish(replies)
 
     async def _generate(self, loaded: Loaded, about: Json, fallback_error: str | None = None) -> None:
         """Answer under the request's own options, and stream as the tokens come. `about` is for the log."""
@@ -106,7 +134,7 @@ class ChatResponse:
         if reply.version is (self._follower.champion and self._follower.champion.version):
             self._follower.scope.count(reply.version.number, reply.out_of_scope)
 
-    async def _finish(self, replies: list[Reply]) -> None:
+    async def _finish(self, replies: Sequence[Sent]) -> None:
         if self._asked.stream:
             await self._end_events(self._wire.ending(replies))
         else:

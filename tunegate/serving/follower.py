@@ -22,6 +22,7 @@ from tunegate.records import key
 from tunegate.registry.pointer import read_pointer
 from tunegate.registry.registry import Registry
 from tunegate.registry.version import VersionFolder
+from tunegate.serving.corrections import Corrections
 from tunegate.serving.fallback import FallbackClient
 from tunegate.serving.loaded import Loaded, LoadedVersions, in_thread
 from tunegate.serving.protocol import ApiError
@@ -58,6 +59,7 @@ class Follower:
         self.scope = ScopeWatch(self.pipeline)
         self.fallback = FallbackClient(settings) if (settings := self.pipeline.endpoint.fallback) else None
         self.takeover = TakeoverWatch(self.pipeline, self.log)
+        self.corrections = Corrections(self.pipeline, self.log)
         self._pointed: Takeover | None = None
         self.unseen_prompts = Counter[UnseenPrompt]()
 
@@ -70,7 +72,7 @@ class Follower:
             ("upkeep", self._upkeep, _UPKEEP_SECONDS),
         ]
         if self.pipeline.endpoint.log:
-            loops.append(("log", self._write_log, 0.5))
+            loops += [("log", self._write_log, 0.5), ("corrections", self.corrections.refresh, 1)]
         if self.pipeline.endpoint.canary:
             loops.append(("canary", self._try_canary, 0.25))
         if self.fallback:

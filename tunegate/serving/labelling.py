@@ -1,23 +1,26 @@
 """Writes the requests that the model was least sure of as a spreadsheet, and reads a person's corrections back."""
 
-from itertools import islice
+import json
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from tunegate.answers.base import Correction, FreeText
+from tunegate.answers.base import Answers, Correction, FreeText
 from tunegate.answers.renaming import Renaming
 from tunegate.config.data import Columns
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
 from tunegate.data.columns.paths import find
 from tunegate.data.shapes.values import as_text
+from tunegate.data.sources.traffic import form_of
 from tunegate.errors import InputError
 from tunegate.registry.pointer import mirrored_champion
 from tunegate.serving.row_files import read_rows
+from tunegate.store.exchanges import Exchange
 from tunegate.store.home import Home
+from tunegate.store.review_queue import ReviewQueue
 from tunegate.store.spreadsheet import Cell, as_typed, require_new_spreadsheet, write_spreadsheet
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Traffic
 from tunegate.wording import excerpt
 
 _HEADER = ["prompt", "answer", "correction", "confidence", "id"]
@@ -41,26 +44,21 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
     A repeated conversation is listed once, and one that has a correction is left out.
     """
     require_new_spreadsheet(target)
-    traffic = _traffic(pipeline)
-    seen = {each.conversation for each in traffic.corrected()}
-
-    def is_first(each: Exchange) -> bool:
-        is_new = (chat := each.conversation) not in seen
-        seen.add(chat)
-        is_own = each.route != "other_call" and each.problem != "unreadable"
-        return is_new and is_own and "tool_calls" not in each.answer  # a correction is text
-
-    if not (rows := list(map(_row, islice(filter(is_first, traffic.least_confident()), most)))):
+    if not (rows := list(map(_row, ReviewQueue(_traffic(pipeline)).requests("unsure", most)))):
         raise InputError(f"The log of {pipeline.name} has no request that awaits a correction.")
     write_spreadsheet(target, [_HEADER, *rows])
     return len(rows)
 
 
 def _row(exchange: Exchange) -> list[Cell]:
-    turns = [turn for turn in exchange.chat["messages"] if turn["role"] != "system"]
-    said = turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
-    shown = said if len(said) <= _CHARACTERS else f"…{said[-_CHARACTERS:]}"
-    return [shown, exchange.answer["content"], "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
+    answer = form_of(json.dumps(exchange.chat.get("options", {}))).content(exchange.answer)
+    return [exchange.said(_CHARACTERS), answer, "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
+
+
+def served_answers(pipeline: Pipeline) -> Answers:
+    """What a correction is held against: the answers of the champion on this disk."""
+    champion = mirrored_champion(Home.of(pipeline))
+    return champion.answers().renamed(Renaming(pipeline.data.rename)) if champion else FreeText()
 
 
 def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
@@ -69,8 +67,7 @@ def read_corrections(pipeline: Pipeline, source: Path) -> ReadBack:
     corrections = dict[str, Correction]()
     typed = {}
     places = {}
-    champion = mirrored_champion(home)
-    answers = champion.answers().renamed(Renaming(pipeline.data.rename)) if champion else FreeText()
+    answers = served_answers(pipeline)
     layout = {"columns": Columns(prompt="id", completion="correction"), "encoding": None}
     for place, cells in read_rows(source, pipeline.data.model_copy(update=layout), home.tables):
         try:

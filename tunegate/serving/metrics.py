@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from tunegate.serving.follower import Follower
 from tunegate.serving.version import Reply
-from tunegate.store.traffic import Route
+from tunegate.store.exchanges import Route
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _CONFIDENCES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -45,10 +45,11 @@ class Metrics:
         self._canary = gauge("canary_version", "The version that is the canary, or 0.")
 
     def count(self, pipeline: str, status: int, seconds: float, answer: Reply | None, route: Route | None) -> None:
-        self._requests.labels(pipeline, answer.version.number if answer else "fallback" if route else "", status).inc()
-        if route:
+        other = "" if not route else "correction" if route == "corrected" else "fallback"
+        self._requests.labels(pipeline, answer.version.number if answer else other, status).inc()
+        if route and route != "corrected":
             self._routes.labels(pipeline, route).inc()
-        if route and not answer and status == 200:
+        if other == "fallback" and not answer and status == 200:
             self._fallback_seconds.labels(pipeline).observe(seconds)
         if answer and answer.unseen_prompt:
             self._unseen.labels(pipeline, answer.unseen_prompt).inc()

@@ -12,9 +12,10 @@ from tunegate.config.schema import Pipeline
 from tunegate.errors import TransientError, explained
 from tunegate.personal_data import AmbiguousValueError
 from tunegate.serving.protocol import ApiError
+from tunegate.store.exchanges import Exchange
 from tunegate.store.files import is_disk_full
 from tunegate.store.tables import chunks
-from tunegate.store.traffic import Exchange, Traffic
+from tunegate.store.traffic import Traffic
 
 T = TypeVar("T")
 _WAITING_BYTES, _REMEMBERED_IDS = 2**25, 200_000

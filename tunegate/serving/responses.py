@@ -7,8 +7,7 @@ from itertools import count
 from typing import Any
 
 from tunegate.serving.protocol import ApiError, ChatRequest, Json, Parts, as_event, parse, parse_object
-from tunegate.serving.version import Reply
-from tunegate.serving.wire import Wire
+from tunegate.serving.wire import Sent, Wire
 from tunegate.wording import excerpt
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -98,15 +97,15 @@ class ResponsesWire(Wire):
         """The output so far. Only the last one may still grow."""
         self._has_begun = False
 
-    def whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[Sent]) -> Json:
         self.step(0, replies[0], replies[0].sent)
         list(self._finishing(replies[0]))
         return self._response(replies[0], is_done=True)
 
-    def step(self, index: int, reply: Reply, parts: Parts) -> bytes:
+    def step(self, index: int, reply: Sent, parts: Parts) -> bytes:
         return b"".join(self._growing(reply, parts))
 
-    def ending(self, replies: Sequence[Reply]) -> bytes:
+    def ending(self, replies: Sequence[Sent]) -> bytes:
         events = b"".join(self._finishing(replies[0]))
         response = self._response(replies[0], is_done=True)
         return events + self._event(f"response.{response['status']}", response=response)
@@ -114,7 +113,7 @@ class ResponsesWire(Wire):
     def failure(self, error: ApiError) -> bytes:
         return self._event("error", **error.body(), code=error.code, message=str(error), param=error.param)
 
-    def _growing(self, reply: Reply, parts: Parts) -> Iterator[bytes]:
+    def _growing(self, reply: Sent, parts: Parts) -> Iterator[bytes]:
         if not self._has_begun:
             self._has_begun = True
             for name in ("created", "in_progress"):
@@ -128,7 +127,7 @@ class ResponsesWire(Wire):
             self._items[-1]["arguments"] = call["function"]["arguments"]
             yield self._about_item("function_call_arguments.delta", delta=call["function"]["arguments"])
 
-    def _finishing(self, reply: Reply) -> Iterator[bytes]:
+    def _finishing(self, reply: Sent) -> Iterator[bytes]:
         if not self._items:
             yield from self._text("message", "", [])
         yield from self._close("incomplete" if reply.finish_reason == "length" else "completed")
@@ -171,13 +170,13 @@ class ResponsesWire(Wire):
     def _event(self, name: str, /, **fields: Any) -> bytes:
         return f"event: {name}\n".encode() + as_event({"type": name, "sequence_number": next(self._numbers)} | fields)
 
-    def _response(self, reply: Reply, *, is_done: bool) -> Json:
+    def _response(self, reply: Sent, *, is_done: bool) -> Json:
         asked, choice, form = self.asked, self.asked.tool_choice, self.asked.response_format
         found = {
             "id": self.id,
             "object": "response",
             "created_at": int(self.at),
-            "model": reply.version.name,
+            "model": reply.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -6,7 +6,7 @@ A sampled request goes to the fallback whatever it is, while the champion answer
 import asyncio
 import random
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -19,10 +19,10 @@ from tunegate.serving.follower import Follower, canary_draw
 from tunegate.serving.incoming import Incoming
 from tunegate.serving.loaded import Loaded
 from tunegate.serving.metrics import Metrics
-from tunegate.serving.protocol import Json, Sampling, as_api_error
+from tunegate.serving.protocol import ApiError, Json, Sampling, as_api_error
 from tunegate.serving.takeover_watch import Allowance
 from tunegate.serving.version import Reply
-from tunegate.store.traffic import FALLBACK, Route
+from tunegate.store.exchanges import FALLBACK, Route
 
 _SAMPLE_WHILE_UNPROVEN = 0.3
 """All requests go to the fallback then, so a larger sample costs nothing, and brings the first threshold sooner."""
@@ -73,6 +73,10 @@ class RoutedResponse(ChatResponse):
         allowed, share = self._allowed, self._fallback.settings.sample
         if self._asks_fallback:
             return _Plan("asked")
+        with suppress(ApiError):  # a schema that only the fallback can read
+            champion = allowed.champion if allowed and self._knows_the_call(allowed) else None
+            if self._incoming.chat and await self._has_sent_correction(champion, {"call": self._incoming.call}):
+                return None
         if random.random() < (share if allowed and allowed.takes_over else max(share, _SAMPLE_WHILE_UNPROVEN)):
             is_tried = allowed and allowed.champion.version.answers.has_confidence and self._knows_the_call(allowed)
             return _Plan("sampled", asyncio.create_task(self._try(allowed.champion)) if allowed and is_tried else None)
@@ -117,9 +121,7 @@ class RoutedResponse(ChatResponse):
     async def _deliver(self, reply: Reply, route: Route | None = None) -> None:
         self._answer, self._route, reply.unseen_prompt = reply, route, None
         await self._log_reply(reply, {"call": self._incoming.call, "route": route})
-        if self._asked.stream:
-            await self._send_events(self._wire.step(0, reply, reply.sent))
-        await self._finish([reply])
+        await self._send_finished([reply])
 
     async def _write_here(self, allowed: Allowance) -> _Plan | None:
         """Free text, which a person has let take over whole, or as a canary."""

@@ -11,7 +11,7 @@ from tunegate.gate.takeover import Takeover, Watch
 from tunegate.pipeline.takeover import tell_of_breach, watched
 from tunegate.serving.loaded import Loaded, in_thread
 from tunegate.serving.request_log import RequestLog
-from tunegate.store.traffic import FALLBACK
+from tunegate.store.exchanges import FALLBACK
 
 _READING_SECONDS, _LONGEST_PAUSE, _RETELLING_SECONDS = 10, 10, 300
 

@@ -54,13 +54,12 @@ class ServedVersion(ABC):
 
         With `may_not_fit`, a schema that lacks one of the labels is refused only if that label is the answer.
         """
-        masks = Masks.of(self.redacted, with_system_prompt(chat["messages"], self._prompt_in_rows), self._own_prompt)
-        chat = {**chat, "messages": masks.mask(chat["messages"])}
-        own_prompt = system_prompt_of(chat["messages"])
-        is_seen = self.profile.has_seen(chat)
-        chat = without_system_prompt(chat) if self._sets_aside else chat
-        # A correction is trained as it is logged, so it needs the system prompt that the training rows have.
-        chat = {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
+        asked, masks = self._masked(chat)
+        own_prompt, is_seen, chat = (
+            system_prompt_of(asked["messages"]),
+            self.profile.has_seen(asked),
+            self._with_own_prompt(asked),
+        )
         if output and fills_schemas(self.answers):
             conversion = (conversion_by_label if may_not_fit and self.answers.labels else own_conversion)(
                 self.answers, output, self.name
@@ -76,6 +75,20 @@ class ServedVersion(ABC):
             reply.unseen_prompt = "set_aside" if self._sets_aside else "used"
             reply.set_aside = own_prompt if self._sets_aside else ""
         return reply
+
+    def as_given(self, chat: Chat) -> tuple[Chat, Masks]:
+        """The conversation as the model gets it, and as it is logged."""
+        asked, masks = self._masked(chat)
+        return self._with_own_prompt(asked), masks
+
+    def _masked(self, chat: Chat) -> tuple[Chat, Masks]:
+        masks = Masks.of(self.redacted, with_system_prompt(chat["messages"], self._prompt_in_rows), self._own_prompt)
+        return {**chat, "messages": masks.mask(chat["messages"])}, masks
+
+    def _with_own_prompt(self, chat: Chat) -> Chat:
+        """A correction is trained as it is logged, so it needs the system prompt that the training rows have."""
+        chat = without_system_prompt(chat) if self._sets_aside else chat
+        return {**chat, "messages": with_system_prompt(chat["messages"], self._prompt_in_rows)}
 
     @abstractmethod
     def _reply(self, chat: Chat, options: Sampling, output: Output | None, *, ranked: bool) -> "Reply":
@@ -93,7 +106,7 @@ class ServedVersion(ABC):
 
 class Reply(ABC):
     def __init__(self, version: ServedVersion, chat: Chat) -> None:
-        self.version = version
+        self.version, self.model = version, version.name
         self.chat = chat
         """The conversation that the model is given."""
         self.unseen_prompt: UnseenPrompt | None = None

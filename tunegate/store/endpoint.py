@@ -89,6 +89,12 @@ def log_settings(pipeline: Pipeline) -> Log | None:
     return pipeline.endpoint.log or (_LogSettings.read(path).log if path.exists() else None)
 
 
+def begin_log(pipeline: Pipeline) -> None:
+    """Have runs read the log's corrections, also of a pipeline that logs no requests."""
+    if not log_settings(pipeline):
+        _LogSettings(log=Log()).write(Home.of(pipeline).log_settings)
+
+
 def remember_log_settings(pipeline: Pipeline) -> None:
     if pipeline.endpoint.log:
         _LogSettings(log=pipeline.endpoint.log).write(Home.of(pipeline).log_settings)

@@ -55,6 +55,9 @@ class Home:
     endpoint = _Location("endpoint/{name}.json")
     recent_scope = _Location("endpoint/{name}.scope.json")
     log_settings = _Location("endpoint/{name}.log.json")
+    corrected = _Location("endpoint/{name}.corrected")
+    """When its corrections last changed."""
+    suspects = _Location("cache/{name}/suspects.json")
     breach = _Location("endpoint/{name}.breach")
     """The proof whose breach people were last told of."""
     traffic = _Location("endpoint/traffic.db")

@@ -61,6 +61,8 @@ class LastRun(BaseModel):
     error: str | None
     url: str | None
     """Its page in Prefect."""
+    was_cancelled: bool = False
+    """Whether it was a person who interrupted it."""
 
 
 class _Posted(Posted):
@@ -68,15 +70,29 @@ class _Posted(Posted):
     process: Process
     error: str | None = None
     url: str | None = None
+    was_cancelled: bool = False
+
+
+_urls = dict[Home, str | None]()
+"""Of the run that this process has going, which only its first post is told."""
 
 
 def post(home: Home, status: Status, *, error: str | None = None, url: str | None = None, **figures: Any) -> Progress:
     progress = Progress(status=status, **figures)
+    url = _urls[home] = url if status == "preparing" else url or _urls.get(home)
     with suppress(OSError):  # a full disk must not end the run here
         _Posted(progress=progress, process=Process.this(), error=error and unquoted(error), url=url).write(
             home.progress
         )
     return progress
+
+
+def note_cancelled(home: Home) -> None:
+    if (last := last_run(home)) and last.progress.status == "interrupted":
+        with suppress(OSError):
+            _Posted(progress=last.progress, process=Process.this(), url=last.url, was_cancelled=True).write(
+                home.progress
+            )
 
 
 def last_run(home: Home, *, only_own: bool = False) -> LastRun | None:
@@ -92,7 +108,9 @@ def last_run(home: Home, *, only_own: bool = False) -> LastRun | None:
         return None
     if posted.progress.is_active and posted.process.has_ended():
         posted.progress.status = "interrupted"
-    return LastRun(progress=posted.progress, at=at, error=posted.error, url=posted.url)
+    return LastRun(
+        progress=posted.progress, at=at, error=posted.error, url=posted.url, was_cancelled=posted.was_cancelled
+    )
 
 
 def current(home: Home, *, only_own: bool = False) -> Progress:

@@ -9,7 +9,7 @@ from tunegate.data.formats.sheet import Row, Sheet
 from tunegate.store.endpoint import log_settings
 
 if TYPE_CHECKING:
-    from tunegate.store.traffic import Exchange
+    from tunegate.store.exchanges import Exchange
 
 
 def reads_feedback(pipeline: Pipeline) -> bool:

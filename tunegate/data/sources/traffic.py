@@ -30,7 +30,7 @@ from tunegate.store.endpoint import Learnt
 from tunegate.store.home import Home
 
 if TYPE_CHECKING:
-    from tunegate.store.traffic import Exchange
+    from tunegate.store.exchanges import Exchange
 
 _MOST_REQUESTS, _MOST_SAMPLED = 200_000, 2000
 _MOST_CALLS, _INSPECTED_ROWS = 50, 300

@@ -18,20 +18,24 @@ class Concern(NamedTuple):
     text: str
     command: str | None = None
     url: str | None = None
+    page: str | None = None
+    """The page of `tunegate up` that stands in for the command."""
 
 
-def concerns(own: Standing, others: Mapping[str, Standing], now: datetime) -> list[Concern]:
-    return [*map(Concern, own.errors), *_of_runs(own, now), *_of_versions(own, others), *_of_the_endpoint(own)]
+def concerns(own: Standing, others: Mapping[str, Standing], now: datetime, *, is_up: bool) -> list[Concern]:
+    return [*map(Concern, own.errors), *_of_runs(own, now, is_up), *_of_versions(own, others), *_of_the_endpoint(own)]
 
 
-def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
-    last = own.last_run
-    schedule = own.pipeline and own.pipeline.schedule
+def _of_runs(own: Standing, now: datetime, is_up: bool) -> Iterator[Concern]:
+    """A pause and a cancel are a person's own doing, and need none."""
+    last, deployment = own.last_run, own.deployment
+    schedule = own.pipeline.schedule if own.pipeline and not (deployment and deployment.is_paused) else None
+    remedy = (None, deployment and deployment.url) if is_up or deployment else ("tunegate up", None)
     if not last:
         if schedule and own.is_complete and now > _due_after(schedule, own.configured_at)[-1] + _GRACE:
-            yield Concern("It is scheduled, and has never run.", "tunegate up")
+            yield Concern("It is scheduled, and has never run.", *remedy)
         return
-    if last.progress.status in ("failed", "interrupted"):
+    if last.progress.status in ("failed", "interrupted") and not last.was_cancelled:
         ending = "failed" if last.progress.status == "failed" else "was interrupted"
         yield Concern(f"The last run {ending}. {excerpt(last.error or '', 400)}".strip(), url=last.url)
     elif last.error:  # its progress file is damaged
@@ -43,7 +47,7 @@ def _of_runs(own: Standing, now: datetime) -> Iterator[Concern]:
     first, second = _due_after(schedule, last.at)
     created = [each.created for each in own.registered.now.versions.values() if each.created][-10:]
     if now > second + _GRACE:
-        yield Concern(f"It is scheduled, and has not run for {span(now - last.at)}.", "tunegate up")
+        yield Concern(f"It is scheduled, and has not run for {span(now - last.at)}.", *remedy)
     elif last.progress.status == "skipped" and created:
         # A schedule may well look for new data more often than that comes.
         usual = median([(later - earlier).total_seconds() for earlier, later in pairwise(created)] or [7 * 86400])
@@ -61,7 +65,9 @@ def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Conc
     registered, name = own.registered, own.name
     if number := registered.now.challenger:
         yield Concern(
-            f"Version {number} has passed, and awaits approval.", f"tunegate promote {name} {number} --reason TEXT"
+            f"Version {number} has passed, and awaits approval.",
+            f"tunegate promote {name} {number} --reason TEXT",
+            page="decide",
         )
     lost = list(
         takewhile(
@@ -70,7 +76,7 @@ def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Conc
     )
     if len(lost) >= _REJECTIONS or (lost and not registered.champion):
         text = f"The last {len(lost)} versions were rejected." if lost[1:] else "Its last version was rejected."
-        report = registered.pages.report(registered.report_run(lost[0]))
+        report = registered.report_url(lost[0])
         yield Concern(text if registered.champion else f"{text} There is no champion.", url=report)
     if not (champion := registered.champion):
         return
@@ -83,7 +89,7 @@ def _of_versions(own: Standing, others: Mapping[str, Standing]) -> Iterator[Conc
         and champion.origin != f"models:/{upstream.name}/{now.number}"
     ):
         text = f"The champion is stale: it was not trained from version {now.number} of {upstream.name}."
-        yield Concern(text, f"tunegate run {name}")
+        yield Concern(text, f"tunegate run {name}", page="decide")
 
 
 def _of_the_endpoint(own: Standing) -> Iterator[Concern]:
@@ -93,8 +99,9 @@ def _of_the_endpoint(own: Standing) -> Iterator[Concern]:
     if endpoint and champion and endpoint.version != champion.number:
         yield Concern(f"The endpoint {endpoint.standing()}, and the champion is version {champion.number}.")
     if own.savings and own.savings.is_broken:
-        yield Concern(own.savings.standing, f"tunegate run {own.name}")
+        yield Concern(own.savings.standing, f"tunegate run {own.name}", page="decide")
     if (recent := own.recent_scope) and recent.has_risen and champion and recent.version == champion.number:
         command = f"tunegate feedback {own.name} --out to-label.xlsx"
-        yield Concern(str(recent), command if own.pipeline and own.pipeline.endpoint.log else None)
+        is_logged = own.pipeline and own.pipeline.endpoint.log
+        yield Concern(str(recent), command, page="topics") if is_logged else Concern(str(recent))
     yield from (Concern(f"The endpoint: {problem}") for problem in (endpoint.problems if endpoint else []))

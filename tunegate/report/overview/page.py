@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from tunegate.config.schema import Pipeline
 from tunegate.errors import explained
 from tunegate.registry.version import Version
 from tunegate.report.html import templates
@@ -18,17 +19,29 @@ from tunegate.wording import counted, printable, span
 _LOCAL_PREFECT = re.compile(rf"^http://{re.escape(LOOPBACK)}:\d+(?=/v2/runs/)")
 
 
+def pages_of(pipeline: Pipeline) -> dict[str, str]:
+    """The titles of the pipeline's pages under `tunegate up`, by their paths."""
+    pages = {"review": "Review", "topics": "New topics", "decide": "Decide", "try": "Try"}
+    return pages if pipeline.traits.is_chat else {"decide": "Decide"}
+
+
 class _Card(NamedTuple):
     name: str
     has_concerns: bool
     html: str
 
 
-def as_html(standings: list[Standing], now: datetime | None = None, up: Addresses | None = None) -> str:
+def as_html(
+    standings: list[Standing], now: datetime | None = None, up: Addresses | None = None, problem: str | None = None
+) -> str:
     """The pipelines that need a person come first. `up` has the addresses, if `tunegate up` serves the page."""
     page = _Page({each.name: each for each in standings}, now or datetime.now(UTC), up)
     cards = sorted(map(page.card, standings), key=lambda card: not card.has_concerns)
-    return printable(templates().get_template("overview/page.html").render(cards=cards, now=page.now, counted=counted))
+    return printable(
+        templates()
+        .get_template("overview/page.html")
+        .render(cards=cards, now=page.now, counted=counted, problem=problem)
+    )
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class _Page:
             errors = [*own.errors, f"This could not be drawn. {explained(error)}"]
             return self._drawn(Standing(own.name, own.configured_at, errors=errors))
 
+    pages_of = staticmethod(pages_of)
+
     def relative(self, time: datetime) -> str:
         return f"in {span(time - self.now)}" if time > self.now else f"{span(self.now - time)} ago"
 
@@ -53,16 +68,16 @@ class _Page:
 
         The scheme is checked because anyone who may edit a tag in MLflow can set these URLs.
         """
-        if not (url and url.startswith(("http://", "https://"))):
+        if not (url and url.startswith(("http://", "https://", "/reports/"))):
             return None
         return _LOCAL_PREFECT.sub(self.up.prefect, url) if self.up else url
 
     def report_link(self, own: Standing, version: Version) -> str | None:
         run = own.registered.report_run(version)
-        return f"{self.up.overview}/reports/{own.name}/{run}" if self.up else own.registered.pages.report(run)
+        return f"/reports/{own.name}/{run}" if self.up and run else own.registered.report_url(version)
 
     def _drawn(self, own: Standing) -> _Card:
-        found = concerns(own, self.standings, self.now)
+        found = concerns(own, self.standings, self.now, is_up=self.up is not None)
         quality = Quality.of(own.registered, own.pipeline.gate.metric if own.pipeline else "loss")
         template = templates().get_template("overview/pipeline.html")
         html = template.render(page=self, own=own, concerns=found, quality=quality, counted=counted)

@@ -33,19 +33,28 @@ class Judged(NamedTuple):
     baseline_score: float | None
     gain: Gain | None
     has_champion: bool
+    is_overruled: bool
 
     @classmethod
-    def of(cls, version: Version, status: Status, metric: str) -> Self:
+    def of(cls, version: Version, status: Status, metric: str, is_overruled: bool) -> Self:
         result = version.gate_result
         metrics = result.metrics if result else {}
         baseline = CHAMPION if CHAMPION in metrics else BASE
         ours, theirs = (metrics.get(model, {}).get(metric) for model in (CANDIDATE, baseline))
         gain = result.gains.get(metric) if result else None
-        return cls(version, status, metric, ours, theirs, gain, baseline == CHAMPION)
+        return cls(version, status, metric, ours, theirs, gain, baseline == CHAMPION, is_overruled)
 
     @property
     def spoken_status(self) -> str:
-        return _SPOKEN.get(self.status, self.status)
+        is_against = self.is_overruled and self.status == "promoted"
+        return "promoted against the gate" if is_against else _SPOKEN.get(self.status, self.status)
+
+    @property
+    def drawn_gain(self) -> Gain | None:
+        """A first champion stands at zero, since its gain over the base model would flatten all later ones."""
+        if self.has_champion:
+            return self.gain
+        return Gain(value=0, low=None, high=None, rows=0) if self.status in ("promoted", "rolled_back") else None
 
     @property
     def baseline(self) -> str:
@@ -95,15 +104,15 @@ class Quality:
 
     @classmethod
     def of(cls, registered: Registered, gate_metric: str) -> Self:
-        metric = _unit(registered, gate_metric)
+        metric, overruled = _unit(registered, gate_metric), registered.now.history.overruled
         versions = {
-            number: Judged.of(version, registered.now.status(number), metric)
+            number: Judged.of(version, registered.now.status(number), metric, number in overruled)
             for number, version in registered.now.versions.items()
         }
-        drawn = [(each, each.gain) for each in versions.values() if each.gain and each.has_champion][-_DRAWN:]
-        if not drawn:
+        drawn = [(each, gain) for each in versions.values() if (gain := each.drawn_gain)][-_DRAWN:]
+        if not (measured := [gain for each, gain in drawn if each.has_champion]):
             return cls(metric, versions, [], 0, {}, {}, {})
-        low, high = _range([gain for _, gain in drawn])
+        low, high = _range(measured)
 
         def down(value: float) -> float:
             return round(float(np.clip(100 * (high - value) / (high - low), 0, 100)), 1)
