@@ -67,6 +67,7 @@ def make_up(home: Home, versions: int, draw: random.Random) -> None:
 def up(config: Path) -> Iterator[str]:
     """Runs `tunegate up`, and yields the overview's address as soon as it is printed."""
     ports = [f"--{server}-port=0" for server in ("prefect", "mlflow", "overview")]
+    ports += ["--endpoint-port=0"] * ("endpoint" in config.read_text())
     command = [sys.executable, "-m", "tunegate", "up", "--config", config, *ports]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout

@@ -50,10 +50,10 @@ class Served:
 
 
 @contextmanager
-def endpoint(project, key=None):
+def endpoint(project, key=None, names=None):
     config, listener = Config(project.config), listen()
     served = Served(url_of(listener), key or "none")
-    followers = [Follower(config, name, served.url, served.said.append) for name in config.names]
+    followers = [Follower(config, name, served.url, served.said.append) for name in names or config.names]
     server = uvicorn.Server(uvicorn.Config(EndpointApp(followers, key).app(), log_level="error", log_config=None))
     thread = Thread(target=server.run, args=[[listener]])
     thread.start()

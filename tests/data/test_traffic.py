@@ -190,7 +190,8 @@ def test_answers_from_before_a_change_are_left_out_once_there_are_as_many_later_
 def test_the_table_of_release_0_2_0_gains_its_columns_and_keeps_its_rows(project):
     [before] = log(project, ROWS[:1], version=1, fallback=None, call=None)
     with closing(sqlite3.connect(project.home.traffic)) as database:
-        database.execute("DROP INDEX tunegate_requests_1_sampled_at")
+        for index in ("sampled_at", "doubts", "out_of_scope", "differs"):
+            database.execute(f"DROP INDEX tunegate_requests_1_{index}")
         for name in [row[1] for row in database.execute("PRAGMA table_info(tunegate_requests_1)")][16:]:
             database.execute(f"ALTER TABLE tunegate_requests_1 DROP COLUMN {name}")
     [after] = log(project, ROWS[1:2], sampled=True)

@@ -61,7 +61,7 @@ def test_a_classifier_is_trained_served_shipped_and_watched(classifying, inbox):
         with ThreadPoolExecutor(16) as clients:
             assert list(clients.map(served.say, [row["prompt"] for row in rows])) == [row["completion"] for row in rows]
             assert not inbox
-            list(clients.map(served.say, [OFF_TOPIC] * 30))
+            list(clients.map(served.say, [f"{OFF_TOPIC}, bitte"] * 30))
         wait_for(lambda: inbox and RecentScope.of(project.home).has_risen, 30)
         assert served.metric("out_of_scope_requests_total") >= 31
         assert json.loads(alone.communicate()[0]) == wanted

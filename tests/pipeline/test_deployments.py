@@ -117,7 +117,9 @@ def test_the_form_has_described_fields_and_takes_nothing_else(prefect, deploy):
     deploy()
     found = prefect.deployment()
     fields = found["parameter_openapi_schema"]["properties"]
-    assert set(fields) == set("model data_source max_examples epochs max_seconds learning_rate rank force".split())
+    assert set(fields) == set(
+        "model data_source max_examples epochs max_seconds learning_rate rank force reason".split()
+    )
     assert all(field["description"] and field["type"] != "object" for field in fields.values())
     refused = prefect.http.post(
         f"/deployments/{found['id']}/create_flow_run", json={"parameters": {"model": {"trust_remote_code": True}}}

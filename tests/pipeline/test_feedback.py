@@ -30,6 +30,7 @@ from tunegate.serving import request_log
 from tunegate.store import tables
 from tunegate.store.endpoint import remember_log_settings
 from tunegate.store.exchanges import Exchange
+from tunegate.store.review_queue import ReviewQueue
 from tunegate.store.traffic import Traffic
 
 WITH_FEEDBACK = "{source: [data, {feedback: true}], system_prompt: Name the topic.}"
@@ -357,7 +358,7 @@ def test_a_canarys_scores_outlast_their_text(project):
     [id_] = logged(project, ["old"], at=0, user="jane", champion=1, canary=2, canary_share=0.1, drawn_for=7)
     (traffic := Traffic.of(project.pipeline())).add_feedback({id_: (None, 1)})
     traffic.expire(50)
-    assert (traffic.canary_scores(1, 2), list(traffic.least_confident())) == ([(False, 0.1, 1)], [])
+    assert (traffic.canary_scores(1, 2), ReviewQueue(traffic).requests("unsure", 9)) == ([(False, 0.1, 1)], [])
     assert traffic.add_feedback({id_: ("animal", None)}) == [id_]
 
 

@@ -60,7 +60,9 @@ def test_mlflow_has_the_settings_the_curves_the_reports_and_the_champion(project
         history = client.get_metric_history(version.run_id, f"train/{curve}")
         assert sorted(point.step for point in history) == list(range(1, int(run.data.metrics["train/steps"]) + 1))
     artifacts = {found.path for found in client.list_artifacts(version.run_id)}
-    assert artifacts == {"data.md", "dropped.jsonl", "held_out", "model", "report.html", "verdict.json"}
+    assert artifacts == set(
+        "changed_answers.json data.md dropped.jsonl held_out model report.html verdict.json".split()
+    )
 
 
 def test_the_pointer_leads_to_a_folder_that_plain_peft_loads(project):

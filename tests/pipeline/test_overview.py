@@ -1,6 +1,5 @@
 """One page for all pipelines."""
 
-import html
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from unittest.mock import patch
 
 import pytest
 import tiny
+from browsing import plain
 from starlette.testclient import TestClient
 from versions import add_versions, roll_back
 
@@ -37,7 +37,7 @@ from tunegate.store.traffic import Traffic
 
 def text_of(project, days_later=0, reader=None):
     page = as_html((reader or Reader()).read(Config(project.config)), datetime.now(UTC) + timedelta(days_later, 1))
-    return " ".join(html.unescape(re.sub(r"(?s)<style.*?</style>|<[^>]+>", " ", page)).split())
+    return plain(page)
 
 
 def test_a_new_project_has_a_page_and_gets_no_registry_for_it(project):
@@ -56,7 +56,8 @@ def test_a_gain_is_drawn_against_the_champion_on_the_same_rows_with_its_interval
     worse = promoted.run(train__max_steps=1)
     [standing] = Reader().read(Config(promoted.config))
     quality, scores = Quality.of(standing.registered, "loss"), worse.metrics
-    [mark] = quality.marks  # the first version had no champion
+    first, mark = quality.marks
+    assert first.y == pytest.approx(quality.zero)  # it had no champion to gain on
     gain = mark.judged.gain
     assert gain.value == pytest.approx(scores["candidate"]["accuracy"] - scores["champion"]["accuracy"])
     assert (gain.low < gain.value < gain.high < 0, quality.zero < mark.top < mark.y < mark.bottom) == (True, True)
@@ -138,7 +139,7 @@ def test_traffic_is_counted_by_week(project):
         at = time.time() - days * 86400
         traffic.record(Exchange(id=str(number), at=at, version=1, chat={"a": 1}, answer={}, confidence=confidence))
     traffic.add_feedback({"0": ("fruit", None), "1": (None, 0.25)})
-    assert "Last 7 days 2 80% 1 0.25 of 1 The 7 before 1 50% 0 none" in text_of(project)
+    assert "Last 7 days 2 80% 1 0.25, from 1 score The 7 before 1 50% 0 none" in text_of(project)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_person_may_overrule_the_gate_and_their_words_stay_text(promoted):
     add_version(promoted, "rejected")
     assert promoted.invoke("promote", "topics", "2", "--reason", " ").exit_code == 2
     result = promoted.invoke("promote", "topics", "2", "--reason", "[red]<b>It's ![fine](x)\x1b")
-    assert "overrules the gate" in result.stdout
+    assert "Overruled the gate" in result.stdout
     assert tunegate.resolve("topics", config=promoted.config).name == "2"
     assert "[red]<b>It's ![fine](x)\\x1b" in promoted.invoke("history", "topics").stdout
     assert r"\[red\]\<b\>It's \!\[fine\](x)" in Store(promoted.home).version(2).description

@@ -148,7 +148,13 @@ def test_openais_responses(extracting, served):
         assert stream.get_final_response().output[0].parsed_arguments == RIGHT
     assert responses.create(**asked, max_output_tokens=3).incomplete_details.reason == "max_output_tokens"
     assert served.feedback(reply, answer=RIGHT.model_dump() | {"people": 5}).json()["recorded"]
-    assert [each.answer["content"] for each in Traffic.of(extracting[0].pipeline()).corrected()] == [reply.output_text]
+    traffic = Traffic.of(extracting[0].pipeline())
+    [corrected] = traffic.corrected()
+    again = served.client.chat.completions.parse(model=NAME, messages=MESSAGE, response_format=Booking)
+    narrower = served.client.chat.completions.parse(model=NAME, messages=MESSAGE, response_format=Topic)
+    traffic.withdraw_corrections(corrected.corrected_at)
+    assert (corrected.answer["content"], again.choices[0].message.parsed.people) == (reply.output_text, 5)
+    assert (narrower.corrected, narrower.choices[0].message.parsed.topic) == (True, "fruit")
 
 
 @pytest.mark.parametrize(
@@ -283,7 +289,7 @@ def test_a_label_fills_a_schema_or_a_call_that_wraps_it(promoted):
         ):
             with pytest.raises(openai.BadRequestError, match=words):
                 labels.ask(response_format=as_format(schema))
-    assert {each.answer["content"] for each in Traffic.of(promoted.pipeline()).least_confident()} == {"fruit"}
+    assert {each.answer["content"] for each in Traffic.of(promoted.pipeline()).requests()} == {"fruit"}
 
 
 def test_free_text_is_decoded_under_the_requests_schema(promoted):

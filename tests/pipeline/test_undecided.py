@@ -118,7 +118,7 @@ def test_diff_finds_what_a_relabelled_row_was_and_does_without_todays_data(promo
     assert 1 - wrong / total == pytest.approx(
         promoted.json("history")["decisions"][-1]["metrics"]["candidate"]["accuracy"]
     )
-    assert page.count('<td class="text failed">') >= wrong > 0
+    assert page.count('<td class="text failed"') >= wrong > 0
     assert '<b class="failed">wrong</b>' in page.partition("Rows that worsened most")[2]
     (promoted.root / "data/rows.csv").unlink()
     assert promoted.json("diff", "2", "1")["rows"]["added"] == 10

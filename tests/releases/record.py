@@ -11,11 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
+import bookings
 import httpx
 import surface
 import tiny
 import tiny_pictures
 import zygote
+from endpoints import endpoint
 from projects import Project
 from stand_ins import ChatModel
 
@@ -74,8 +76,41 @@ pipelines:
     gate: {confidence: 0.95}
     split: {validation: 0.3}
     endpoint: {log: true}
+  sorter:
+    method: classify
+    model: ./encoder
+    data: {source: labels.csv}
+    endpoint: {log: true}
+  tagger:
+    method: classify
+    model: ./encoder
+    data: {source: sets.jsonl}
+  booker:
+    model: ./base
+    data: {source: bookings.jsonl}
+    train: {max_steps: 20, learning_rate: 0.01, lora: {rank: 2}}
+    gate: {metric: loss}
+  router:
+    method: classify
+    model: ./encoder
+    data: {source: {traffic: true}, redact: [email]}
+    endpoint:
+      fallback: {url: TEACHER, model: big}
 """
-NAMES = ("topics", "liked", "writer", "painter", "thumbs", "rewarded", "searched", "student")
+NAMES = (
+    "topics",
+    "liked",
+    "writer",
+    "painter",
+    "thumbs",
+    "rewarded",
+    "searched",
+    "sorter",
+    "tagger",
+    "booker",
+    "student",
+    "router",
+)
 _MADE_AGAIN = ("cache", "locks", "logs", "vae", "__pycache__")
 
 
@@ -90,6 +125,15 @@ def work_on(project, teacher):
     project.write("text.txt", tiny.prose(4000))
     project.write("thumbs.jsonl", tiny.thumbs(200)[280:])
     project.write("asked.jsonl", [{"prompt": row["prompt"]} for row in tiny.pairs(200)])
+    tiny.save_encoder(project.root / "encoder")
+    tiny.write_csv(project.root / "labels.csv", tiny.pairs(160))
+    pairs = zip(tiny.pairs(160), tiny.pairs(160, seed=1), strict=True)
+    both = [
+        {"prompt": f"{a['prompt']} {b['prompt']}", "completion": sorted({a["completion"], b["completion"]})}
+        for a, b in pairs
+    ]
+    project.write("sets.jsonl", both)
+    project.write("bookings.jsonl", bookings.rows(100))
     project.write("reward.py", tiny.REWARD)
     project.write("pipelines.yaml", PIPELINES.replace("TEACHER", teacher.settings["url"]))
 
@@ -98,10 +142,11 @@ def work_on(project, teacher):
     assert project.json("promote", "2", "--reason", "To try it.")["champion"] == 2
     assert project.json("rollback", "--reason", "It was worse.")["champion"] == 1
     assert project.run(train__max_steps=50, gate__approval="manual").outcome == "challenger"
-    for name in NAMES[1:-1]:
+    for name in NAMES[1:-2]:
         outcome = tunegate.run(name, config=project.config)
         assert outcome.outcome == "promoted", (name, outcome.reasons)
     teach_a_student(project)
+    take_over(project)
     return {name: json.loads(project.invoke("history", name, "--json").stdout) for name in NAMES}
 
 
@@ -120,6 +165,14 @@ def teach_a_student(project):
     traffic.add_feedback({"first": ("fruit", None)})
     assert (first := run({"data.teacher.max_requests": 200})).outcome == "promoted", first.reasons
     assert any(run({"train.learning_rate": rate}).undecided for rate in (0.0101, 0.0099, 0.0102, 0.0098))
+
+
+def take_over(project):
+    """Leaves a fallback's answers, masked and partly sampled, and a champion with its proof."""
+    with endpoint(project, names=["router"]) as served:
+        for at, row in enumerate(tiny.pairs(700)):
+            served.ask(row["prompt"] + " ana@example.com" * (at == 0), "router")
+    assert (first := tunegate.run("router", config=project.config)).outcome == "promoted", first.reasons
 
 
 def pack(project, target):

@@ -25,8 +25,8 @@ from tunegate.store.files import digest_files, remove
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 
-WITHDRAWN = {"command init --method"}
-"""Each has its upgrade step in the changelog."""
+WITHDRAWN = {name: {"command init --method"} for name in ("0.1.0", "0.2.0")}
+"""By the release that had it. Each has its upgrade step in the changelog."""
 
 
 @pytest.fixture(
@@ -50,7 +50,9 @@ def test_this_release_is_recorded():
 
 
 def test_nothing_has_left_the_public_surface(release):
-    assert set((release / "surface.txt").read_text().splitlines()) - set(surface.lines()) == WITHDRAWN
+    assert set((release / "surface.txt").read_text().splitlines()) - set(surface.lines()) == WITHDRAWN.get(
+        release.name, set()
+    )
 
 
 def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_trained_again(release, stored):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -11,37 +10,26 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import MARKUP, browser, corrections, log
+from playwright.sync_api import expect
 from projects import STEPS, Project, wait_for
 from servers import Prefect, family, have_ended, running, unattended
+from versions import add_versions, verdicts
 
 import tunegate
 from tunegate.registry.connection import connect
 from tunegate.store import progress
 
 pytestmark = pytest.mark.slow
-_OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @contextmanager
-def up(project):
-    with unattended(project, "up", "--prefect-port", "0", "--mlflow-port", "0") as (process, said):
-        overview, prefect, mlflow = re.findall(r"http://127.0.0.1:\d+", said())
+def up(project, *options):
+    with unattended(project, "up", "--prefect-port", "0", "--mlflow-port", "0", *options) as (process, said):
+        overview, prefect, mlflow = re.findall(r"http://127.0.0.1:\d+", said())[:3]
         yield SimpleNamespace(
             overview=overview, process=process, said=said, ui=prefect, mlflow=mlflow, api=Prefect(f"{prefect}/api")
         )
-
-
-@contextmanager
-def browser():
-    with sync_playwright() as playwright:
-        assert shutil.which("chromium"), "install Chromium"
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
-        page = chromium.new_page(viewport={"width": 1280, "height": 1000})
-        page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
-        page.set_default_timeout(180_000)
-        expect.set_options(timeout=180_000)
-        yield page
 
 
 def mlflow_states(project):
@@ -216,3 +204,62 @@ def test_the_overview_fits_a_phone_follows_dark_mode_and_works_by_keyboard(proje
         page.keyboard.press("Enter")
         expect(page.get_by_role("cell", name="rejected")).to_be_visible(timeout=5000)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, quick_workers_elsewhere):
+    def fits():
+        return page.evaluate("document.documentElement.scrollWidth <= innerWidth") and page.title() != "run"
+
+    def decide(section, button, reason):
+        form = page.get_by_role("region", name=section).locator("form", has=page.get_by_role("button", name=button))
+        form.get_by_label("Reason").fill(reason)
+        form.get_by_role("button", name=button).dblclick()
+
+    project.set(endpoint="{log: true}", gate="{approval: manual}", schedule="{cron: 0 3 29 2 *}")
+    with up(project, "--endpoint-port", "0") as stack, browser() as page:
+        complaints, pages = [], f"{stack.overview}/pipelines/topics"
+        page.on("pageerror", complaints.append)
+        page.set_viewport_size({"width": 360, "height": 740})
+        page.emulate_media(color_scheme="dark")
+        deployment = stack.api.deployment()
+        page.goto(f"{pages}/decide")
+        decide("A run", "Run now", "For the first model.")
+        wait_for(lambda: "awaits approval" in httpx.get(f"{pages}/decide", timeout=60).text, pause=2)
+        [run] = [each for each in stack.api.runs() if not each["auto_scheduled"]]
+        assert stack.api.end_of(run["id"])["type"] == "COMPLETED"
+        page.goto(f"{pages}/decide")
+        expect(page.get_by_text("has started the run: For the first model.")).to_be_visible()
+        assert fits()
+        decide("Version 1", "Approve", MARKUP)
+        expect(page.get_by_role("heading", name="Version 1 is the champion")).to_be_visible()
+        assert [each["reason"] for each in project.json("history")["decisions"]][1:] == [MARKUP]
+        page.get_by_role("link", name="The report").click()
+        assert (fits(), page.evaluate("getComputedStyle(document.body).color") > "rgb(2") == (True, True)
+        page.get_by_role("link", name="Overview").click()
+
+        httpx.post(f"{stack.ui}/api/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+        wait_for(lambda: page.reload() and "paused" in page.content().lower(), pause=1)
+        assert (fits(), "Awaits approval" in page.content()) == (True, False)
+
+        for at, text in enumerate([MARKUP + "x" * 200, "a brown horse", "a ripe pear"]):
+            log(project, f"r{at}", text, confidence=0.2 + at / 10)
+        page.goto(f"{pages}/review")
+        assert (fits(), page.get_by_text(MARKUP).first.is_visible()) == (True, True)
+        for keys, left in (("j1", 2), ("y", 1), ("u", 2)):
+            page.keyboard.type(keys)
+            expect(page.get_by_role("article")).to_have_count(left)
+            page.wait_for_function("document.readyState == 'complete' && document.activeElement.matches('.card')")
+        page.keyboard.type("eother\n")
+        expect(page.get_by_role("article")).to_have_count(1)
+        assert corrections(project) == {"r1": "animal", "r0": "other"}
+
+        add_versions(project, "undecided")
+        page.goto(f"{pages}/try")
+        page.keyboard.type("tell me about this apple")
+        page.keyboard.press("Control+Enter")
+        expect(page.get_by_role("region").get_by_text("fruit")).to_have_count(2)
+        assert fits()
+        page.goto(f"{pages}/decide")
+        decide("Version 2", "Close", "It is the same.")
+        expect(page.get_by_text("No version waits")).to_be_visible()
+        assert (verdicts(project), complaints) == (["champion", "rejected"], [])

@@ -246,8 +246,8 @@ class Answers(Stored):
         return [Input("answer", "The right answer", answer, "long")]
 
     def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
-        """What a filled-in form gives to `correction`. Raises an InputError if it is unfit."""
-        if not (text := "".join(form.get("answer", ())).replace("\r\n", "\n").strip()):
+        """What a filled-in form gives to `correction`. Its field `given` has the answer that the form was made for."""
+        if not (text := "".join(form.get("answer", ())).strip()):
             raise InputError("The answer is empty.")
         return text
 

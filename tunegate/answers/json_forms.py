@@ -32,20 +32,26 @@ def inputs_of(schema: Schema, value: Any, above: tuple[str, ...] = ()) -> Iterat
             yield Input(_name(path), dotted(path), _shown(own), "long" if is_long else "line", options)
 
 
-def value_of(schema: Schema, form: Mapping[str, Sequence[str]], above: tuple[str, ...] = ()) -> dict[str, Any]:
-    """An empty field is null, or absent if the schema allows only that."""
+def value_of(
+    schema: Schema, form: Mapping[str, Sequence[str]], given: Any, above: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """A field that reads as in the `given` answer keeps its value. An empty one is null, or else absent."""
     found, required = {}, {name for branch in branches(schema) for name in branch.get("required", ())}
+    before = given if isinstance(given, dict) else {}
     for name, inner in _fields(schema).items():
-        path = (*above, name)
-        if _fields(inner):
-            is_filled = any("".join(form.get(each.name, ())).strip() for each in inputs_of(inner, None, path))
-            own = value_of(inner, form, path) if is_filled or (name in required and not takes_null(inner)) else None
-        elif _name(path) not in form:
+        path, shown = (*above, name), list(inputs_of({"properties": {name: inner}}, before, above))
+        if any(each.name not in form for each in shown):
             raise InputError("The answers' fields have changed since this page was opened. Reload it.")
+        typed = ["".join(form[each.name]).strip() for each in shown]
+        if name in before and typed == [str(each.value).strip() for each in shown]:
+            found[name] = before[name]
+            continue
+        if not _fields(inner):
+            own = _read(typed[0], inner, path, is_required=name in required)
+        elif any(typed) or (name in required and not takes_null(inner)):
+            own = value_of(inner, form, before.get(name), path)
         else:
-            own = _read(
-                "".join(form[_name(path)]).replace("\r\n", "\n").strip(), inner, path, is_required=name in required
-            )
+            own = None
         if own is not None or name in required:
             found[name] = own
     return found
@@ -54,15 +60,8 @@ def value_of(schema: Schema, form: Mapping[str, Sequence[str]], above: tuple[str
 def _read(text: str, schema: Schema, path: tuple[str, ...], *, is_required: bool) -> Any:
     types = _types(schema)
     if not text:
-        return (
-            None
-            if takes_null(schema) or not is_required
-            else []
-            if "array" in types
-            else ""
-            if "string" in types
-            else None
-        )
+        is_needed = is_required and not takes_null(schema)
+        return [] if is_needed and "array" in types else "" if is_needed and "string" in types else None
     if _is_list_of_texts(schema):
         return [line.strip() for line in text.split("\n") if line.strip()]
     if types - {"null"} != {"string"}:

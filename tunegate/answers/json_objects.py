@@ -227,7 +227,8 @@ class JsonObjects(Answers):
         return (list(inputs_of(self.json_schema, value)) if is_covered else []) or super().inputs(answer)
 
     def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
-        return super().entered(form) if "answer" in form else value_of(self.json_schema, form)
+        given = json_object("".join(form.get("given", ())))
+        return super().entered(form) if "answer" in form else value_of(self.json_schema, form, given)
 
     def _unknown(self, value: Any, schema: Schema, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
         """The paths of the value's keys that the schema lacks."""

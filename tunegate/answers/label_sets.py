@@ -138,12 +138,12 @@ class LabelSets(Answers):
     def inputs(self, answer: str) -> list[Input]:
         given = list(self.members(answer))
         return [
-            Input("label", "Labels", given, "several", sorted({*self.answers, *given})),
-            Input("label", "A new label", ""),
+            Input("answer", "Labels", given, "several", sorted({*self.answers, *given})),
+            Input("answer", "A new label", ""),
         ]
 
     def entered(self, form: Mapping[str, Sequence[str]]) -> Any:
-        return [label.strip() for label in form.get("label", ()) if label.strip()]
+        return [label.strip() for label in form.get("answer", ()) if label.strip()]
 
     def breakdowns(self, expected: Texts, answers: Mapping[str, Texts]) -> list[Breakdown]:
         given = next(iter(answers.values()))

@@ -85,7 +85,13 @@ def _rows(section: type[BaseModel], above: str, shown: set[type[BaseModel]]) -> 
 
 def _default(key: str, field: FieldInfo) -> str:
     usual = None if field.is_required() else to_jsonable_python(field.default)
-    text = "on" if isinstance(usual, dict) else "" if usual in (None, []) else f"`{dict(flattened({key: usual}))[key]}`"
+    text = (
+        ""
+        if usual in (None, [], {})
+        else "on"
+        if isinstance(usual, dict)
+        else f"`{dict(flattened({key: usual}))[key]}`"
+    )
     least = {"model": {"preset": "tiny"}, "data": {"source": "any"}}
     own_defaults = []
     for method, traits in METHODS.items():

@@ -1,6 +1,7 @@
 """Finds the rows whose answers are probably wrong, with models that have not been trained on them."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ def audit(pipeline: Pipeline) -> Audit:
     records = ingest(pipeline, precedent=mirrored_precedent(pipeline))
     if records.account.rows.kept > _MOST_ROWS:
         raise _too_many(records, _MOST_ROWS)
-    rows = sorted(tables.rows(tables.read(records.table)), key=lambda row: row["id"])  # their order has no effect
+    table = tables.read(records.table)
+    rows = sorted(tables.rows(table), key=lambda row: row["id"])  # their order has no effect
     rows = [row for row in rows if has_expected_answer(record_of(row))]
     notes: list[str] = []
     if has_labels := records.answers.has_classes or records.answers.are_sets:
@@ -73,7 +75,9 @@ def audit(pipeline: Pipeline) -> Audit:
     else:
         found = _by_loss(pipeline, rows, notes)
     suspects = sorted(found, key=lambda suspect: -suspect.score)
-    listed = [(each, each.chat) for each in suspects[:_MOST_QUEUED]]
+    # A correction never changes `data.validation_source`, whose rows have to be fixed in their file.
+    given = {(row["source"], row["line"]) for row in islice(tables.rows(table), records.given or 0)}
+    listed = [(each, each.chat) for each in suspects if (each.file, each.line) not in given][:_MOST_QUEUED]
     Suspects(rows=listed).write(Home.of(pipeline).suspects)
     return Audit(suspects=suspects, rows=len(rows), has_labels=has_labels, notes=notes)
 

@@ -1,8 +1,8 @@
 """The queue of answers that a person confirms or corrects, and how a correction is recorded and undone."""
 
-import json
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,12 +14,11 @@ from tunegate.answers.spelling import as_words
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import place
 from tunegate.data.sources.feedback import reads_feedback
-from tunegate.data.sources.traffic import form_of
 from tunegate.errors import InputError
 from tunegate.inspection.audit import Suspect
 from tunegate.pages.suspects import auditing, start_audit, suspects_of
 from tunegate.pages.visit import StaleError, Visit
-from tunegate.serving.labelling import served_answers
+from tunegate.serving.labelling import given_answer, served_answers
 from tunegate.store.endpoint import begin_log, log_settings
 from tunegate.store.exchanges import Exchange
 from tunegate.store.home import Home
@@ -65,7 +64,7 @@ def show(visit: Visit) -> Response:
         cards=cards[skipped:],
         kinds=KINDS,
         more=skipped + _OF_ONE_KIND if kind in KINDS and len(cards) == most else None,
-        recent=queue.recent_corrections(_RECENT) if queue else [],
+        recent=recent(queue, answers, _RECENT),
         is_learnt=reads_feedback(pipeline) or not log_settings(pipeline),
         auditing=auditing(pipeline),
     )
@@ -80,7 +79,7 @@ def act(visit: Visit) -> Response:
     else:
         answers = served_answers(pipeline)
         text = answers.correction(visit.field("chosen") or answers.entered(visit.form)).text
-        correct(pipeline, [visit.field("id")], text)
+        back["last"] = str(correct(pipeline, [visit.field("id")], text))
     return visit.done(**back, at=visit.number("at", 0))
 
 
@@ -88,17 +87,33 @@ def queue_of(pipeline: Pipeline) -> ReviewQueue | None:
     return ReviewQueue(Traffic.of(pipeline)) if Traffic.is_kept(pipeline) else None
 
 
-def correct(pipeline: Pipeline, ids: list[str], text: str) -> None:
-    """Record one correction of these requests. Sending it twice changes nothing, and it replaces nobody else's."""
+def recent(queue: ReviewQueue | None, answers: Answers, most: int) -> list[tuple[list[Exchange], bool]]:
+    """The latest corrections, each with whether it has a label that the champion lacks, which may be a slip."""
+
+    def is_new(text: str | None) -> bool:
+        with suppress(InputError):
+            return answers.correction(text).is_new_label
+        return False
+
+    return [(each, is_new(each[0].correction)) for each in (queue.recent_corrections(most) if queue else [])]
+
+
+def correct(pipeline: Pipeline, ids: list[str], text: str) -> float | None:
+    """Record one correction of these requests, and return its time.
+
+    Sending it twice changes nothing, and it replaces nobody else's.
+    """
     with _correcting(pipeline) as traffic:
         traffic.record(*(row for _, row in suspects_of(pipeline) if row.id in ids))
-        queue = ReviewQueue(traffic)
-        if not (found := queue.find(ids)):
+        if not (found := traffic.find(ids)):
             raise StaleError("That is no longer in the queue, so nothing was recorded.")
+        queue = ReviewQueue(traffic)
         if open_ids := [each.id for each in found if queue.is_open(each.conversation)]:
-            traffic.add_feedback(dict.fromkeys(open_ids, (text, None)))
-        elif any(each.correction != text for each in found):
+            traffic.add_feedback(dict.fromkeys(open_ids, (text, None)), now := time.time())
+            return now
+        if any(each.correction != text for each in found):
             raise StaleError("That has been corrected since this page was opened. To change it, undo that first.")
+        return found[0].corrected_at
 
 
 def undo(visit: Visit) -> None:
@@ -125,13 +140,7 @@ def _cards(pipeline: Pipeline, queue: ReviewQueue | None, answers: Answers, kind
 
 
 def _request_card(answers: Answers, kind: str, exchange: Exchange) -> Card:
-    form = form_of(json.dumps(exchange.chat.get("options", {})))
-    content = form.content(exchange.answer)
-    given = {
-        "The fallback" if exchange.fallback else f"Version {exchange.version}": form.bare(content)
-        if answers.labels
-        else content
-    }
+    given = {"The fallback" if exchange.fallback else f"Version {exchange.version}": given_answer(exchange, answers)}
     if exchange.tried_answer is not None:
         given[f"Version {exchange.tried}"] = exchange.tried_answer
     about = "" if exchange.confidence is None else f"confidence {exchange.confidence:.0%}"

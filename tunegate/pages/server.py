@@ -147,9 +147,10 @@ async def _form_of(request: Request) -> Form:
         if len(body := body + chunk) > _MOST_FORM_BYTES:
             raise HTTPException(413, f"The form has more than {_MOST_FORM_BYTES:,} bytes, which is the limit.")
     try:
-        return parse_qs(body.decode(errors="replace"), keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+        fields = parse_qs(body.decode(errors="replace"), keep_blank_values=True, max_num_fields=_MOST_FIELDS)
     except ValueError:
         raise HTTPException(413, f"The form has more than {_MOST_FIELDS:,} fields, which is the limit.") from None
+    return {name: [each.replace("\r\n", "\n") for each in values] for name, values in fields.items()}
 
 
 def _failure(request: Request | None, error: Exception) -> Response:

@@ -9,25 +9,25 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from starlette.responses import Response
 
 from tunegate.errors import InputError
-from tunegate.pages.review import correct, queue_of, undo
+from tunegate.pages.review import correct, queue_of, recent, undo
 from tunegate.pages.visit import Visit
 from tunegate.serving.labelling import served_answers
 
 _MOST_REQUESTS, _MOST_GROUPS, _FEWEST_MEMBERS, _CHARACTERS = 600, 20, 3, 300
-_FARTHEST = 0.85
-"""The mean cosine distance up to which two groups are one."""
+_FARTHEST = 0.88
+"""The mean cosine distance up to which two groups are one. Above it they mix topics, and below it they split one."""
 
 
 def show(visit: Visit) -> Response:
-    queue = queue_of(visit.pipeline)
+    queue, answers = queue_of(visit.pipeline), served_answers(visit.pipeline)
     requests = queue.requests("out_of_scope", _MOST_REQUESTS) if queue else []
     texts = [each.said(_CHARACTERS) for each in requests]
     groups = [{requests[at].id: texts[at] for at in members} for members in grouped(texts)[:_MOST_GROUPS]]
     return visit.render(
         groups=groups,
         others=len(requests) - sum(map(len, groups)),
-        labels=served_answers(visit.pipeline).labels,
-        recent=queue.recent_corrections(3) if queue else [],
+        labels=answers.labels,
+        recent=recent(queue, answers, 3),
     )
 
 
@@ -38,8 +38,8 @@ def act(visit: Visit) -> Response:
     answers, name = served_answers(visit.pipeline), visit.field("name").strip()
     if not (answers.labels and name and visit.form.get("id")):
         raise InputError("Give the topic a name, and leave at least one of its messages ticked.")
-    correct(visit.pipeline, visit.form["id"], answers.correction([name] if answers.are_sets else name).text)
-    return visit.done()
+    text = answers.correction(answers.entered({"answer": [name]})).text
+    return visit.done(last=correct(visit.pipeline, visit.form["id"], text))
 
 
 def grouped(texts: Sequence[str]) -> list[list[int]]:

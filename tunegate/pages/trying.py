@@ -92,6 +92,6 @@ def show(visit: Visit, message: str = "") -> Response:
 
 
 def act(visit: Visit) -> Response:
-    if not (message := visit.field("message").replace("\r\n", "\n").strip()):
+    if not (message := visit.field("message").strip()):
         raise InputError("The message is empty.")
     return show(visit, message)

@@ -31,7 +31,20 @@ from tunegate.data.ingest import ingest
 from tunegate.data.ledger import prompt_keys
 from tunegate.errors import InputError, TunegateError, brief, may_pass
 from tunegate.personal_data import pseudonym
-from tunegate.records import RECORDS, Record, answer_of, gist, key, normalise, opening, records_of, serialize, strings
+from tunegate.records import (
+    RECORDS,
+    Chat,
+    Record,
+    answer_of,
+    gist,
+    key,
+    masked,
+    normalise,
+    opening,
+    records_of,
+    serialize,
+    strings,
+)
 from tunegate.registry.connection import compact_embedded
 from tunegate.registry.pointer import mirrored_precedent
 from tunegate.registry.registry import Registry
@@ -73,7 +86,11 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
     is_new = bool(unchecked) or not home.erased.exists() or home.erased.read_text() != exclusion.digest
     if is_new:
         remove(home.cache)  # or the rows would not be read again
-        _erase_from_versions(registry, unchecked, _ErasedRows.find(pipeline, exclusion), withdraw_elsewhere)
+        rows = _ErasedRows.find(pipeline, exclusion)
+        if _has_erased_fixes(pipeline, rows):  # which were among the rows that stay
+            remove(home.cache)
+            rows = _ErasedRows.find(pipeline, exclusion)
+        _erase_from_versions(registry, unchecked, rows, withdraw_elsewhere)
     if requests:
         Traffic.of(pipeline).erase([each.id for each in requests])
         corrected = sum(each.correction is not None for each in requests)
@@ -113,6 +130,16 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     if doubtful.total() >= _FEW_REQUESTS:
         require_narrow(doubtful, total, "logged requests")
     return found
+
+
+def _has_erased_fixes(pipeline: Pipeline, rows: "_ErasedRows") -> bool:
+    """Erase the fixes of erased rows. A fix lacks its row's other cells, so the list itself may not match it."""
+    data, traffic = pipeline.data, Traffic.of(pipeline) if Traffic.is_kept(pipeline) else None
+    erased = {opening(masked(record, data.redact, data.system_prompt)[0]) for record in rows.records}
+    fixes = (each for each in (traffic.requests() if traffic else ()) if each.route == "audited")
+    if ids := [each.id for each in fixes if opening(Chat(messages=each.chat["messages"])) in erased]:
+        Traffic.of(pipeline).erase(ids)
+    return bool(ids)
 
 
 def _erase_from_versions(

@@ -89,20 +89,19 @@ class ChatResponse:
 
     async def _respond(self) -> None:
         loaded, draw = await self._follower.choose(self._number, self._asked.user or self._wire.id)
-        if self._number is not None or not await self._has_sent_correction(self._follower.champion, {}):
+        if self._number is not None or not await self._has_sent_correction(self._follower.champion):
             await self._generate(loaded, draw)
 
-    async def _has_sent_correction(self, champion: Loaded | None, about: Json) -> bool:
+    async def _has_sent_correction(self, champion: Loaded | None, call: int | None = None) -> bool:
         """Send a person's correction of this conversation, if there is one."""
         corrections, asked, version = self._follower.corrections, self._asked, champion.version if champion else None
         if not await corrections.are_there_any():
             return False
-        model = version.name if version else f"{self._follower.pipeline.name}@fallback"
-        if not (found := await self._prepare(lambda: corrections.find(asked.chat(), asked.output(), version, model))):
+        if not (found := await self._prepare(lambda: corrections.find(asked.chat(), asked.output(), call, version))):
             return False
         self._route, answer = "corrected", {"role": "assistant", "content": found.text}
         number = version.number if version else FALLBACK
-        await self._log(version=number, route="corrected", chat=dict(found.chat), answer=answer, **about)
+        await self._log(version=number, route="corrected", chat=found.chat, answer=answer, call=call)
         await self._send_finished([found] * asked.n)
         return True
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from tunegate.answers.base import Answers
+from tunegate.answers.label_sets import LabelSets
+from tunegate.answers.labels import Labels
 from tunegate.answers.schemas import Schema, branches, described, fault_finder, takes_null, type_of
 from tunegate.answers.spelling import dotted, json_object, parse_answer
 from tunegate.serving.protocol import ApiError, Output, Parts, tool_call
@@ -51,6 +53,23 @@ def conversion_by_label(answers: Answers, output: Output, version: str) -> Conve
         return own_conversion(answers.without(lambda label: label not in given), output, version)(text)
 
     return convert
+
+
+def converted_correction(text: str, answers: Answers, output: Output, version: str, is_same_call: bool) -> Parts:
+    """A person's answer may have a label that the version lacks.
+
+    Where answers are free text, one that is no object fills a field only in the kind of call that it was given for.
+    """
+    if answers.form and json_object(text) is not None:
+        return own_conversion(answers, output, version)(text)
+    if answers.labels:
+        own = LabelSets(answers=list(answers.members(text))) if answers.are_sets else Labels(answers=[text])
+        return own_conversion(own, output, version)(text)
+    if (value := json_object(text)) is None and is_same_call:
+        return own_conversion(Labels(answers=[text]), output, version)(text)
+    if value is None or len(output.schemas) > 1:
+        raise ApiError(400, "The correction is no answer to this schema.", "unfillable_schema", output.param)
+    return _checked(output, next(iter(output.schemas)), value)
 
 
 def checked_conversion(output: Output) -> Conversion:

@@ -3,13 +3,14 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tunegate.answers.labels import Labels
+from tunegate.answers.base import FreeText
 from tunegate.answers.renaming import Renaming
 from tunegate.config.schema import Pipeline
 from tunegate.personal_data import Masks, has_placeholder
 from tunegate.records import Chat, masked
-from tunegate.serving.conversion import own_conversion
+from tunegate.serving.conversion import converted_correction, fills_schemas
 from tunegate.serving.loaded import in_thread
 from tunegate.serving.protocol import ApiError, Json, Output, Parts
 from tunegate.serving.request_log import RequestLog
@@ -25,7 +26,7 @@ class Corrected:
     """It goes over the wire as a model's reply does."""
 
     model: str
-    chat: Chat
+    chat: Json
     text: str
     """As it is logged."""
     sent: Parts
@@ -44,11 +45,17 @@ class Corrected:
         return {"confidence": 1.0, "out_of_scope": False, "corrected": True}
 
 
+class _Known(NamedTuple):
+    text: str
+    call: int | None
+    at: float
+
+
 class Corrections:
     def __init__(self, pipeline: Pipeline, log: RequestLog) -> None:
         self._pipeline, self._log, self._turn = pipeline, log, asyncio.Lock()
         self._stamp_file = Home.of(pipeline).corrected
-        self._texts = dict[int, str]()
+        self._known = dict[int, _Known]()
         self._state: object = None
         self._stamp: bytes | None = None
 
@@ -64,29 +71,45 @@ class Corrections:
         """A correction that was made on this machine counts from the very next request."""
         if self._pipeline.endpoint.log and self._read_stamp() != self._stamp:
             await self.refresh()
-        return bool(self._texts)
+        return bool(self._known)
 
-    def find(self, chat: Chat, output: Output | None, version: ServedVersion | None, model: str) -> Corrected | None:
-        """The conversation was logged as it came, or as `version` is given it. An unfit schema finds none."""
-        data = self._pipeline.data
+    def find(
+        self, chat: Chat, output: Output | None, call: int | None, version: ServedVersion | None
+    ) -> Corrected | None:
+        """`version` is the champion, if it knows this kind of `call`. A schema that is unfit finds none.
+
+        The conversation was logged as it came, or as the champion is given it.
+        """
+        data, answers = self._pipeline.data, version.answers if version else FreeText()
+        model = version.name if version else f"{self._pipeline.name}@fallback"
         chat = Chat(messages=chat["messages"]) if output and output.is_call else chat
-        forms = [(chat, Masks((), {})), *([version.as_given(chat)] if version else [])]
-        for given, own_masks in forms:
+        found = []
+        for given, own_masks in [(chat, Masks((), {})), *([version.as_given(chat)] if version else [])]:
             logged, masks = masked(given, data.redact, data.system_prompt)
-            if (text := self._texts.get(conversation_of(logged))) is None:
-                continue
-            restored = own_masks.restore(masks.restore(text))
-            with suppress(ApiError):
-                sent = (
-                    own_conversion(Labels(answers=[restored]), output, model)(restored) if output else Parts(restored)
-                )
-                return None if data.redact and has_placeholder(restored) else Corrected(model, logged, text, sent)
-        return None
+            known = self._known.get(conversation_of(logged))
+            if known and (known.call == call or (version and None in (known.call, call))):
+                found.append((known, logged, masks, own_masks))
+        if not found:
+            return None
+        known, logged, masks, own_masks = max(found, key=lambda each: each[0].at)
+        text = own_masks.restore(masks.restore(known.text))
+        is_personal = (masks or own_masks) and not fills_schemas(answers)  # it may have been for another customer
+        if is_personal or (data.redact and has_placeholder(text)):
+            return None
+        pseudonyms = own_masks.pseudonyms() + masks.pseudonyms()
+        try:
+            sent = converted_correction(text, answers, output, model, call is not None) if output else Parts(text)
+        except ApiError:
+            return None
+        return Corrected(model, dict(logged) | ({"pseudonyms": pseudonyms} if pseudonyms else {}), known.text, sent)
 
     def _read(self) -> None:
         traffic, rename = self._log.traffic, Renaming(self._pipeline.data.rename)
         if (state := traffic.state_of_corrections()) != self._state:
-            self._texts = {each.conversation: rename(each.correction or "") for each in traffic.corrected()}
+            self._known = {
+                each.conversation: _Known(rename(each.correction or ""), each.call, each.corrected_at or 0)
+                for each in traffic.corrected()
+            }
             self._state = state
 
     def _read_stamp(self) -> bytes:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tunegate.answers.base import Answers, Correction, FreeText
 from tunegate.answers.renaming import Renaming
+from tunegate.answers.spelling import json_object
 from tunegate.config.data import Columns
 from tunegate.config.schema import Pipeline
 from tunegate.data.accounting import RowError
@@ -44,14 +45,22 @@ def export_least_confident(pipeline: Pipeline, target: Path, most: int) -> int:
     A repeated conversation is listed once, and one that has a correction is left out.
     """
     require_new_spreadsheet(target)
-    if not (rows := list(map(_row, ReviewQueue(_traffic(pipeline)).requests("unsure", most)))):
+    answers = served_answers(pipeline)
+    if not (rows := [_row(each, answers) for each in ReviewQueue(_traffic(pipeline)).requests("unsure", most)]):
         raise InputError(f"The log of {pipeline.name} has no request that awaits a correction.")
     write_spreadsheet(target, [_HEADER, *rows])
     return len(rows)
 
 
-def _row(exchange: Exchange) -> list[Cell]:
-    answer = form_of(json.dumps(exchange.chat.get("options", {}))).content(exchange.answer)
+def given_answer(exchange: Exchange, answers: Answers) -> str:
+    """The answer as a correction would state it. A schema around a label is no part of that."""
+    form = form_of(json.dumps(exchange.chat.get("options", {})))
+    is_wrapped = (answers.labels or form.wraps_a_label) and not (answers.form or any(map(json_object, answers.labels)))
+    return form.bare(form.content(exchange.answer)) if is_wrapped else form.content(exchange.answer)
+
+
+def _row(exchange: Exchange, answers: Answers) -> list[Cell]:
+    answer = given_answer(exchange, answers)
     return [exchange.said(_CHARACTERS), answer, "", exchange.confidence and round(exchange.confidence, 3), exchange.id]
 
 

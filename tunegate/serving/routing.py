@@ -75,7 +75,7 @@ class RoutedResponse(ChatResponse):
             return _Plan("asked")
         with suppress(ApiError):  # a schema that only the fallback can read
             champion = allowed.champion if allowed and self._knows_the_call(allowed) else None
-            if self._incoming.chat and await self._has_sent_correction(champion, {"call": self._incoming.call}):
+            if self._incoming.chat and await self._has_sent_correction(champion, self._incoming.call):
                 return None
         if random.random() < (share if allowed and allowed.takes_over else max(share, _SAMPLE_WHILE_UNPROVEN)):
             is_tried = allowed and allowed.champion.version.answers.has_confidence and self._knows_the_call(allowed)

@@ -34,8 +34,7 @@ class ReviewQueue:
         found = list[Exchange]()
         with closing(self._ids(doubt)) as ids:
             for some in chunks(islice(ids, max(most, _MOST_READ)), min(2 * most, 500)):
-                read = {each.id: each for each in self._traffic.select(sa.select(REQUESTS).where(COLUMN.id.in_(some)))}
-                for each in (read[id_] for id_ in some if id_ in read):
+                for each in self._traffic.find(some):
                     if self.is_open(each.conversation) and _can_be_corrected(each):
                         self._seen.add(each.conversation)
                         found.append(each)
@@ -46,20 +45,19 @@ class ReviewQueue:
     def _ids(self, doubt: Doubt) -> Generator[str]:
         """One for each conversation. The rows of release 0.2.0 do not say which they are of."""
         query = sa.select(COLUMN.id, COLUMN.conversation).where(self._traffic.own).limit(_MOST_SCANNED)
+        newest = query.order_by(COLUMN.at.desc())
         if doubt == "unsure":
-            query = query.where(COLUMN.confidence.is_not(None)).order_by(COLUMN.confidence)
+            ranked = query.where(COLUMN.confidence.is_not(None)).order_by(COLUMN.confidence)
+            queries = [ranked, newest.where(COLUMN.confidence.is_(None))]
         else:
-            query = query.where(FLAGGED[doubt]).order_by(COLUMN.at.desc())
+            queries = [newest.where(FLAGGED[doubt])]
         offered = set(self._seen)
         with self._traffic.transaction() as connection:
-            for id_, conversation in connection.execution_options(yield_per=1000).execute(query):
+            rows = (row for each in queries for row in connection.execution_options(yield_per=1000).execute(each))
+            for id_, conversation in rows:
                 if conversation is None or conversation not in offered:
                     offered.add(conversation)
                     yield id_
-
-    def find(self, ids: list[str]) -> list[Exchange]:
-        known = [id_ for id_ in ids if id_.isascii() and id_.isprintable()]
-        return list(self._traffic.select(sa.select(REQUESTS).where(COLUMN.id.in_(known))))
 
     def recent_corrections(self, most: int) -> list[list[Exchange]]:
         """Newest first, and together if they were recorded together."""

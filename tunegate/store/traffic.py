@@ -5,7 +5,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -122,23 +122,34 @@ class Traffic:
                 connection.execute(REQUESTS.insert(), list(rows.values()))
 
     def has(self, id_: str) -> bool:
-        return bool(_ID.fullmatch(id_) and list(self.select(sa.select(REQUESTS).where(COLUMN.id == id_))))
+        return bool(self.find([id_]))
 
-    def add_feedback(self, feedback: Mapping[str, tuple[str | None, float | None]]) -> list[str]:
+    def find(self, ids: Iterable[str]) -> list[Exchange]:
+        """In the order of the ids. The pipeline is compared here, or SQLite would scan its index of that."""
+        wanted = [id_ for id_ in ids if _ID.fullmatch(id_)]
+        with self.transaction() as connection:
+            rows = connection.execute(sa.select(REQUESTS).where(COLUMN.id.in_(wanted), HAS_TEXT)).all()
+        found = {row.id: Exchange.model_validate(row._asdict()) for row in rows if row.pipeline == self._home.name}
+        return [found[id_] for id_ in wanted if id_ in found]
+
+    def add_feedback(
+        self, feedback: Mapping[str, tuple[str | None, float | None]], together_at: float | None = None
+    ) -> list[str]:
         """Record a correction, a score or both for each id, over earlier ones. Returns the ids that are unknown.
 
+        Each correction is later than the one before it, unless they are given `together_at` one time.
         Raises an InputError, and records nothing, if a correction has personal data that cannot be masked.
         """
         unknown, now = [], time.time()
         with self.transaction() as connection:
-            for id_, (correction, score) in feedback.items():
+            for place, (id_, (correction, score)) in enumerate(feedback.items()):
                 values: dict[str, Any] = {}
                 if correction is not None:
                     if self._redact and _ID.fullmatch(id_):
                         chat = connection.scalar(sa.select(COLUMN.chat).where(COLUMN.id == id_)) or {"messages": []}
                         asked = [each for each in chat["messages"] if each["role"] != "system"]
                         correction = Masks.of_correction(self._redact, asked, correction).mask(correction)
-                    values |= {"correction": correction, "corrected_at": now}
+                    values |= {"correction": correction, "corrected_at": together_at or now + place * 1e-6}
                 if score is not None:  # its first time stays, which is its place in the canary's test
                     values |= {"score": score, "scored_at": sa.func.coalesce(COLUMN.scored_at, now)}
                 update = REQUESTS.update().where(self.own, HAS_TEXT, COLUMN.id == id_).values(values)
@@ -277,7 +288,7 @@ class Traffic:
         with self.transaction() as connection:
             ids = connection.scalars(due).all() if kinds else []
         for some in chunks(ids, 200):
-            exchanges = list(self.select(sa.select(REQUESTS).where(COLUMN.id.in_(some))))
+            exchanges = self.find(some)
             with self.transaction() as connection:
                 for each in exchanges:
                     before, now = json.loads(each.as_json()), self._row(each)
@@ -333,13 +344,12 @@ class Traffic:
 
     def _add_missing_columns(self) -> None:
         present = {each["name"] for each in sa.inspect(self._engine).get_columns(REQUESTS.name)}
-        if missing := [column for column in COLUMN if column.name not in present]:
-            with self._engine.begin() as connection:
-                for column in missing:
-                    definition = sa.schema.CreateColumn(column).compile(connection)
-                    connection.exec_driver_sql(f"ALTER TABLE {REQUESTS.name} ADD COLUMN {definition}")
-                for index in REQUESTS.indexes:
-                    index.create(connection, checkfirst=True)
+        with self._engine.begin() as connection:
+            for column in (each for each in COLUMN if each.name not in present):
+                definition = sa.schema.CreateColumn(column).compile(connection)
+                connection.exec_driver_sql(f"ALTER TABLE {REQUESTS.name} ADD COLUMN {definition}")
+            for index in REQUESTS.indexes:
+                index.create(connection, checkfirst=True)
 
     def select(self, query: sa.Select[Any]) -> Iterator[Exchange]:
         with self.transaction() as connection:
