@@ -66,6 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder, fallback = options.keep or Path(scratch), {"url": "http://127.0.0.1:9/v1", "model": "big"}
         settings = {"data": {"source": {"traffic": True}}, "endpoint": {"fallback": fallback}}
+        folder.mkdir(exist_ok=True)
         config = workloads.write_pipelines(folder, {NAME: settings})
         if not (folder / ".tunegate").exists():
             make_up(Home.at(folder / ".tunegate", NAME), 50, random.Random(0))

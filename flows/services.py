@@ -4,6 +4,7 @@ Nothing here imports Prefect, so they start without delay.
 """
 
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from tunegate.worker.processes import Service
 
 Say = Callable[[str], None]
 _RESTART_PAUSE_SECONDS = 5
+_EVERYWHERE = re.compile(r"//(0\.0\.0\.0|\[::\]):")
+"""The addresses that listen on every interface, and that no link can lead to."""
 
 
 def up(
@@ -42,7 +45,7 @@ def up(
         for_mlflow = stack.enter_context(listen(mlflow_port, "--mlflow-port"))
         addresses = Addresses(prefect=url_of(for_prefect), mlflow=url_of(for_mlflow))
         for_overview = stack.enter_context(_overview_listener(overview_port, host))
-        addresses.overview = url_of(for_overview)
+        addresses.overview = _EVERYWHERE.sub(f"//{socket.gethostname()}:", url_of(for_overview))
         endpoints = []
         if endpoint_port is not None:
             for_endpoint = stack.enter_context(listen(endpoint_port, "--endpoint-port", host))

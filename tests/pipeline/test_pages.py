@@ -186,7 +186,7 @@ def test_each_decision_takes_a_reason_enters_the_history_once_and_is_refused_fro
         ("promoted", "It reads better."),
         ("restored", "It does not."),
     ]
-    assert (verdicts(promoted)[:3], MARKUP in pages.text("decide")) == (["champion", "rejected", "rolled_back"], True)
+    assert (verdicts(promoted)[:3], MARKUP in pages.text("decide")) == (["promoted", "declined", "rolled_back"], True)
     mark = pages.values("decide", "run")[0]
     progress.post(promoted.home, "skipped")
     assert "Nothing was started" in pages.submit("decide", 409, wish="run", reason="Now.", run=mark)

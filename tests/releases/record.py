@@ -88,8 +88,8 @@ pipelines:
   booker:
     model: ./base
     data: {source: bookings.jsonl}
-    train: {max_steps: 20, learning_rate: 0.01, lora: {rank: 2}}
-    gate: {metric: loss}
+    train: {max_steps: 150, learning_rate: 0.01, lora: {rank: 4}}
+    split: {validation: 0.2}
   router:
     method: classify
     model: ./encoder
@@ -133,7 +133,7 @@ def work_on(project, teacher):
         for a, b in pairs
     ]
     project.write("sets.jsonl", both)
-    project.write("bookings.jsonl", bookings.rows(100))
+    project.write("bookings.jsonl", bookings.rows(200))
     project.write("reward.py", tiny.REWARD)
     project.write("pipelines.yaml", PIPELINES.replace("TEACHER", teacher.settings["url"]))
 

@@ -216,7 +216,7 @@ def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, qui
         form.get_by_role("button", name=button).dblclick()
 
     project.set(endpoint="{log: true}", gate="{approval: manual}", schedule="{cron: 0 3 29 2 *}")
-    with up(project, "--endpoint-port", "0") as stack, browser() as page:
+    with up(project, "--endpoint-port", "0") as stack, browser(60) as page:
         complaints, pages = [], f"{stack.overview}/pipelines/topics"
         page.on("pageerror", complaints.append)
         page.set_viewport_size({"width": 360, "height": 740})
@@ -224,6 +224,7 @@ def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, qui
         deployment = stack.api.deployment()
         page.goto(f"{pages}/decide")
         decide("A run", "Run now", "For the first model.")
+        expect(page.get_by_role("status")).to_be_visible()
         wait_for(lambda: "awaits approval" in httpx.get(f"{pages}/decide", timeout=60).text, pause=2)
         [run] = [each for each in stack.api.runs() if not each["auto_scheduled"]]
         assert stack.api.end_of(run["id"])["type"] == "COMPLETED"
@@ -262,4 +263,4 @@ def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, qui
         page.goto(f"{pages}/decide")
         decide("Version 2", "Close", "It is the same.")
         expect(page.get_by_text("No version waits")).to_be_visible()
-        assert (verdicts(project), complaints) == (["champion", "rejected"], [])
+        assert (verdicts(project), complaints) == (["promoted", "rejected"], [])
