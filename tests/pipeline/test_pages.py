@@ -187,6 +187,9 @@ def test_each_decision_takes_a_reason_enters_the_history_once_and_is_refused_fro
         ("restored", "It does not."),
     ]
     assert (verdicts(promoted)[:3], MARKUP in pages.text("decide")) == (["promoted", "declined", "rolled_back"], True)
+    add_versions(promoted, "rejected")
+    assert "Version 5 was rejected" in pages.text("decide")
+    assert "Version 5 is the champion" in pages.submit("decide", **form("promote", 5, "It has the new topic."))
     mark = pages.values("decide", "run")[0]
     progress.post(promoted.home, "skipped")
     assert "Nothing was started" in pages.submit("decide", 409, wish="run", reason="Now.", run=mark)

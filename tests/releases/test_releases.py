@@ -19,6 +19,7 @@ from tunegate.config import deployed
 from tunegate.config.loading import Config
 from tunegate.data.ledger import RowKeys
 from tunegate.registry.connection import connect
+from tunegate.registry.registry import Registry
 from tunegate.registry.version import VersionFolder
 from tunegate.store import tables
 from tunegate.store.files import digest_files, remove
@@ -61,7 +62,10 @@ def test_each_history_is_whole_each_champion_scores_as_it_did_and_nothing_is_tra
         assert {key: history[key] for key in then if key != "decisions"} | {"decisions": then["decisions"]} == then
         assert all(old.items() <= new.items() for old, new in zip(then["decisions"], history["decisions"], strict=True))
         for metric, value in then["decisions"][0]["metrics"]["candidate"].items():  # prompts alone have no loss
-            if (name, metric) == ("student", "accuracy"):  # it was judged on free text, and is served with its labels
+            if metric == "takeover":  # of the sampled requests, and not of the held-out rows
+                champion = Registry.of(Config(stored.config).pipeline(name)).version(1)
+                assert champion.takeover.proof.threshold is not None
+            elif (name, metric) == ("student", "accuracy"):  # 0.2.0 judged it without its labels
                 assert scored["metrics"]["candidate"][metric] >= value
             else:
                 assert scored["metrics"]["candidate"][metric] == (value and pytest.approx(value, rel=1e-3))
@@ -81,6 +85,9 @@ def test_a_stored_champion_is_fetched_served_defended_and_succeeded(stored):
         assert list(served.predict({"prompt": "green"})) == [answer]
 
 
+@pytest.mark.parametrize(
+    "release", [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.slow)], ids=["0.1.0", "0.2.0"]
+)
 def test_the_text_of_rows_leaves_the_models_that_mlflow_serves_and_the_versions_stay_whole(stored):
     def in_served_models():
         found = (stored.home.mlflow / "artifacts").glob("*/*/artifacts/model/*")

@@ -252,7 +252,7 @@ def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, qui
             page.wait_for_function("document.readyState == 'complete' && document.activeElement.matches('.card')")
         page.keyboard.type("eother\n")
         expect(page.get_by_role("article")).to_have_count(1)
-        assert corrections(project) == {"r1": "animal", "r0": "other"}
+        assert corrections(project) == {"r1": "animal", "r2": "other"}
 
         add_versions(project, "undecided")
         page.goto(f"{pages}/try")

@@ -13,7 +13,7 @@ from tunegate.errors import InputError, explained
 from tunegate.export.publish import publish_champion
 from tunegate.pages.visit import StaleError, Visit
 from tunegate.pipeline.by_hand import Wish, announce, carry_out
-from tunegate.registry.history import Decision
+from tunegate.registry.history import GATE, Decision
 from tunegate.registry.registry import Registry
 from tunegate.registry.run import Run
 from tunegate.registry.snapshot import Snapshot
@@ -35,6 +35,7 @@ _ACTIONS = {"promote": "promoted", "close": "rejected", "rollback": "restored"}
 class Waiting(NamedTuple):
     version: Version
     has_passed: bool
+    is_undecided: bool
     report_run: str | None
     changed: ChangedAnswers | None
 
@@ -42,7 +43,9 @@ class Waiting(NamedTuple):
 def show(visit: Visit) -> Response:
     home, registry = Home.of(visit.pipeline), Registry.of(visit.pipeline)
     registered = Registered(now := registry.peek())
-    numbers = [number for number in (now.challenger, *reversed(now.undecided)) if number in now.versions]
+    numbers = [
+        number for number in (now.challenger, *reversed(now.undecided), _just_rejected(now)) if number in now.versions
+    ]
     waiting = [_waiting(home, registered, now.versions[number]) for number in numbers if number]
     champion = registered.champion
     proof = champion.takeover.proof if champion and not champion.takeover.is_approved else None
@@ -108,11 +111,20 @@ def _run_mark(home: Home) -> str:
     return last.at.isoformat() if (last := progress.last_run(home)) else "none"
 
 
+def _just_rejected(now: Snapshot) -> int | None:
+    """Corrections are no evidence at the gate, so a person may want the version whose only gain they are."""
+    newest = now.versions[max(now.versions)] if now.versions else None
+    if not newest or newest.is_removed or now.status(newest.number) != "rejected":
+        return None
+    is_by_the_gate = all(each.who == GATE for each in now.history.decisions if each.version == newest.number)
+    return newest.number if is_by_the_gate else None
+
+
 def _waiting(home: Home, registered: Registered, version: Version) -> Waiting:
-    run, changed = registered.report_run(version), None
+    now, run, changed = registered.now, registered.report_run(version), None
     with suppress(Exception):  # release 0.2.0 stored none, and erasing withdraws them
         changed = ChangedAnswers.parse(Run(home, run).read_text(CHANGED_ANSWERS), CHANGED_ANSWERS) if run else None
-    return Waiting(version, version.number == registered.now.challenger, run, changed)
+    return Waiting(version, version.number == now.challenger, version.number in now.undecided, run, changed)
 
 
 def _follow_up(pipeline: Pipeline, decision: Decision) -> None:
