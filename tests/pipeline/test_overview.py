@@ -95,6 +95,18 @@ def test_what_needs_a_person_is_named_and_a_reader_follows_each_change(promoted)
     assert not re.search("<script|javascript:", as_html(reader.read(Config(promoted.config))))
 
 
+def test_an_approval_and_a_cancel_need_no_person_afterwards(promoted):
+    add_versions(promoted, "passed passed")
+    progress.post(promoted.home, "challenger")
+    assert re.findall(r"Version (\d) has passed, and awaits", text_of(promoted)) == ["3"]
+    promoted.json("promote", "3", "--reason", "Approved.")
+    assert "awaits approval" not in text_of(promoted).lower()
+    progress.post(promoted.home, "interrupted")
+    assert "The last run was interrupted" in text_of(promoted)
+    progress.note_cancelled(promoted.home)
+    assert re.search("Nothing needs a person.*Last run Cancelled", text_of(promoted))
+
+
 def test_a_schedule_that_does_not_run_and_data_that_does_not_grow_are_noticed(promoted):
     promoted.set(schedule="{interval: 1w}")
     assert "Nothing needs a person" in text_of(promoted, 6)

@@ -8,6 +8,9 @@ from versions import add_version, pointed, verdicts
 
 from tunegate import InputError
 from tunegate.pipeline import revisit
+from tunegate.registry.registry import Registry
+from tunegate.registry.run import Run
+from tunegate.report.overview.standing import Registered
 
 WEAK = {"train__max_steps": 1}
 
@@ -50,6 +53,9 @@ def test_later_rows_promote_an_undecided_version_and_diff_shows_what_it_has_lear
     assert (verdicts(waiting), pointed(waiting), outcome.path.name) == (["promoted"] * 2 + ["rejected"] * 2, 2, "2")
     assert re.search(r"(?s)version 2</title>.*this is look 2.*Version 4</td>", waiting.home.report.read_text())
     assert waiting.json("status")["metrics"] == outcome.metrics["candidate"]
+    registered = Registered(Registry.of(waiting.pipeline()).peek())
+    runs = {registered.report_run(registered.champion), registered.champion.run_id}
+    assert ["Promoted version 2" in Run(waiting.home, run).read_text("report.html") for run in runs] == [True, True]
     assert re.search(r"loss 0\.\d+, accuracy \d+%", waiting.invoke("status", "topics").stdout)
     assert waiting.run(**WEAK).outcome == "skipped"
 

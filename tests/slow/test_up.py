@@ -263,4 +263,9 @@ def test_a_person_runs_the_loop_by_keyboard_on_a_narrow_dark_screen(project, qui
         page.goto(f"{pages}/decide")
         decide("Version 2", "Close", "It is the same.")
         expect(page.get_by_text("No version waits")).to_be_visible()
-        assert (verdicts(project), complaints) == (["promoted", "rejected"], [])
+        assert (verdicts(project), complaints) == (["promoted", "declined"], [])
+
+        httpx.post(f"{stack.ui}/api/deployments/{deployment['id']}/resume_deployment").raise_for_status()
+        message = stack.api.end_of(stack.api.start(epochs=-1))["message"]
+        assert ("form" in message, "--set" in message) == (True, False), message
+        wait_for(lambda: "The last run failed" in httpx.get(stack.overview, timeout=60).text, 60, pause=1)
