@@ -38,6 +38,7 @@ from tunegate.tasks.finish import publish
 from tunegate.wording import counted, printable, unquoted
 from tunegate.worker.processes import end_with_runner
 
+Remark = Annotated[str, Field(max_length=1000)]
 Blank = SkipJsonSchema[None]  # a plain None would have the form offer a choice of types
 Reason = Annotated[str, Field(description="Why. It is kept in the history.", min_length=1)]
 
@@ -80,7 +81,7 @@ def finetune(
     learning_rate: Annotated[float | Blank, Field(description="The peak rate, as in 0.0005.")] = None,
     rank: Annotated[int | Blank, Field(description="The LoRA rank, which sets the adapter's size.")] = None,
     force: Annotated[bool, Field(description="Train even if nothing has changed.")] = False,
-    reason: Annotated[str | Blank, Field(description="Why it is run. The history keeps it.", max_length=1000)] = None,
+    reason: Annotated[Remark | Blank, Field(description="Why it is run. The history keeps it.")] = None,
 ) -> State[Any]:
     """Train a candidate, judge it, and promote it if it is better. An empty field is as in pipelines.yaml."""
     form = {

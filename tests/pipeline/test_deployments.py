@@ -13,6 +13,7 @@ from servers import Prefect
 from tunegate import InputError
 from tunegate.config import deployed
 from tunegate.flows import recovery
+from tunegate.flows.deployed import finetune
 from tunegate.flows.launch import reporting_to
 from tunegate.registry.connection import connect
 from tunegate.registry.run import Owner, Run
@@ -121,6 +122,8 @@ def test_the_form_has_described_fields_and_takes_nothing_else(prefect, deploy):
         "model data_source max_examples epochs max_seconds learning_rate rank force reason".split()
     )
     assert all(field["description"] and field["type"] != "object" for field in fields.values())
+    empty = dict.fromkeys(fields) | {"force": False}
+    assert finetune.validate_parameters(empty) == empty  # as a scheduled run has it
     refused = prefect.http.post(
         f"/deployments/{found['id']}/create_flow_run", json={"parameters": {"model": {"trust_remote_code": True}}}
     )
