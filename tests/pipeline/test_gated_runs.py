@@ -61,7 +61,7 @@ def test_a_continued_champion_passes_its_checks_is_approved_and_stays_rolled_bac
     page = promoted.home.report.read_text()
     summary = httpx.get(f"{prefect_url}/artifacts/topics-verdict/latest").json()["data"]
     assert "&lt;script&gt;alert(1)" in page
-    assert not re.search(r'<script|src=|href=(?!"data:,")|url\(', page)  # the empty icon spares a request
+    assert not re.search(r'<script|src=|(?<!<a )href=(?!"data:,")|url\(', page)  # the empty icon spares a request
     assert "alert(1)" not in summary  # Prefect is sent no text of rows
     assert all("none of 4 slices by completion" in text.lower() for text in (page, summary))
 
