@@ -52,7 +52,7 @@ def test_it_serves_without_mlflow_catches_up_keeps_feedback_through_a_kill_and_d
         project.run()
         add_version(project, "rejected", change=rambling)
     with endpoint_command(project) as (served, process):
-        assert served.feedback(reply := served.ask(), answer="animal").is_success
+        assert served.feedback(reply := served.ask("a bat, the one that flies"), answer="animal").is_success
         assert reply.model == "topics@1"
         assert "MLflow cannot be read" in project.home.endpoint.read_text()
         with mlflow_command(server, folder, port):
