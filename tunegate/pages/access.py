@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tunegate.registry.history import this_user
-from tunegate.serving.access import API_KEY, api_key, is_loopback
+from tunegate.serving.access import API_KEY, api_key, bearer_token, is_loopback
 from tunegate.wording import excerpt, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'self'"
@@ -72,9 +72,10 @@ def _is_from_another_site(request: Request) -> bool:
 
 def _credentials(request: Request) -> tuple[bytes, bytes]:
     """The name and the key."""
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    authorization = request.headers.get("authorization", "")
+    scheme, _, given = authorization.partition(" ")
     with suppress(binascii.Error, ValueError):
         if scheme.lower() == "basic":
             name, _, key = base64.b64decode(given).partition(b":")
             return name, key
-    return b"", given.encode("latin-1") if scheme.lower() == "bearer" else b""
+    return b"", bearer_token(authorization)

@@ -87,7 +87,8 @@ def erase(pipeline: Pipeline, withdraw_elsewhere: Callable[[IsErased], None]) ->
     if is_new:
         remove(home.cache)  # or the rows would not be read again
         rows = _ErasedRows.find(pipeline, exclusion)
-        if _has_erased_fixes(pipeline, rows):  # which were among the rows that stay
+        if fixes := _erased_fixes(pipeline, rows):  # which were among the rows that stay
+            Traffic.of(pipeline).erase(fixes)
             remove(home.cache)
             rows = _ErasedRows.find(pipeline, exclusion)
         _erase_from_versions(registry, unchecked, rows, withdraw_elsewhere)
@@ -114,14 +115,14 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     One person may well have sent most of a few requests, or most of all under their own `user` or address.
     """
     personal = {place for text, place in exclusion.entries if _SURELY_AN_ID.search(text)}
-    masked = {pseudonym(text): place for text, place in exclusion.entries}
+    pseudonyms = {pseudonym(text): place for text, place in exclusion.entries}
     found = []
     total = 0
     doubtful = Counter[str]()
     for each in Traffic.of(pipeline).requests() if Traffic.is_kept(pipeline) else ():
         total += 1
-        if hashes := masked.keys() & {each.user, *each.chat.get("pseudonyms", ())}:
-            exclusion.found.update(masked[own] for own in hashes)
+        if hashes := pseudonyms.keys() & {each.user, *each.chat.get("pseudonyms", ())}:
+            exclusion.found.update(pseudonyms[own] for own in hashes)
             found.append(each)
         elif entry := exclusion.find(each.texts()):
             found.append(each)
@@ -132,14 +133,11 @@ def _erased_requests(pipeline: Pipeline, exclusion: Exclusion) -> list[Exchange]
     return found
 
 
-def _has_erased_fixes(pipeline: Pipeline, rows: "_ErasedRows") -> bool:
-    """Erase the fixes of erased rows. A fix lacks its row's other cells, so the list itself may not match it."""
-    data, traffic = pipeline.data, Traffic.of(pipeline) if Traffic.is_kept(pipeline) else None
-    erased = {opening(masked(record, data.redact, data.system_prompt)[0]) for record in rows.records}
-    fixes = (each for each in (traffic.requests() if traffic else ()) if each.route == "audited")
-    if ids := [each.id for each in fixes if opening(Chat(messages=each.chat["messages"])) in erased]:
-        Traffic.of(pipeline).erase(ids)
-    return bool(ids)
+def _erased_fixes(pipeline: Pipeline, rows: "_ErasedRows") -> list[str]:
+    """The ids of the fixes of erased rows. A fix lacks its row's other cells, so the list itself may not match it."""
+    fixes = Traffic.of(pipeline).fixes() if Traffic.is_kept(pipeline) else ()
+    erased = {opening(masked(record, pipeline.data.redact, pipeline.data.system_prompt)[0]) for record in rows.records}
+    return [each.id for each in fixes if opening(Chat(messages=each.chat["messages"])) in erased]
 
 
 def _erase_from_versions(

@@ -32,3 +32,9 @@ def served_names(config: Config, asked: list[str]) -> list[str]:
     if others and (asked or others == names):
         raise InputError(f"{others[0]} is not trained to answer messages. Serve it with: mlflow models serve")
     return [name for name in names if name not in others]
+
+
+def bearer_token(authorization: str) -> bytes:
+    """Empty if the header has another scheme."""
+    scheme, _, given = authorization.partition(" ")
+    return given.encode("latin-1") if scheme.lower() == "bearer" else b""

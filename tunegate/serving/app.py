@@ -19,7 +19,7 @@ from starlette.routing import Route
 from tunegate.answers.base import FreeText
 from tunegate.data.sources.feedback import reads_feedback
 from tunegate.errors import InputError, TransientError
-from tunegate.serving.access import API_KEY, is_loopback
+from tunegate.serving.access import API_KEY, bearer_token, is_loopback
 from tunegate.serving.completions import ChatResponse
 from tunegate.serving.follower import Follower
 from tunegate.serving.incoming import Incoming
@@ -214,8 +214,7 @@ def _checked(follower: Follower, answer: Any) -> tuple[str, str]:
 
 
 def _has_key(request: Request, key: str) -> bool:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())
+    return hmac.compare_digest(bearer_token(request.headers.get("authorization", "")), key.encode())
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

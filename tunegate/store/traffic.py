@@ -305,6 +305,10 @@ class Traffic:
     def requests(self) -> Iterator[Exchange]:
         return self.select(sa.select(REQUESTS))
 
+    def fixes(self) -> Iterator[Exchange]:
+        """The rows of the data that a person has reviewed as suspects."""
+        return self.select(sa.select(REQUESTS).where(COLUMN.route == "audited"))
+
     def erase(self, ids: list[str]) -> None:
         with self.transaction() as connection:
             for some in chunks(ids):
